@@ -11,7 +11,6 @@ from jaxtyping import Array, Float
 from .._inputs import is_traced, read
 from .._precision import cast, is_floating
 from ..problems import Problem
-from ..problems._sampled import SampledProblem
 from ._form import FORMS, Figure, Form, Params, evaluate, initial
 
 EXPECTED_GAP = "E gen"
@@ -75,8 +74,7 @@ class _OwnForm(Form):
 
     def certify(self, params: Params, key: Array) -> Figure:
         value = super().certify(params, key).value
-        # A function of sampled posteriors is a mean over draws, which the search has seen.
-        return Figure(value, "estimate" if isinstance(self.problem, SampledProblem) else "bound")
+        return Figure(value, "estimate" if self.problem._monte_carlo else "bound")
 
 
 def applies_to(bound: Bound, problem: Problem) -> bool:

@@ -7,7 +7,6 @@ from jaxtyping import Array, Float
 from .._precision import matmul, tiny
 from ..measures._safe import normalize, safe_divide
 from ..transport import round_to_marginals
-from ._form import Params
 
 # Log tilts are clipped here, so that no scaling overflows in float32.
 TILT_LIMIT = 20.0
@@ -18,7 +17,7 @@ def level_widths(count: int) -> Array:
     return jnp.geomspace(1, 0.1, count)[::-1]
 
 
-def initial_kernels(metric: Array, marginal: Array, fractions: Array) -> Params:
+def initial_kernels(metric: Array, marginal: Array, fractions: Array) -> dict[str, Array]:
     """Gaussian kernels on the metric, each as wide as a fraction of the posterior's spread."""
     spread = jnp.sqrt(marginal @ matmul(jnp.square(metric / unit_of(metric)), marginal))
     spread = unit_of(metric) * jnp.where(spread > 1e-6, spread, 1)
@@ -34,7 +33,7 @@ def unit_of(metric: Array) -> Array:
     return jnp.where(metric.max() > tiny(metric), metric.max(), 1)
 
 
-def log_kernels(params: Params, metric: Array) -> Float[Array, "K W W"]:
+def log_kernels(params: dict[str, Array], metric: Array) -> Float[Array, "K W W"]:
     """Each level's free log kernel, less the squared distance in units of the level's width."""
     widths = jnp.exp(params["log_widths"])[:, None, None] + 1e-6 * unit_of(metric)
     squares = jnp.square(metric / widths)

@@ -45,7 +45,7 @@ class _Finite(FiniteForm):
 
     def shares(self, params: Params) -> Array:
         (weights, posterior), metric = self.laws(), self.problem.metric
-        reach = _traverse(jax.lax.stop_gradient(metric))
+        reach = traverse(jax.lax.stop_gradient(metric))
         radii = metric.max(1).min() / 2.0 ** jnp.arange(self.bound.levels)[::-1]
 
         def coarsen(carry: tuple, radius: Array) -> tuple[tuple, Array]:
@@ -67,7 +67,7 @@ class _Finite(FiniteForm):
         return jax.nn.one_hot(jnp.argmin(metric.max(1)), len(metric), dtype=metric.dtype)
 
 
-def _traverse(metric: Array) -> Array:
+def traverse(metric: Array) -> Array:
     """Each point's distance from those before it in a farthest-point order; inf for the first."""
 
     def add(_: int, carry: tuple[Array, Array]) -> tuple[Array, Array]:

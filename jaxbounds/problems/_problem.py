@@ -1,6 +1,6 @@
 """What every kind of problem offers to the bounds, to `tighten` and to `compare`."""
 
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 
@@ -15,6 +15,9 @@ class Problem(eqx.Module):
     >>> isinstance(jb.examples.circle(), jb.Problem)
     True
     """
+
+    # Whether a function of the problem is a mean over draws, which a search may have seen.
+    _monte_carlo: ClassVar[bool] = False
 
     def true_gap(self, *, absolute: bool = False) -> Any:
         """The exact E gen, or with `absolute` the exact E abs(gen)."""

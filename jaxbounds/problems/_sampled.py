@@ -1,7 +1,7 @@
 """A learner that can be run on draws of its data, but not enumerated."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -80,6 +80,8 @@ class SampledProblem(Problem):
     # A Layout, as the plain tuple that a file can hold.
     shape: tuple = eqx.field(static=True, repr=False)
     mesh: Mesh | None = eqx.field(static=True, repr=False)
+
+    _monte_carlo: ClassVar = True
 
     def __init__(
         self,

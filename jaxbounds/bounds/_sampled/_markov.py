@@ -13,7 +13,7 @@ from .._continuous._price import DONSKER_VARADHAN
 from .._finite import steps_within
 from .._form import Params, form_of
 from .._kernels import initial_kernels, level_widths, log_kernels, row_kernels, unit_of
-from .._partition_chain import PartitionChain, _traverse
+from .._partition_chain import PartitionChain, traverse
 from .._stochastic_chain import StochasticChain
 from ._edges import EdgeForm, entropies, law_of
 from ._form import SampledForm
@@ -95,7 +95,7 @@ class _Partition(_Markov):
     def _levels(self, params: Params, posteriors: Array) -> tuple[Array, Array]:
         """Each level's longest step [K], and each posterior's divergence there [B, K]."""
         metric = self.metric()
-        reach, points = _traverse(jax.lax.stop_gradient(metric)), jnp.arange(len(metric))
+        reach, points = traverse(jax.lax.stop_gradient(metric)), jnp.arange(len(metric))
         radii = metric.max(1).min() / 2.0 ** jnp.arange(self.bound.levels)[::-1]
 
         def coarsen(carry: tuple, radius: Array) -> tuple[tuple, tuple]:
