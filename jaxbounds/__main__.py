@@ -3,10 +3,9 @@
 import argparse
 
 from . import examples
-from .bounds._row import Row
-from .examples._finite import FINITE_NAMES
-from .problems import Problem
-from .report._compare import compare_rows, listed_for
+from .bounds import Problem, Row
+from .examples import FINITE_NAMES
+from .report import compare_rows, listed_for
 
 _OTHERS = {
     "gaussian-mean": examples.gaussian_mean,

@@ -1,5 +1,5 @@
 """Built-in learners over finitely many hypotheses."""
 
-from .problems._learners import ERM, Gibbs
+from .finite import ERM, Gibbs
 
 __all__ = ["ERM", "Gibbs"]

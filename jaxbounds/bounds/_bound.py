@@ -8,10 +8,9 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._inputs import is_traced, read
-from .._precision import cast, is_floating
-from ..problems import Problem
+from .._core import cast, is_floating, is_traced, read
 from ._form import FORMS, Figure, Form, Params, evaluate, initial
+from ._problem import Problem
 
 EXPECTED_GAP = "E gen"
 ABSOLUTE_GAP = "E|gen|"

@@ -2,15 +2,9 @@
 
 from typing import ClassVar
 
-from jaxtyping import Array
-
-from ..measures._divergences import mass_and_entropy
-from ..problems import FiniteProblem
-from ..storage import storable
+from .._core import storable
+from ._assumptions import SUBGAUSSIAN_INCREMENTS
 from ._bound import BuiltIn
-from ._dense import DenseForm
-from ._finite import SUBGAUSSIAN_INCREMENTS, donsker_varadhan
-from ._form import Params, form_of
 
 
 @storable("Coupling")
@@ -32,10 +26,3 @@ class Coupling(BuiltIn):
     """
 
     assumptions: ClassVar = SUBGAUSSIAN_INCREMENTS
-
-
-@form_of(Coupling, FiniteProblem)
-class _Finite(DenseForm):
-    def level_costs(self, plans: Array, params: Params) -> Array:
-        edges = mass_and_entropy(self.laws()[0], plans[0])
-        return donsker_varadhan(self.problem.metric, *edges, self.problem.n).sum()[None]

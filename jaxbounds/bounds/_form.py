@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from .._inputs import or_inf
+from .._core import or_inf
 
 Params = Any
 _FormClass = TypeVar("_FormClass", bound=Callable[..., "Form"])
@@ -120,3 +120,8 @@ def initial(form: Form) -> Params:
     # The start is a point to search from, so no gradient flows through its choice.
     arrays, rest = eqx.partition(form, eqx.is_array)
     return eqx.combine(jax.lax.stop_gradient(arrays), rest).init()
+
+
+def steps_within(work: int, most: int, budget: float = 4e9, least: int = 100) -> int:
+    """A search length that shrinks once `work` for each step would take it past the budget."""
+    return int(max(least, min(most, budget / work)))

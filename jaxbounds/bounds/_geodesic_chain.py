@@ -1,24 +1,12 @@
 """Corollary 5: a chain priced by its 2-Wasserstein steps."""
 
-import math
 from typing import ClassVar
 
 import equinox as eqx
-import jax.numpy as jnp
-from jaxtyping import Array
 
-from .._precision import tiny
-from ..measures._divergences import kl_terms, summation_margin
-from ..measures._orlicz import ORLICZ_PER_SCALE
-from ..measures._safe import safe_sqrt
-from ..problems import FiniteProblem
-from ..storage import storable
+from .._core import storable
+from ._assumptions import SUBGAUSSIAN_INCREMENTS
 from ._chain import Levelled
-from ._dense import DenseForm
-from ._finite import SUBGAUSSIAN_INCREMENTS
-from ._form import Form, Params, form_of
-from ._kernels import unit_of
-from ._wasserstein import OptimalPlans
 
 
 @storable("GeodesicChain")
@@ -48,27 +36,3 @@ class GeodesicChain(Levelled):
     entropic: bool = eqx.field(default=True, static=True, kw_only=True)
 
     assumptions: ClassVar = SUBGAUSSIAN_INCREMENTS
-
-
-class _Free(DenseForm):
-    def level_costs(self, plans: Array, params: Params) -> Array:
-        unit = unit_of(self.problem.metric)
-        metric = self.problem.metric / unit
-        divergence = kl_terms(plans, self.mean(plans)[:, None] + tiny(plans)).sum((2, 3))
-        divergence += summation_margin(self.problem.weights)
-        length = safe_sqrt(jnp.sum(plans * metric**2, (2, 3)))
-        if self.bound.sharp:
-            costs = length * jnp.sqrt(divergence + math.log(2)) + jnp.sum(plans * metric, (2, 3))
-        else:
-            costs = math.sqrt(2) * length * (jnp.sqrt(divergence) + 2)
-        return ORLICZ_PER_SCALE * unit / jnp.sqrt(self.problem.n) * self.mean(costs)
-
-
-class _Optimal(OptimalPlans, _Free):
-    def cost(self) -> Array:
-        return jnp.square(self.problem.metric / unit_of(self.problem.metric))
-
-
-@form_of(GeodesicChain, FiniteProblem)
-def _finite(bound: GeodesicChain, problem: FiniteProblem) -> Form:
-    return (_Free if bound.entropic else _Optimal)(bound, problem)

@@ -3,16 +3,10 @@
 from typing import ClassVar
 
 import equinox as eqx
-import jax.numpy as jnp
-from jaxtyping import Array
 
-from ..measures._orlicz import ORLICZ_PER_SCALE, psi_terms
-from ..problems import FiniteProblem
-from ..storage import storable
+from .._core import storable
+from ._assumptions import SUBGAUSSIAN_INCREMENTS
 from ._chain import Levelled
-from ._dense import DenseForm
-from ._finite import SUBGAUSSIAN_INCREMENTS
-from ._form import Params, form_of
 
 
 @storable("OrliczChain")
@@ -41,14 +35,3 @@ class OrliczChain(Levelled):
     sharp: bool = eqx.field(default=True, static=True, kw_only=True)
 
     assumptions: ClassVar = SUBGAUSSIAN_INCREMENTS
-
-
-@form_of(OrliczChain, FiniteProblem)
-class _Finite(DenseForm):
-    referenced: ClassVar = True
-
-    def level_costs(self, plans: Array, params: Params) -> Array:
-        reference = self.log_reference(plans, params)
-        masses = self.mean(psi_terms(plans, reference[:, None])) + jnp.exp(reference)
-        factor = ORLICZ_PER_SCALE * jnp.sqrt((1 if self.bound.sharp else 2) / self.problem.n)
-        return factor * jnp.sum(masses * self.problem.metric, (1, 2))

@@ -2,19 +2,9 @@
 
 from typing import ClassVar
 
-import jax
-import jax.numpy as jnp
-from jaxtyping import Array
-
-from .._inputs import Values, namespace
-from .._precision import eps
-from ..problems import FiniteProblem
-from ..storage import storable
-from ..transport import optimal_coupling
-from ._bound import Bound, BuiltIn
-from ._dense import DenseForm
-from ._finite import INDEPENDENT_SAMPLES, loss_differences, steps_within
-from ._form import Params, form_of
+from .._core import storable
+from ._assumptions import INDEPENDENT_SAMPLES
+from ._bound import BuiltIn
 
 
 @storable("Wasserstein")
@@ -33,48 +23,3 @@ class Wasserstein(BuiltIn):
     """
 
     assumptions: ClassVar = INDEPENDENT_SAMPLES
-
-
-class OptimalPlans(DenseForm):
-    """One coupling, of nearly least `cost`, from the posterior to the marginal."""
-
-    solved: ClassVar = True
-
-    def cost(self) -> Array:
-        raise NotImplementedError
-
-    def levels(self) -> int:
-        return 1
-
-    def init(self) -> Params:
-        return {}
-
-    def starts(self) -> list[Params]:
-        return []
-
-    def couplings(self, params: Params) -> Array:
-        if "couplings" in params:
-            return super().couplings(params)
-        marginal, cost = self.marginal(), self.cost()
-        iterations = steps_within(12 * self.problem.posterior.size * len(cost), 400, 3e8, 30)
-        plan = jax.vmap(lambda row: optimal_coupling(row, marginal, cost, iterations=iterations))
-        return plan(self.laws()[1])[None]
-
-
-@form_of(Wasserstein, FiniteProblem)
-class _Finite(OptimalPlans):
-    distances: Values
-
-    def __init__(self, bound: Bound, problem: FiniteProblem) -> None:
-        self.bound, self.problem = bound, problem
-        self.refuse_dense(1)
-        self.distances = namespace(problem).abs(loss_differences(problem)).max(0)
-
-    def cost(self) -> Array:
-        return self.distances
-
-    def level_costs(self, plans: Array, params: Params) -> Array:
-        return jnp.sum(self.mean(plans) * self.distances, (1, 2))
-
-    def leak(self) -> Array:
-        return 16 * eps(self.distances) * self.distances.max()

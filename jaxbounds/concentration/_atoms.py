@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._precision import eps, round_up, tiny
-from ..measures._enclosure import cumulants, enclose_scale
+from .._core import eps, round_up, tiny
+from ..measures import cumulants, enclose_scale
 from ._sizes import unit_of
 from ._source import DistanceLaw
 

@@ -11,7 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
-from .._inputs import (
+from .._core import (
     Flag,
     Values,
     check_delta,
@@ -22,9 +22,9 @@ from .._inputs import (
     read,
     read64,
     require,
+    round_up,
 )
-from .._precision import round_up
-from ..measures._safe import safe_divide
+from ..measures import safe_divide
 from ._diameters import read_order
 from ._sizes import cast_sizes, common_dtype, times
 from ._source import Independent, Source

@@ -8,7 +8,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
-from .._inputs import Flag, check_finite, is_traced, or_inf, read, require
+from .._core import Flag, check_finite, is_traced, or_inf, read, require
 from ._finite import FiniteSpace
 from ._sizes import cast_sizes, common_dtype
 from ._source import Source, Space

@@ -5,10 +5,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
-from .._inputs import check_distances, check_shape, or_inf, read
-from .._precision import eps, round_up
-from ..measures._divergences import read_laws
-from ..measures._safe import safe_divide
+from .._core import check_distances, check_shape, eps, or_inf, read, round_up
+from ..measures import read_laws, safe_divide
 from ..transport import optimal_coupling
 from ._sizes import cast_sizes, common_dtype
 

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array
 from scipy.spatial.distance import cdist
 
-from .._inputs import (
+from .._core import (
     Flag,
     Values,
     check_distances,
@@ -21,7 +21,7 @@ from .._inputs import (
     read64,
     require,
 )
-from ..measures._safe import safe_sqrt
+from ..measures import safe_sqrt
 from ._atoms import Atoms, from_pairs
 from ._sizes import unit_of
 from ._source import Space

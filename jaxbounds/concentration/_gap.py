@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._inputs import Flag, or_inf
-from .._precision import round_up
+from .._core import Flag, or_inf, round_up
 from ._sizes import times, unit_of
 from ._source import Increments, Independent
 from ._tails import ChernoffTail, PowerTail, Tail, probability

@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
-from .._inputs import (
+from .._core import (
     Flag,
     Values,
     check_finite,
@@ -19,9 +19,9 @@ from .._inputs import (
     namespace,
     read64,
     require,
+    round_up,
 )
-from .._precision import round_up
-from ..measures._safe import safe_sqrt
+from ..measures import safe_sqrt
 from ._atoms import Atoms, from_pairs
 from ._sizes import norm, times
 from ._source import DistanceLaw, Space

@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
-from .._inputs import (
+from .._core import (
     Flag,
     Values,
     check_distances,
@@ -20,7 +20,7 @@ from .._inputs import (
     read_count,
     require,
 )
-from ..measures._safe import normalize, safe_divide
+from ..measures import normalize, safe_divide
 from ._atoms import from_pairs
 from ._finite import obeys_triangle
 from ._mixing import Coupling, couplings

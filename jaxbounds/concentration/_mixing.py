@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._precision import matmul
+from .._core import matmul
 from ._distances import moving_plan, plan_error
 
 # Plans are solved afresh for this many steps, and after them whenever the count has doubled.

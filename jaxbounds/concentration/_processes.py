@@ -8,7 +8,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
-from .._inputs import (
+from .._core import (
     Flag,
     Values,
     check_finite,
@@ -16,9 +16,9 @@ from .._inputs import (
     check_shape,
     read64,
     require,
+    round_up,
 )
-from .._precision import round_up
-from ..measures._safe import safe_sqrt
+from ..measures import safe_sqrt
 from ._sizes import norm, times
 from ._source import Source, Tails
 from ._tails import PowerTail, Tail

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._inputs import Flag, Values, check_nonnegative, namespace, read64
+from .._core import Flag, Values, check_nonnegative, namespace, read64
 from ._sizes import norm, times
 from ._source import Increments, Independent
 

@@ -7,8 +7,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from .._inputs import is_traced, read
-from .._precision import float64, shown_above
+from .._core import float64, is_traced, read, shown_above
 from ._deviation import choose, solve
 from ._source import Source
 

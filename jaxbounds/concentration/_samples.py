@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from .._inputs import Flag, Values, check_delta, check_nonnegative, read, require
-from .._precision import float64
+from .._core import Flag, Values, check_delta, check_nonnegative, float64, read, require
 from ._atoms import Atoms, from_distances
 from ._diameters import orlicz_diameter
 from ._finite import MAX_POINTS, FiniteSpace, Metric, distance_function, euclidean, read_points

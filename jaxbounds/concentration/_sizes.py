@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._inputs import is_traced
-from ..measures._safe import safe_power
+from .._core import is_traced
+from ..measures import safe_power
 
 
 def finite_part(size: Array) -> Array:

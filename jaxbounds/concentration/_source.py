@@ -11,7 +11,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._inputs import Flag
+from .._core import Flag
 from ._sizes import finite_part
 from ._tails import ChernoffTail, PowerTail, Tail
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
-from .._inputs import (
+from .._core import (
     Flag,
     Values,
     check_nonnegative,

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._precision import eps, round_up, tiny
-from ..measures._safe import safe_divide, safe_power
+from .._core import eps, round_up, tiny
+from ..measures import safe_divide, safe_power
 from ._sizes import finite_part, times, unit_of
 
 # Errors in a scale, or in the argument of a log-MGF, amount to a change of unit.

@@ -1,7 +1,8 @@
 """Named problems to try the bounds on."""
 
 from ._continuous import circle, gaussian_mean
-from ._finite import finite
+from ._finite import FINITE_NAMES, finite
 from ._sampled import stumps
 
+# The public names. The other imports are for the rest of the library.
 __all__ = ["circle", "finite", "gaussian_mean", "stumps"]

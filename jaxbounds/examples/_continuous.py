@@ -4,10 +4,10 @@ import math
 
 from jax.typing import ArrayLike
 
-from .._inputs import check_nonnegative, read
-from ..problems import Problem
-from ..problems._circle import CircleProblem
-from ..problems._gaussian import GaussianProblem
+from .._core import check_nonnegative, read
+from ..bounds import Problem
+from ..circle import CircleProblem
+from ..gaussian import GaussianProblem
 
 
 def gaussian_mean(

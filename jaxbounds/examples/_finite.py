@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from ..problems import FiniteProblem
-from ..problems._learners import ERM, Gibbs
+from ..finite import ERM, FiniteProblem, Gibbs
 
 FINITE_NAMES = ("mean-gibbs", "mean-erm", "threshold-erm", "mode-erm", "median-gibbs")
 

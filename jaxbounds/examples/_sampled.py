@@ -8,11 +8,10 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
-from .._inputs import read_count
-from .._precision import float64, matmul
-from ..measures._mgf import _log, _scale
-from ..problems._learners import Gibbs
-from ..problems._sampled import SampledProblem
+from .._core import float64, matmul, read_count
+from ..finite import Gibbs
+from ..measures import _log, _scale
+from ..sampled import SampledProblem
 
 __all__ = ["stumps"]
 

@@ -1,14 +1,36 @@
 """Divergences, Orlicz functions and MGF scales, with finite values and gradients at zero mass."""
 
 from ._divergences import (
+    absolute_divergence,
     conditional_divergence,
     conditional_mutual_information,
+    donsker_varadhan,
     entropy,
+    information,
     kl_divergence,
+    kl_terms,
+    mass_and_entropy,
     mutual_information,
+    read_laws,
+    summation_margin,
 )
-from ._mgf import mgf_scale
+from ._enclosure import cumulants, enclose_scale
+from ._kernels import (
+    clip_tilt,
+    initial_kernels,
+    level_widths,
+    log_kernels,
+    logits_of,
+    row_kernels,
+    tilted_coupling,
+    unit_of,
+)
+from ._kl_inverse import kl_inverse, unchecked_kl_inverse
+from ._log_ratio import log_ratio
+from ._mgf import _log, _scale, enclose_mgf_scale, mgf_scale
+from ._nets import traverse
 from ._orlicz import (
+    ORLICZ_PER_SCALE,
     decorrelation,
     log_decorrelation,
     orlicz_norm,
@@ -16,8 +38,12 @@ from ._orlicz import (
     psi_divergence,
     psi_divergence_bound,
     psi_inverse,
+    psi_terms,
 )
+from ._safe import negligible, normalize, safe_divide, safe_log, safe_power, safe_sqrt
+from ._subgaussian_tails import decorrelation_tail, default_theta, kl_tail
 
+# The public names. The other imports are for the rest of the library.
 __all__ = [
     "conditional_divergence",
     "conditional_mutual_information",

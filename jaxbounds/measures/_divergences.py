@@ -1,14 +1,15 @@
 """Relative entropy and the informations built from it, on finite spaces."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
-from .._inputs import Flag, check_law, check_shape, or_inf, read, to_jax
-from .._precision import eps, matmul, tiny
+from .._core import Flag, check_law, check_shape, eps, matmul, or_inf, read, tiny, to_jax
 from ._log_ratio import log_ratio
-from ._safe import negligible, normalize, safe_divide, safe_log
+from ._safe import negligible, normalize, safe_divide, safe_log, safe_sqrt
 
 
 @jax.custom_jvp
@@ -142,3 +143,19 @@ def conditional_mutual_information(weights: ArrayLike, channel: ArrayLike) -> Fl
 def _mutual_information(weights: Array, channel: Array) -> Array:
     marginal = matmul(weights, channel) + tiny(channel)
     return matmul(weights, kl_terms(channel, marginal).sum(-1))
+
+
+def donsker_varadhan(scales: Array, mass: Array, entropy: Array, n: Array) -> Array:
+    """Each event's share of the gap: mass * scale * sqrt(2 D / n), with D = entropy / mass."""
+    return scales * safe_sqrt(mass) * safe_sqrt(2 * entropy / n)
+
+
+def absolute_divergence(divergence: Array) -> Array:
+    """What stands for D in sqrt(2 D) when the mean is of an absolute value."""
+    # With x = theta / (1 - theta), the best x solves x - log(1 + x) = 2 D. Any x > 0 is valid.
+    twice = 2 * jax.lax.stop_gradient(divergence) + eps(divergence)
+    x = jnp.sqrt(2 * twice) + twice
+    for _ in range(3):
+        x -= (x - jnp.log1p(x) - twice) * (1 + x) / x
+    squared = (divergence + jnp.log1p(x) / 2) * (1 + x) / x
+    return jnp.minimum(divergence + math.log(2), squared)

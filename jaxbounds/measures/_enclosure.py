@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._precision import eps, tiny
+from .._core import eps, tiny
 
 # A ratio that is flat, as a Gaussian's is, needs many cells. After the first count the tolerance
 # eases once, and after the second it keeps widening, so that the walk ends before the last step.

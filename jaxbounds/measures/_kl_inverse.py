@@ -5,8 +5,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
-from .._inputs import or_inf, read, require, to_jax
-from .._precision import eps, round_up, tiny
+from .._core import eps, or_inf, read, require, round_up, tiny, to_jax
 
 
 def kl_inverse(q: ArrayLike, budget: ArrayLike) -> Array:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._precision import tiny
+from .._core import tiny
 
 
 @jax.custom_jvp

@@ -4,8 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from .._inputs import check_finite, check_law, check_shape, namespace, or_inf, read, to_jax
-from .._precision import round_up
+from .._core import check_finite, check_law, check_shape, namespace, or_inf, read, round_up, to_jax
 from ._enclosure import enclose_scale
 
 # Rows that walk together wait for the slowest, so a CPU does best on small blocks.

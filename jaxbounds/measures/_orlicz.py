@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
-from .._inputs import (
+from .._core import (
     Flag,
     Values,
     check_finite,
@@ -16,9 +16,10 @@ from .._inputs import (
     or_inf,
     read,
     require,
+    round_up,
+    tiny,
     to_jax,
 )
-from .._precision import round_up, tiny
 from ._divergences import read_laws
 from ._safe import safe_log, safe_power, safe_sqrt
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._precision import tiny
+from .._core import tiny
 
 
 def negligible(like: Array) -> float:

@@ -8,7 +8,7 @@ probability 1 - delta for all posteriors at once, given a prior that was fixed b
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._precision import eps, round_up
+from .._core import eps, round_up
 
 
 def default_theta(delta: Array, expected_kl: Array | float = 0.0) -> Array:

@@ -7,9 +7,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from .._precision import cast, is_floating, to_numpy
-from ..bounds._bound import bind
-from ..bounds._form import Form, Params
+from .._core import cast, is_floating, to_numpy
+from ..bounds import Form, Params, bind
 
 
 class Placement:

@@ -8,11 +8,8 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from .. import storage
-from .._precision import cast, float64, shown_above, to_numpy
-from ..bounds._bound import Bound, bind, read_params
-from ..bounds._form import Form, Params
-from ..problems import Problem
+from .._core import cast, float64, shown_above, storage, to_numpy
+from ..bounds import Bound, Form, Params, Problem, bind, read_params
 
 
 @storage.storable("Result")

@@ -10,11 +10,8 @@ import numpy as np
 import optax
 from jaxtyping import Array
 
-from .._inputs import read_count
-from .._precision import cast
-from ..bounds._bound import Bound, bind, read_params, working_dtype
-from ..bounds._form import Form, Params, initial
-from ..problems import Problem
+from .._core import cast, read_count
+from ..bounds import Bound, Form, Params, Problem, bind, initial, read_params, working_dtype
 from ._loop import Loop, State, advance, begin
 
 

@@ -14,12 +14,8 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from .._inputs import is_traced
-from .._precision import cast, float64, to_numpy
-from .._progress import progress_bar
-from ..bounds._bound import Bound, bind, check_problem, read_params
-from ..bounds._form import Form, Params
-from ..problems import Problem
+from .._core import cast, float64, is_traced, progress_bar, to_numpy
+from ..bounds import Bound, Form, Params, Problem, bind, check_problem, read_params
 from ._loop import State, begin, history_stride
 from ._placement import Placement
 from ._result import Result

@@ -1,6 +1,6 @@
 """Risk certificates for real models, and bounds as training objectives."""
 
-from ..measures._kl_inverse import kl_inverse
+from ..measures import kl_inverse
 from ._bounds import (
     catoni_bound,
     decorrelation_gap_bound,

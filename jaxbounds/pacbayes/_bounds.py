@@ -12,10 +12,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
-from .._inputs import Flag, Values, namespace, or_inf, read, require, to_jax
-from .._precision import round_up
-from ..measures._kl_inverse import unchecked_kl_inverse
-from ..measures._subgaussian_tails import decorrelation_tail, default_theta, kl_tail
+from .._core import Flag, Values, namespace, or_inf, read, require, round_up, to_jax
+from ..measures import decorrelation_tail, default_theta, kl_tail, unchecked_kl_inverse
 
 # How far a KL or a mean that was computed in float32 may stray from its range by rounding.
 _ROUNDING = 1e-6

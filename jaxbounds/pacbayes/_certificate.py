@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from .. import storage
+from .._core import storage
 from . import _display, _monte_carlo
 from ._examples import Examples, read_examples, read_features
 from ._gaussian import Gaussian, rebuild, take_apart

@@ -9,7 +9,7 @@ import optax
 from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
-from .._inputs import read64, require
+from .._core import read64, require
 from . import _monte_carlo
 from ._certificate import Certificate, Evaluation, HoldOut
 from ._evaluate import draws_for, evaluate, read_delta, read_optional

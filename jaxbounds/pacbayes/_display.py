@@ -5,7 +5,7 @@ import math
 import textwrap
 from typing import Any
 
-from .._precision import shown_above
+from .._core import shown_above
 
 
 def _up(value: float) -> str:

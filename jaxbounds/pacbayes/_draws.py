@@ -19,8 +19,8 @@ import jax.numpy as jnp
 from jax.extend import core
 from jaxtyping import Array
 
-from .._precision import tiny
-from ..measures._safe import safe_sqrt
+from .._core import tiny
+from ..measures import safe_sqrt
 from ._gaussian import Gaussian
 
 

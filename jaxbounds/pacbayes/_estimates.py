@@ -9,7 +9,7 @@ import numpy as np
 import scipy.special
 from jaxtyping import PRNGKeyArray
 
-from .._inputs import read_count
+from .._core import read_count
 from ._display import html_table
 from ._keys import generator_for
 from ._record import invert

@@ -7,7 +7,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
-from .._inputs import check_delta, is_traced, read64, read_count, require
+from .._core import check_delta, is_traced, read64, read_count, require
 from . import _monte_carlo
 from ._bounds import check_kl
 from ._certificate import Certificate, Evaluation

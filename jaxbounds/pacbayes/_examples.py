@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from .._inputs import is_traced, read
+from .._core import is_traced, read
 from ._draws import Sampler
 from ._gaussian import Gaussian
 from ._losses import BoundedLoss, as_logits, value

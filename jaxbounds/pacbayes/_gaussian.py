@@ -11,9 +11,21 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from .._inputs import Flag, Values, check_finite, check_positive, namespace, or_inf, read, require
-from .._precision import eps, is_floating, round_up
-from ..storage import Foreign, storable
+from .._core import (
+    Flag,
+    Foreign,
+    Values,
+    check_finite,
+    check_positive,
+    eps,
+    is_floating,
+    namespace,
+    or_inf,
+    read,
+    require,
+    round_up,
+    storable,
+)
 
 _RANDOM, _FIXED = object(), object()
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from .._inputs import is_traced
+from .._core import is_traced
 
 
 def seed_for(key: Any, purpose: str) -> np.ndarray:

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._inputs import check_finite, read64
-from ..measures._safe import safe_sqrt
+from .._core import check_finite, read64
+from ..measures import safe_sqrt
 
 # The stand-in's temperature over the logits' noise. A softmax acts as further noise, of deviation
 # 1.28 times its temperature, so this inflates the noise that the search sees by 5%.

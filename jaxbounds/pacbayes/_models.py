@@ -11,9 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from .._inputs import read_count
-from .._precision import is_floating
-from ..storage import storable
+from .._core import is_floating, read_count, storable
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,8 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._precision import to_numpy
-from .._progress import progress_bar
+from .._core import progress_bar, to_numpy
 from . import _losses
 from ._draws import Sampler
 from ._examples import Batch, Examples

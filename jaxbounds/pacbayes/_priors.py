@@ -7,8 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._precision import to_numpy
-from ..storage import storable
+from .._core import storable, to_numpy
 from ._gaussian import Gaussian, check_comparable, rebuild, take_apart
 from ._keys import as_key, seed_for
 from ._models import is_module

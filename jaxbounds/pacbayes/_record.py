@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.special
 
-from .._precision import float64
-from ..measures._kl_inverse import unchecked_kl_inverse
+from .._core import float64
+from ..measures import unchecked_kl_inverse
 from ._gaussian import Gaussian, divergence
 
 # Draws are cheap and examples are not, so the Monte Carlo estimate gets little of delta.

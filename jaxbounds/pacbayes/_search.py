@@ -17,9 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from .._precision import to_numpy
-from .._progress import progress_bar
-from ..measures._kl_inverse import unchecked_kl_inverse
+from .._core import progress_bar, to_numpy
+from ..measures import unchecked_kl_inverse
 from . import _losses
 from ._examples import Batch, Examples
 from ._gaussian import Gaussian, rebuild

@@ -9,8 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from .._inputs import check_shape, is_traced, read64, read_count, require
-from .._progress import progress_bar
+from .._core import check_shape, is_traced, progress_bar, read64, read_count, require
 from . import _losses
 from ._examples import check_lengths, read_table, read_targets
 from ._keys import as_key, generator_for

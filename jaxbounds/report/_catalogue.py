@@ -1,18 +1,20 @@
 """Every bound that `compare` runs and the contract test covers. A new bound is one more row."""
 
-from .. import suprema, tails
-from ..bounds import _continuous, _sampled, _supersample
-from ..bounds._chain import Chain
-from ..bounds._coupling import Coupling
-from ..bounds._decorrelation import Decorrelation
-from ..bounds._geodesic_chain import GeodesicChain
-from ..bounds._information import HypothesisInformation, MutualInformation
-from ..bounds._orlicz_chain import OrliczChain
-from ..bounds._partition_chain import PartitionChain
-from ..bounds._row import Row
-from ..bounds._stochastic_chain import StochasticChain
-from ..bounds._symmetrized import SelfNormalizedChain, SymmetrizedChain, SymmetrizedCoupling
-from ..bounds._wasserstein import Wasserstein
+from .. import circle, finite, gaussian, suprema, tails
+from ..bounds import (
+    Chain,
+    Coupling,
+    Decorrelation,
+    GeodesicChain,
+    HypothesisInformation,
+    MutualInformation,
+    OrliczChain,
+    PartitionChain,
+    Row,
+    StochasticChain,
+    Wasserstein,
+)
+from ..finite import SelfNormalizedChain, SymmetrizedChain, SymmetrizedCoupling
 
 CATALOGUE: tuple[Row, ...] = (
     Row("Chain", Chain()),
@@ -35,9 +37,9 @@ CATALOGUE: tuple[Row, ...] = (
     Row("Hypothesis information, absolute", HypothesisInformation(absolute=True)),
     Row("Decorrelation (Theorem 1)", Decorrelation()),
     Row("Decorrelation, relaxed (Corollary 1)", Decorrelation(relaxed=True)),
-    *_supersample.ROWS,
-    *_continuous.ROWS,
-    *_sampled.ROWS,
-    *tails._ROWS,
+    *finite.ROWS,
+    *gaussian.ROWS,
+    *circle.ROWS,
+    *tails.ROWS,
     *suprema.ROWS,
 )

@@ -10,14 +10,9 @@ import jax
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from .._inputs import read_count
-from .._progress import progress_bar
-from ..bounds._bound import Bound, applies_to, bind, check_bound, check_problem
-from ..bounds._row import Row
-from ..optimize import Result, tighten
-from ..optimize._search import read_key
-from ..optimize._tighten import STOP
-from ..problems import Problem
+from .._core import progress_bar, read_count
+from ..bounds import Bound, Problem, Row, applies_to, bind, check_bound, check_problem
+from ..optimize import STOP, Result, read_key, tighten
 from ._catalogue import CATALOGUE
 from ._table import Comparison
 

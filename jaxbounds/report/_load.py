@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from .. import storage
+from .._core import storage
 
 
 def load(path: str | os.PathLike, *, like: Any = None) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from jax.typing import ArrayLike
 
-from .._inputs import check_shape, read
+from .._core import check_shape, read
 from ._axes import Axes, axes, text
 from ._table import Comparison
 

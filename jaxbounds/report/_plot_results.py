@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from .._inputs import read_count
+from .._core import read_count
+from ..finite import FiniteProblem
 from ..optimize import Result
-from ..problems import FiniteProblem
 from ._axes import Axes, axes, text
 
 

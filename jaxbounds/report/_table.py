@@ -5,7 +5,7 @@ import html
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from .._precision import shown_above
+from .._core import shown_above
 from ..optimize import Result
 
 _NUMERIC = ("value", "ratio")

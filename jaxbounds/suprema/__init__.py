@@ -1,6 +1,6 @@
 """Bounds on the expected supremum of a centred process on a finite metric space."""
 
-from ..bounds._row import Row
+from ..bounds import Row
 from ._best import expected_supremum, monte_carlo
 from ._chain import MetricChain
 from ._classical import Dudley, Union

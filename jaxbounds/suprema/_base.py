@@ -7,11 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._inputs import Values, check_law, check_shape, namespace, or_inf, read64
-from .._precision import round_up, tiny
-from ..bounds._bound import BuiltIn
-from ..bounds._form import Form, Params
-from ..measures._safe import negligible, normalize
+from .._core import Values, check_law, check_shape, namespace, or_inf, read64, round_up, tiny
+from ..bounds import BuiltIn, Form, Params
+from ..measures import negligible, normalize
 from ._increments import Increments, increments_of
 from ._space import SUPREMUM, MetricSpace
 

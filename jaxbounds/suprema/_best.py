@@ -5,9 +5,8 @@ from typing import Any
 
 from jaxtyping import Array
 
-from .._inputs import is_traced, read_count
-from ..optimize import Result, tighten
-from ..optimize._search import read_key
+from .._core import is_traced, read_count
+from ..optimize import Result, read_key, tighten
 from ._chain import MetricChain
 from ._classical import Dudley, Union
 from ._gaussian import DRAWS, Estimate, simulate

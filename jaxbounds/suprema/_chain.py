@@ -14,12 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._inputs import Values, namespace, read_count
-from .._precision import eps, matmul
-from ..bounds._finite import steps_within
-from ..bounds._form import Params, form_of
-from ..measures._safe import negligible, safe_divide
-from ..storage import storable
+from .._core import Values, eps, matmul, namespace, read_count, storable
+from ..bounds import Params, form_of, steps_within
+from ..measures import negligible, safe_divide
 from ._base import Selecting, SpaceForm, positive_law
 from ._excess import excess_of
 from ._nets import farthest_first

@@ -7,12 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._inputs import Values
-from .._precision import eps, matmul
-from ..bounds._bound import BuiltIn
-from ..bounds._form import Params, form_of
-from ..measures._safe import safe_log
-from ..storage import storable
+from .._core import Values, eps, matmul, storable
+from ..bounds import BuiltIn, Params, form_of
+from ..measures import safe_log
 from ._base import INCREMENTS, Selecting, SpaceForm
 from ._nets import farthest_first, shortest_path
 from ._space import SUPREMUM, MetricSpace

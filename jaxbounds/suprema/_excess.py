@@ -20,7 +20,7 @@ import numpy as np
 from jaxtyping import Array
 from scipy.special import expit, ndtr
 
-from .._precision import eps
+from .._core import eps
 
 _CHORDS = 4096
 # The table covers the probabilities down to exp(-_DEPTH).

@@ -6,8 +6,7 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from .._inputs import Values, namespace
-from .._progress import progress_bar
+from .._core import Values, namespace, progress_bar
 
 DRAWS = 20_000
 # Values of the process that are held at once.

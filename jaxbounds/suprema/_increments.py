@@ -14,7 +14,7 @@ import math
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from ..measures._safe import safe_power
+from ..measures import safe_power
 
 
 @dataclasses.dataclass(frozen=True)

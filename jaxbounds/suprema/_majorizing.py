@@ -8,12 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._inputs import Values, namespace
-from .._precision import matmul
-from ..bounds._finite import steps_within
-from ..bounds._form import Params, form_of
-from ..measures._safe import normalize, safe_divide, safe_power
-from ..storage import storable
+from .._core import Values, matmul, namespace, storable
+from ..bounds import Params, form_of, steps_within
+from ..measures import normalize, safe_divide, safe_power
 from ._base import Selecting, SpaceForm, positive_law
 from ._nets import shortest_path
 from ._space import MetricSpace

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from .._inputs import Values, is_traced, namespace
+from .._core import Values, is_traced, namespace
 
 
 def farthest_first(metric: Values, count: int) -> Values:

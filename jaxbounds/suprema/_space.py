@@ -9,24 +9,27 @@ import numpy as np
 from jax.typing import ArrayLike
 from scipy.spatial.distance import cdist
 
-from .._inputs import (
+from .._core import (
     Flag,
     Values,
     check_distances,
     check_finite,
     check_nonnegative,
     check_shape,
+    eps,
     is_traced,
     namespace,
     read,
     read64,
+    refuse_above,
+    replace,
     require,
+    round_up,
+    storable,
+    to_numpy,
 )
-from .._precision import eps, round_up, to_numpy
-from ..measures._safe import safe_sqrt
-from ..problems._problem import Problem, replace
-from ..problems._types import refuse_above
-from ..storage import storable
+from ..bounds import Problem
+from ..measures import safe_sqrt
 from ._gaussian import DRAWS, gram_of, simulate
 
 SUPREMUM = "E sup"

@@ -1,6 +1,24 @@
 """Couplings with exact marginals. This is the only package that imports ott."""
 
+from ._chains import as_masses, mend_couplings
 from ._rounding import round_to_marginals
-from ._sinkhorn import entropic_coupling, optimal_coupling, scaled_coupling
+from ._sinkhorn import (
+    _iterate,
+    _ott,
+    entropic_coupling,
+    optimal_coupling,
+    scaled_coupling,
+    sinkhorn_potentials,
+)
 
-__all__ = ["entropic_coupling", "optimal_coupling", "round_to_marginals", "scaled_coupling"]
+__all__ = [
+    "_iterate",
+    "_ott",
+    "as_masses",
+    "entropic_coupling",
+    "mend_couplings",
+    "optimal_coupling",
+    "round_to_marginals",
+    "scaled_coupling",
+    "sinkhorn_potentials",
+]

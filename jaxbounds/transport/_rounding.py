@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from ..measures._safe import safe_divide
+from ..measures import safe_divide
 
 
 def round_to_marginals(

@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._precision import matmul, tiny
-from ..measures._safe import negligible
+from .._core import matmul, tiny
+from ..measures import negligible
 from ._rounding import round_to_marginals
 
 # A pair with kernel 0 is put this far below the others, in logs, which keeps gradients finite.

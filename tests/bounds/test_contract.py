@@ -15,7 +15,7 @@ import pytest
 import jaxbounds as jb
 from jaxbounds.bounds._bound import applies_to
 from jaxbounds.report._catalogue import CATALOGUE
-from tests.bounds.cases import ordinary, quick_jit, random_problems, stack, truths
+from tests.finite.cases import ordinary, quick_jit, random_problems, stack, truths
 
 
 def gaussian():

@@ -8,7 +8,7 @@ import pytest
 
 import jaxbounds as jb
 from jaxbounds.optimize import _tighten
-from tests.bounds.cases import ordinary, random_problems, stack
+from tests.finite.cases import ordinary, random_problems, stack
 
 CHAIN = jb.Chain(levels=2)
 

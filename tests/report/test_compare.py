@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 import jaxbounds as jb
 from jaxbounds import __main__
 from jaxbounds.report import _compare
-from tests.bounds.cases import ordinary
+from tests.finite.cases import ordinary
 
 LABEL = r"<b>50% & $x_1$ \input{a}</b>"
 
@@ -93,7 +93,7 @@ def test_the_plots_show_the_result(table):
 
 def test_two_rows_may_be_the_first_to_need_ott():
     program = (
-        "import jaxbounds as jb; from tests.bounds.cases import ordinary;"
+        "import jaxbounds as jb; from tests.finite.cases import ordinary;"
         "print(len(jb.compare(ordinary(), [jb.Wasserstein(), jb.GeodesicChain(entropic=False)])))"
     )
     root = Path(__file__).parents[2]

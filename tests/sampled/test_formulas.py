@@ -7,9 +7,9 @@ import pytest
 from scipy import special
 
 import jaxbounds as jb
-from jaxbounds._precision import cast
+from jaxbounds._core._precision import cast
 from jaxbounds.bounds._bound import bind
-from jaxbounds.bounds._kernels import log_kernels, row_kernels
+from jaxbounds.measures._kernels import log_kernels, row_kernels
 
 pytestmark = pytest.mark.usefixtures("x64")
 ORLICZ = np.sqrt(8 / 3)

@@ -9,12 +9,12 @@ import pytest
 from scipy import special, stats
 
 import jaxbounds as jb
-from jaxbounds._precision import cast
+from jaxbounds._core._precision import cast
+from jaxbounds._core._trees import replace
 from jaxbounds.bounds._bound import bind
-from jaxbounds.bounds._sampled._confidence import upper_confidence
-from jaxbounds.problems import _sampled_stream
-from jaxbounds.problems._problem import replace
-from jaxbounds.problems._sampled_moments import moments_of
+from jaxbounds.sampled import _stream as _sampled_stream
+from jaxbounds.sampled._confidence import upper_confidence
+from jaxbounds.sampled._moments import moments_of
 
 
 @eqx.filter_jit

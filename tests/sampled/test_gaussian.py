@@ -8,7 +8,7 @@ import pytest
 from scipy import optimize
 
 import jaxbounds as jb
-from jaxbounds._precision import cast
+from jaxbounds._core._precision import cast
 from jaxbounds.bounds._bound import bind
 
 METRIC = np.array([[1.0, 0.5], [0.0, 2.0], [-0.3, 0.1]])

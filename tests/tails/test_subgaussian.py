@@ -8,7 +8,8 @@ from scipy.special import logsumexp
 from scipy.stats import binom, entropy
 
 import jaxbounds as jb
-from jaxbounds.tails import Decorrelation, ObservedProblem, RelativeEntropy, SingleDraw
+from jaxbounds.tails._problem import ObservedProblem
+from jaxbounds.tails._subgaussian import Decorrelation, RelativeEntropy, SingleDraw
 
 POSTERIOR, PRIOR = np.array([0.7, 0.29, 0.01]), np.array([0.2, 0.3, 0.5])
 RATIO, N, SCALE, DELTA = POSTERIOR / PRIOR, 50, 1.5, 0.02

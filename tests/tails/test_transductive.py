@@ -9,7 +9,9 @@ from scipy.special import rel_entr, softmax
 from scipy.stats import multinomial
 
 import jaxbounds as jb
-from jaxbounds.tails import AudibertBousquet, ObservedProblem, Transductive
+from jaxbounds.tails._partitions import AudibertBousquet
+from jaxbounds.tails._problem import ObservedProblem
+from jaxbounds.tails._transductive import Transductive
 
 RNG = np.random.default_rng(0)
 N, DELTA, WEIGHTS = 20, 0.1, np.array([0.3, 0.7])

@@ -1,1 +1,0 @@
-"""Bounds that hold with high probability, computed from one data set."""

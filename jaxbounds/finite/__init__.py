@@ -1,0 +1,39 @@
+"""Problems with finitely many data sets and hypotheses, and the bounds on them."""
+
+# Importing a file registers its forms.
+from . import (  # noqa: F401
+    _chain,
+    _coupling,
+    _decorrelation,
+    _geodesic_chain,
+    _information,
+    _orlicz_chain,
+    _partition_chain,
+    _stochastic_chain,
+    _wasserstein,
+)
+from ._form import MAX_DENSE
+from ._learners import ERM, Gibbs, RiskLearner
+from ._problem import FiniteProblem
+from ._supersample import (
+    ROWS,
+    ConditionalDecorrelation,
+    ConditionalHypothesisInformation,
+    ConditionalMutualInformation,
+)
+from ._symmetrized import SelfNormalizedChain, SymmetrizedChain, SymmetrizedCoupling
+
+__all__ = [
+    "ERM",
+    "MAX_DENSE",
+    "ROWS",
+    "ConditionalDecorrelation",
+    "ConditionalHypothesisInformation",
+    "ConditionalMutualInformation",
+    "FiniteProblem",
+    "Gibbs",
+    "RiskLearner",
+    "SelfNormalizedChain",
+    "SymmetrizedChain",
+    "SymmetrizedCoupling",
+]

@@ -1,0 +1,219 @@
+"""A problem with finitely many data sets and hypotheses."""
+
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from .._core import (
+    Flag,
+    Values,
+    check_distances,
+    check_finite,
+    check_law,
+    check_nonnegative,
+    check_positive,
+    check_shape,
+    eps,
+    is_traced,
+    matmul,
+    namespace,
+    read64,
+    replace,
+    require,
+    storable,
+    to_numpy,
+)
+from ..bounds import Problem
+from ..measures import normalize
+from ._enumeration import Learner, enumerate_learner
+
+
+@storable("FiniteProblem")
+class FiniteProblem(Problem):
+    """A channel from S scenarios (data sets) to W hypotheses, and a subgaussian process on them.
+
+    The process gen(w, S) is centred for each w, and for all real t::
+
+        log E exp(t (gen(u, S) - gen(v, S)))  <=  t^2 metric[u, v]^2 / (2 n)
+
+    For a learner, gen is the population risk minus the empirical risk; see :meth:`from_learner`.
+
+    Args:
+        weights: the law of the scenario, shape [S].
+        posterior: the law of the hypothesis in each scenario, shape [S, W].
+        metric: the MGF scales of the differences, shape [W, W].
+        n: the sample size.
+        scales: the MGF scale of each hypothesis' own loss, shape [W] or one number. The bounds
+            that use no metric need it.
+        gaps: gen(w, s), shape [S, W]. Only :meth:`true_gap` reads it.
+
+    Attributes:
+        loss, p_z, counts: the table, the law and the types [S, Z] of a problem that was built
+            from a learner, else None.
+
+    >>> problem = jb.FiniteProblem(weights=[0.5, 0.5], posterior=np.eye(2), metric=1 - np.eye(2))
+    >>> print(f"{jb.Chain(levels=1)(problem):.2f}")
+    0.59
+    """
+
+    weights: Values
+    posterior: Values
+    metric: Values
+    n: Values
+    scales: Values | None
+    gaps: Values | None
+    loss: Values | None
+    p_z: Values | None
+    counts: Values | None
+    # n again, as a shape: the bounds that enumerate supersamples need it under a trace.
+    sample_size: int | None = eqx.field(static=True, repr=False)
+
+    def __init__(
+        self,
+        weights: ArrayLike,
+        posterior: ArrayLike,
+        metric: ArrayLike,
+        n: ArrayLike = 1,
+        *,
+        scales: ArrayLike | None = None,
+        gaps: ArrayLike | None = None,
+    ) -> None:
+        law, channel = read64(weights, "weights", 1), read64(posterior, "posterior", 2)
+        size = channel.shape[1]
+        check_shape(channel, (law.size, size), "posterior", "a row for each weight")
+        distances = read64(metric, "metric", 2)
+        check_shape(distances, (size, size), "metric", "hypotheses by hypotheses")
+        self.n = read64(n, "n", 0)
+        valid = check_law(law, "weights") & check_law(channel, "posterior")
+        valid &= check_distances(distances, "metric") & check_positive(self.n, "n")
+
+        own = None if scales is None else read64(scales, "scales")
+        if own is not None:
+            own = own + np.zeros(size, own.dtype) if own.ndim == 0 else own
+            check_shape(own, (size,), "scales", "one for each hypothesis")
+            valid &= check_nonnegative(own, "scales")
+        self.gaps = None if gaps is None else read64(gaps, "gaps", 2)
+        if self.gaps is not None:
+            check_shape(self.gaps, channel.shape, "gaps", "that of posterior")
+            valid &= check_finite(self.gaps, "gaps")
+
+        law = normalize(law)
+        self.weights = jnp.where(valid, law, jnp.nan) if is_traced(valid) else law
+        self.posterior, self.metric, self.scales = normalize(channel), distances, own
+        self.loss = self.p_z = self.counts = self.sample_size = None
+
+    @classmethod
+    def from_learner(
+        cls,
+        loss: ArrayLike,
+        p_z: ArrayLike,
+        n: int,
+        learner: Learner,
+        *,
+        metric: ArrayLike | None = None,
+        half_range: bool = False,
+    ) -> "FiniteProblem":
+        """The problem of a learner that is given n independent symbols, enumerated by types.
+
+        Gradients flow to `loss`, `p_z` and the learner's parameters. At most 5 million types are
+        enumerated, and at most 1e8 types times the larger of W and Z.
+
+        Args:
+            loss: the loss of each hypothesis on each symbol, shape [W, Z].
+            p_z: the law of a symbol, shape [Z].
+            n: the sample size, a concrete integer.
+            learner: one of :mod:`jaxbounds.learners`, or a JAX function from the sample's counts
+                (floats, shape [Z]) to probabilities [W]. It is called, not stored.
+            metric: your own MGF scales of the differences, refused if they are under the
+                table's. By default the least scales under `p_z` are used.
+            half_range: use half of each range as its scale, which holds for every law.
+
+        >>> loss = (np.linspace(0, 1, 24)[:, None] - np.arange(2)) ** 2
+        >>> problem = jb.FiniteProblem.from_learner(loss, [0.7, 0.3], 30, jb.learners.Gibbs(30))
+        >>> print(f"{problem.true_gap():.6f}")
+        0.013055
+        """
+        fields = enumerate_learner(loss, p_z, n, learner, metric, half_range)
+        return replace(object.__new__(cls), **fields)
+
+    def true_gap(self, *, absolute: bool = False) -> Any:
+        """The exact E gen(W, S), or with `absolute` the exact E abs(gen(W, S))."""
+        gaps = self._need("gaps")
+        xp = namespace(self)
+        weights, posterior, gaps = (xp.asarray(x) for x in (self.weights, self.posterior, gaps))
+        return xp.sum(weights * xp.sum(posterior * (xp.abs(gaps) if absolute else gaps), -1))
+
+    def per_sample(self) -> "FiniteProblem":
+        """The channel from one of the n samples to the hypothesis: n = 1, and the same E gen.
+
+        A bound on its E gen is a bound on this problem's, and is usually much tighter.
+        """
+        xp = namespace(self)
+        product = matmul if xp is jnp else np.matmul
+        counts, loss, p_z = (xp.asarray(self._need(name)) for name in ("counts", "loss", "p_z"))
+        joint = product((counts * xp.asarray(self.weights)[:, None]).T, xp.asarray(self.posterior))
+        # A symbol that is never seen gets the marginal.
+        seen = joint.sum(1, keepdims=True) > np.finfo(joint.dtype).tiny ** 0.5
+        return replace(
+            self,
+            weights=p_z + 0 * xp.sum(self.weights),  # An invalid problem stays invalid.
+            posterior=normalize(xp.where(seen, joint, joint.sum(0))),
+            n=xp.ones_like(self.n),
+            gaps=product(loss, p_z) - loss.T,
+            counts=xp.eye(len(p_z), dtype=p_z.dtype),
+            sample_size=1,
+        )
+
+    def _need(self, name: str) -> Values:
+        """An optional field, or a ValueError that says how to supply it."""
+        value = getattr(self, name)
+        if value is None:
+            option = f"pass {name}=, or " if name in ("scales", "gaps") else ""
+            raise ValueError(f"the problem has no {name}: {option}build it with from_learner")
+        return value
+
+    def _valid(self) -> Flag:
+        valid = check_nonnegative(self.metric, "metric") & check_positive(self.n, "n")
+        for name in ("weights", "posterior"):
+            law = getattr(self, name)
+            # Bounds renormalize, so a finite difference may step off the simplex.
+            fits = (law.min() >= 0) & (abs(law.sum(-1) - 1) <= 1e-2)
+            valid &= require(fits, f"{name} must hold probabilities that sum to 1")
+        if self.scales is not None:
+            valid &= check_nonnegative(self.scales, "scales")
+        if self.loss is not None:
+            valid &= check_finite(self.loss, "loss") & check_nonnegative(self.p_z, "p_z")
+        return valid
+
+    def _for_certificate(self) -> Self:
+        wide = jax.tree.map(lambda x: np.asarray(x, np.float64), to_numpy(self))
+        if all(leaf.dtype == np.float64 for leaf in jax.tree.leaves(self)):
+            return wide
+        wide._valid()
+        fields = {}
+        for name in ("weights", "posterior", "p_z"):
+            if getattr(wide, name) is not None:
+                fields[name] = normalize(getattr(wide, name))
+        for name in ("metric", "scales"):
+            if (scales := getattr(wide, name)) is not None:
+                fields[name] = scales * (1 + 16 * eps(getattr(self, name)))
+        return replace(wide, **fields)
+
+    def _scenarios(self) -> int:
+        return len(self.weights)
+
+    def _sharded(self, mesh: Any) -> Self:
+        extra = -len(self.weights) % mesh.size
+        rows = {
+            name: np.pad(table, ((0, extra), (0, 0)), "edge")
+            for name in ("posterior", "gaps", "counts")
+            if extra and (table := getattr(self, name)) is not None
+        }
+        return replace(self, weights=np.pad(self.weights, (0, extra)), **rows)
+
+    def _without_truth(self) -> Self:
+        return replace(self, gaps=None)

@@ -1,0 +1,200 @@
+"""Theorems 3 and 4: chains that need no subgaussian scale, by way of a ghost sample."""
+
+import math
+from typing import ClassVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+from scipy.special import gammaln
+
+from .._core import Values, matmul, namespace, refuse_above, storable, tiny
+from ..bounds import INDEPENDENT_SAMPLES, Bound, BuiltIn, Levelled, Params, form_of
+from ..measures import mass_and_entropy, normalize, psi_terms, safe_sqrt
+from ._dense import DenseForm
+from ._form import MAX_DENSE, loss_differences
+from ._problem import FiniteProblem
+from ._types import count_types, enumerate_types, type_index
+
+
+@storable("SymmetrizedCoupling")
+class SymmetrizedCoupling(BuiltIn):
+    """Theorem 3. For any coupling F of the posterior and a prior, and any law rho on pairs::
+
+        |E gen|  <=  sqrt(8/3) / n  E[ <F, sigma sqrt(log(1 + F / rho))> + <rho, sigma> ]
+
+    With h = loss(u, .) - loss(v, .) and a ghost sample Z', sigma^2 = sum_i (h(Z'_i) - h(Z_i))^2.
+    The types of n pairs of symbols are enumerated, so n and Z must be small.
+
+    Args:
+        sharp: False gives the paper's sqrt(24), with sqrt(<rho, sigma^2>) as the last term.
+
+    Parameters: those of :class:`OrliczChain` with one level.
+
+    >>> problem = jb.examples.finite("mode-erm").per_sample()
+    >>> print(f"{jb.SymmetrizedCoupling()(problem):.1f}")
+    1.1
+    """
+
+    sharp: bool = eqx.field(default=True, static=True, kw_only=True)
+
+    assumptions: ClassVar = INDEPENDENT_SAMPLES
+
+
+@storable("SymmetrizedChain")
+class SymmetrizedChain(Levelled):
+    """Theorem 4, and with one level Corollary 3. For any chain F_k and any laws rho_k on pairs::
+
+        |E gen|  <=  sqrt(8 / (3 n)) sum_k E[ <F_k, sqrt((V + V_S) log(1 + F_k / rho_k))>
+                                              + <rho_k, sqrt(2 V)> ]
+
+    V is the variance of h = loss(u, Z) - loss(v, Z), and V_S the sample's mean of (h - E h)^2.
+
+    Args:
+        levels: the number of couplings.
+        sharp: False gives the paper's sqrt(48 / n), with the uncentred d + d_S for sqrt(V + V_S)
+            and d for sqrt(2 V), where d^2 = E h^2 and d_S^2 is the sample's mean of h^2.
+
+    Parameters: those of :class:`OrliczChain`.
+
+    >>> print(f"{jb.SymmetrizedChain(levels=1)(jb.examples.finite('mode-erm')):.1f}")
+    0.7
+    """
+
+    levels: int = eqx.field(default=3, static=True)
+    sharp: bool = eqx.field(default=True, static=True, kw_only=True)
+
+    assumptions: ClassVar = INDEPENDENT_SAMPLES
+
+
+@storable("SelfNormalizedChain")
+class SelfNormalizedChain(Levelled):
+    """The bound of :class:`Chain`, with variances in place of subgaussian scales::
+
+        |E gen|  <=  sum_e sqrt(2 m_e D_e E[F_e (V + V_S)] / n)
+
+    V and V_S are as in :class:`SymmetrizedChain`. It gains on :class:`Chain` where a large loss
+    is rare, since there the scale is far above the standard deviation.
+
+    Args:
+        levels: the number of couplings.
+
+    Parameters: those of :class:`OrliczChain` without the reference.
+
+    >>> print(f"{jb.SelfNormalizedChain(levels=1)(jb.examples.finite('mode-erm')):.1f}")
+    0.3
+    """
+
+    levels: int = eqx.field(default=3, static=True)
+
+    assumptions: ClassVar = INDEPENDENT_SAMPLES
+
+
+def _scaled(differences: Values) -> tuple[Values, Values]:
+    """The largest size, and the differences over it, whose squares cannot all underflow."""
+    xp = namespace(differences)
+    unit = xp.abs(differences).max()
+    unit = xp.where(unit > 0, unit, 1)
+    return unit, differences / unit
+
+
+class _Moments(DenseForm):
+    # The squares [Z, W, W] of the loss differences, centred unless the form is the printed one.
+    squares: Values
+    unit: Values
+
+    def __init__(self, bound: Bound, problem: FiniteProblem) -> None:
+        self.bound, self.problem = bound, problem
+        self.refuse_dense(self.levels())
+        differences = loss_differences(problem)
+        if getattr(bound, "sharp", True):
+            law = normalize(problem._need("p_z"))
+            differences = differences - (law[:, None, None] * differences).sum(0)
+        self.unit, differences = _scaled(differences)
+        self.squares = differences**2
+
+    def moments(self) -> tuple[Array, Array]:
+        """The mean of the squares under the law [W, W], and over each sample [S, W, W]."""
+        flat, shape = self.squares.reshape(len(self.squares), -1), self.squares.shape[1:]
+        law, samples = normalize(self.problem.p_z), normalize(self.problem.counts)
+        return matmul(law, flat).reshape(shape), matmul(samples, flat).reshape(-1, *shape)
+
+
+@form_of(SymmetrizedChain, FiniteProblem)
+class _Chain(_Moments):
+    referenced: ClassVar = True
+
+    def level_costs(self, plans: Array, params: Params) -> Array:
+        law, sample = self.moments()
+        if self.bound.sharp:
+            constant, moved, fixed = 8 / 3, safe_sqrt(law + sample), safe_sqrt(2 * law)
+        else:
+            constant, moved, fixed = 48, safe_sqrt(law) + safe_sqrt(sample), safe_sqrt(law)
+        reference = self.log_reference(plans, params)
+        costs = self.mean(moved * psi_terms(plans, reference[:, None])) + fixed * jnp.exp(reference)
+        return self.unit * jnp.sqrt(constant / self.problem.n) * costs.sum((1, 2))
+
+
+@form_of(SelfNormalizedChain, FiniteProblem)
+class _SelfNormalized(_Moments):
+    def level_costs(self, plans: Array, params: Params) -> Array:
+        entropy = jax.vmap(mass_and_entropy, (None, 0))(self.laws()[0], plans)[1]
+        spread = self.mean(plans * sum(self.moments()))
+        roots = safe_sqrt(spread) * safe_sqrt(2 * entropy / self.problem.n)
+        return self.unit * roots.sum((1, 2))
+
+
+@form_of(SymmetrizedCoupling, FiniteProblem)
+class _Coupling(DenseForm):
+    # The squared change of each loss difference between two symbols, [Z * Z, W * W].
+    squares: Values
+    unit: Values
+    # The types [T, Z * Z] of n pairs (sample, ghost), and their probabilities.
+    pairs: Values
+    pair_weights: Values
+    # The mean of sigma over the ghost sample, [S, W, W].
+    sigma: Values
+
+    referenced: ClassVar = True
+    shards: ClassVar = False
+
+    def __init__(self, bound: Bound, problem: FiniteProblem) -> None:
+        self.bound, self.problem = bound, problem
+        (size, symbols), n = problem._need("loss").shape, problem.sample_size or 1
+        limit, mend = MAX_DENSE // max(size, symbols) ** 2, "SymmetrizedChain needs none"
+        what = f"the types of {n} pairs of {symbols} symbols"
+        refuse_above(count_types(n, symbols**2), limit, what, mend)
+        self.unit, differences = _scaled(loss_differences(problem).reshape(symbols, -1))
+        self.squares = ((differences[:, None] - differences) ** 2).reshape(symbols**2, -1)
+        tables = enumerate_types(n, symbols**2).reshape(-1, symbols, symbols)
+        samples = tables.sum(2)
+        orderings = gammaln(samples + 1).sum(1) - gammaln(tables + 1).sum((1, 2))
+        self.pairs = tables.reshape(len(tables), -1).astype(float)
+        self.pair_weights, sigma = _average_over_ghosts(
+            *(problem.weights, problem.p_z, self.pairs, self.squares),
+            *(orderings, type_index(samples, n).astype(np.int32)),
+        )
+        self.sigma = sigma.reshape(-1, size, size)
+
+    def level_costs(self, plans: Array, params: Params) -> Array:
+        reference = self.log_reference(plans, params)
+        moved = self.mean(self.sigma * psi_terms(plans, reference[:, None])).sum((1, 2))
+        if self.bound.sharp:
+            constant, fixed = 8 / 3, jnp.sum(self.mean(self.sigma[None]) * jnp.exp(reference))
+        else:
+            squares = matmul(self.pairs, matmul(self.squares, jnp.exp(reference).ravel()))
+            constant, fixed = 24, jnp.sum(self.pair_weights * safe_sqrt(squares))
+        return self.unit * math.sqrt(constant) / self.problem.n * (moved + fixed)
+
+
+@jax.jit
+def _average_over_ghosts(
+    weights: Array, p_z: Array, pairs: Array, squares: Array, orderings: Array, scenario: Array
+) -> tuple[Array, Array]:
+    ghosts = pairs.reshape(len(pairs), len(p_z), -1).sum(1)
+    given = jnp.exp(orderings + matmul(ghosts, jnp.log(normalize(p_z) + tiny(p_z))))
+    given /= jax.ops.segment_sum(given, scenario, len(weights))[scenario]
+    sigma = given[:, None] * safe_sqrt(matmul(pairs, squares))
+    return normalize(weights)[scenario] * given, jax.ops.segment_sum(sigma, scenario, len(weights))

@@ -1,0 +1,149 @@
+"""The axes along which a Gaussian posterior has independent coordinates."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from .._core import (
+    Flag,
+    Values,
+    check_finite,
+    eps,
+    is_traced,
+    matmul,
+    namespace,
+    read64,
+    refuse_above,
+    require,
+)
+from ..measures import safe_sqrt
+
+# A problem holds a square matrix of axes, and finds it in cubic time.
+MAX_DIMENSION = 8192
+
+
+def root(x: Values) -> Values:
+    return safe_sqrt(x) if is_traced(x) else np.sqrt(np.maximum(x, 0))
+
+
+def product(left: Values, right: Values) -> Values:
+    return matmul(left, right) if is_traced(left, right) else left @ right
+
+
+def resolution(like: Values) -> float:
+    """The error allowed for an eigenvalue, as a fraction of the largest."""
+    return 8 * len(like) * eps(like)
+
+
+def eigh(matrix: Values) -> Any:
+    """Rising eigenvalues and their vectors, with derivatives that stay finite at ties."""
+    return _eigh(matrix) if is_traced(matrix) else np.linalg.eigh(matrix)
+
+
+@jax.custom_jvp
+def _eigh(matrix: Array) -> tuple[Array, Array]:
+    values, vectors = jnp.linalg.eigh(matrix)
+    return values, vectors
+
+
+@_eigh.defjvp
+def _eigh_jvp(primals: tuple, tangents: tuple) -> tuple[Any, Any]:
+    values, vectors = _eigh(*primals)
+    change = matmul(vectors.T, matmul(tangents[0] + tangents[0].T, vectors)) / 2
+    gaps = values - values[:, None]
+    apart = jnp.abs(gaps) > resolution(values) * jnp.abs(values).max()
+    turn = change * jnp.where(apart, 1 / jnp.where(apart, gaps, 1), 0)
+    return (values, vectors), (jnp.diagonal(change), matmul(vectors, turn))
+
+
+def read_vector(value: Any, name: str, size: int) -> Values:
+    """One number for each coordinate, or one for all."""
+    refuse_above(size, MAX_DIMENSION, "the hypothesis' coordinates", "project onto fewer")
+    vector = read64(value, name)
+    if vector.shape not in ((), (size,)):
+        raise ValueError(f"{name} must be a number or have shape ({size},), but has {vector.shape}")
+    return vector + np.zeros(size, vector.dtype)
+
+
+def read_semidefinite(value: Any, name: str, size: int) -> tuple[Flag, Values]:
+    """A positive semidefinite matrix, given in full, by its diagonal, or as a multiple of I."""
+    matrix = read64(value, name)
+    xp = namespace(matrix)
+    if matrix.shape not in ((), (size,), (size, size)):
+        wanted = f"a number, or have shape ({size},) or ({size}, {size})"
+        raise ValueError(f"{name} must be {wanted}, but has {matrix.shape}")
+    valid = check_finite(matrix, name)
+    message = f"{name} must be positive semidefinite"
+    if matrix.ndim < 2:
+        return valid & require(matrix >= 0, message), matrix * np.eye(size, dtype=matrix.dtype)
+    valid &= require(xp.diagonal(matrix) >= 0, message)
+    units = _units(matrix)
+    # The slack admits a singular matrix that was rounded to float32, in any units.
+    scaled, slack = matrix / units / units[:, None], 1e-6 * size
+    valid &= require(abs(scaled - scaled.T) <= slack, f"{name} must be symmetric")
+    valid &= require(eigh(scaled)[0] >= -slack, message)
+    return valid, (matrix + matrix.T) / 2
+
+
+def independent_axes(gain: Values, covariance: Values, metric: Values) -> dict[str, Values]:
+    """Axes in which both gain gain^T and the covariance are diagonal, and the sizes along them.
+
+    Rounding is charged to the safe side: it lowers the noise and lengthens the axes.
+    """
+    xp = namespace(gain, covariance, metric)
+    total = product(gain, gain.T) + covariance
+    units, small = _units(total), resolution(total)
+    square = units * units[:, None]
+    gain, covariance, metric = gain / units[:, None], covariance / square, metric * square
+
+    variances, frame = eigh(total / square)
+    moves = variances > small * variances[-1]
+    deviations = root(xp.where(moves, variances, 1))
+    whiten, axes = frame / deviations, frame * deviations
+    shares = _within(whiten, product(gain, gain.T))
+    turn = _diagonalize(xp.where(moves & moves[:, None], shares, 0), moves, _within(axes, metric))
+    whiten, axes = product(whiten, turn), product(axes, turn)
+
+    stretch = xp.sum(whiten**2, 0)
+    error = small * variances[-1] * stretch
+    signal = root(xp.sum(product(whiten.T, gain) ** 2, 1))
+    noise = root(xp.diagonal(_within(whiten, covariance)) - error)
+    length = xp.diagonal(_within(axes, metric)) + small * xp.trace(metric) * xp.sum(axes**2, 0)
+    # Below this, a signal is the rounding error of an axis that the data do not move.
+    floor = small * root(xp.sum(gain**2) * xp.where(moves, stretch, variances[-1] * stretch.max()))
+    return {
+        "axes": units[:, None] * axes,
+        "signal": xp.where(signal > floor, signal, 0),
+        "noise": noise,
+        "lengths": root(length * (1 + error)),
+    }
+
+
+def _units(matrix: Values) -> Values:
+    diagonal = namespace(matrix).diagonal(matrix)
+    return root(namespace(matrix).where(diagonal > 0, diagonal, 1))
+
+
+def _size(matrix: Values) -> Values:
+    trace = namespace(matrix).trace(matrix)
+    return namespace(matrix).where(trace > 0, trace, 1)
+
+
+def _within(frame: Values, matrix: Values) -> Values:
+    return product(frame.T, product(matrix, frame))
+
+
+def _diagonalize(shares: Values, moves: Values, metric: Values) -> Values:
+    """Eigenvectors of `shares`. Where they tie they follow the metric, which is tighter."""
+    xp = namespace(shares, metric)
+    # The axes along which W is constant get a negative value, which keeps them apart.
+    values, first = eigh(shares - xp.diag(~moves) * _size(shares))
+    steps = xp.diff(values, prepend=values[:1]) > resolution(values) * abs(values).max()
+    group = xp.cumsum(steps)
+    metric = xp.where(group == group[:, None], _within(first, metric), 0)
+    apart = xp.diag(2 * group).astype(shares.dtype) + metric / _size(metric)
+    second = eigh(apart)[1]
+    return product(first, xp.where(group == group[:, None], second, 0))

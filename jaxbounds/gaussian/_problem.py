@@ -1,0 +1,220 @@
+"""A problem whose posterior is Gaussian, with a mean that is linear in Gaussian data."""
+
+import math
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from .._core import (
+    Flag,
+    Values,
+    check_finite,
+    check_nonnegative,
+    check_positive,
+    eps,
+    is_traced,
+    namespace,
+    read64,
+    replace,
+    require,
+    storable,
+    to_numpy,
+)
+from ..bounds import Problem
+from . import _learners as learners
+from ._axes import independent_axes, read_semidefinite, read_vector, root
+
+_CONSTANTS = ("scale", "lipschitz", "lower_scale")
+
+
+@storable("GaussianProblem")
+class GaussianProblem(Problem):
+    """A learner that draws W from N(mean + gain G, covariance), where the data G are N(0, I).
+
+    The process gen(w, S) is centred and continuous in w, and for all real t::
+
+        log E exp(t (gen(u, S) - gen(v, S)))  <=  t^2 (u - v)^T metric (u - v) / (2 n)
+
+    :meth:`mean_estimation` and :meth:`linear_regression` work all this out for squared loss.
+    Each square matrix may be singular, and may be given by its diagonal or as a multiple of I.
+
+    Args:
+        gain: shape [D, M]. For data of covariance L L^T and a linear learner A, it is A L.
+        covariance: of the posterior, shape [D, D]; 0 for a deterministic learner.
+        metric: the quadratic form above, shape [D, D].
+        n: the sample size.
+        mean: E W, shape [D] or one number.
+        scale: an MGF scale that the loss has at every w. The bounds that use no metric need it.
+        lipschitz: an L such that, at every z, the loss changes by at most L times the distance
+            in the metric. :class:`Wasserstein` needs it.
+        gap: E gen, if you know it. Only :meth:`true_gap` reads it.
+        exchangeable: whether G is the standardized sum of n independent N(0, I) samples.
+            :meth:`per_sample` needs it.
+
+    Attributes:
+        axes, signal, noise: W = mean + axes @ (signal * X + noise * N), where X (a function of
+            the data) and N are independent and N(0, I).
+        lengths: each axis' length in the metric.
+
+    >>> problem = jb.GaussianProblem([[0.1]], covariance=0.01, metric=1.0, n=100, scale=0.5)
+    >>> print(f"{problem.mutual_information():.4f} {jb.MutualInformation()(problem):.4f}")
+    0.3466 0.0416
+    """
+
+    mean: Values
+    axes: Values
+    signal: Values
+    noise: Values
+    lengths: Values
+    n: Values
+    scale: Values | None
+    lipschitz: Values | None
+    # The subgaussian scale of the lower tail of loss(W, Z), for independent W and Z.
+    lower_scale: Values | None = eqx.field(repr=False)
+    gap: Values | None
+    exchangeable: bool = eqx.field(static=True)
+
+    def __init__(
+        self,
+        gain: ArrayLike,
+        covariance: ArrayLike,
+        metric: ArrayLike,
+        n: ArrayLike = 1,
+        *,
+        mean: ArrayLike = 0.0,
+        scale: ArrayLike | None = None,
+        lipschitz: ArrayLike | None = None,
+        gap: ArrayLike | None = None,
+        exchangeable: bool = False,
+    ) -> None:
+        matrix, count = read64(gain, "gain", 2), read64(n, "n", 0)
+        centre = read_vector(mean, "mean", len(matrix))
+        lawful, noise = read_semidefinite(covariance, "covariance", len(matrix))
+        valid, form = read_semidefinite(metric, "metric", len(matrix))
+        valid &= lawful & check_finite(matrix, "gain")
+        if exchangeable:
+            valid &= require(count >= 1, "n must be at least 1")
+        fields = independent_axes(matrix, noise, form)
+        for name, value in {"scale": scale, "lipschitz": lipschitz, "gap": gap}.items():
+            if value is not None:
+                fields[name] = read64(value, name, 0)
+                valid &= check_finite(fields[name], name)
+        self._fill(valid, fields | {"mean": centre, "n": count, "exchangeable": bool(exchangeable)})
+
+    def _fill(self, valid: Flag, fields: dict[str, Any]) -> Self:
+        if is_traced(valid):
+            fields["n"] = jnp.where(valid, fields["n"], jnp.nan)
+        arrays = jax.tree.map(lambda x: np.asarray(x) if isinstance(x, np.generic) else x, fields)
+        vars(self).update(dict.fromkeys((*_CONSTANTS, "gap")) | {"exchangeable": False} | arrays)
+        self._valid()
+        return self
+
+    @classmethod
+    def mean_estimation(
+        cls,
+        covariance: ArrayLike,
+        n: ArrayLike,
+        *,
+        mean: ArrayLike = 0.0,
+        ridge: ArrayLike = 0.0,
+        beta: ArrayLike = math.inf,
+        noise: ArrayLike = 0.0,
+    ) -> "GaussianProblem":
+        """The loss is the squared distance from w to z, for n samples of N(mean, covariance).
+
+        By default W is the sample mean. E gen = 2 trace(covariance) / (n (1 + ridge)).
+
+        Args:
+            covariance: of one sample: a number, a diagonal [D] or a matrix [D, D].
+            n: the sample size.
+            mean: of one sample, shape [D] or one number.
+            ridge: the learner's objective is the empirical risk plus ridge times w^T w.
+            beta: W is drawn in proportion to exp(-beta * objective). At inf it is the minimizer.
+            noise: the standard deviation of Gaussian noise that is added to each coordinate.
+
+        >>> print(f"{jb.GaussianProblem.mean_estimation([1, 4], 100, beta=50).true_gap():.2f}")
+        0.10
+        """
+        made = learners.mean_estimation(covariance, n, mean, ridge=ridge, beta=beta, noise=noise)
+        return object.__new__(cls)._fill(*made)
+
+    @classmethod
+    def linear_regression(
+        cls,
+        design: ArrayLike,
+        variance: ArrayLike = 1.0,
+        *,
+        weights: ArrayLike = 0.0,
+        ridge: ArrayLike = 0.0,
+        beta: ArrayLike = math.inf,
+        noise: ArrayLike = 0.0,
+    ) -> "GaussianProblem":
+        """Squared loss on a fixed design, with labels drawn from N(design @ weights, variance I).
+
+        The risk is taken on fresh labels at the same rows. By default W is the least-squares fit.
+        E gen = 2 variance trace(H) / n, with H the hat matrix.
+
+        Args:
+            design: shape [n, D]. With dependent columns it needs a positive ridge.
+            variance: of each label.
+            weights: the true weights, shape [D] or one number. They move only E W.
+            ridge, beta, noise: as in :meth:`mean_estimation`.
+
+        >>> design = np.vander(np.linspace(-1, 1, 50), 3)
+        >>> print(f"{jb.GaussianProblem.linear_regression(design).true_gap():.2f}")
+        0.12
+        """
+        learner = {"ridge": ridge, "beta": beta, "noise": noise}
+        made = learners.linear_regression(design, variance, weights, **learner)
+        return object.__new__(cls)._fill(*made)
+
+    def true_gap(self, *, absolute: bool = False) -> Any:
+        """The exact E gen(W, S)."""
+        if absolute:
+            raise ValueError("a GaussianProblem does not know its E|gen|")
+        if self.gap is None:
+            raise ValueError("the problem has no gap: pass gap=")
+        return self.gap + 0 * self.n  # An invalid problem gives NaN.
+
+    def mutual_information(self) -> Any:
+        """I(W; S) in nats. It is +inf if the data move W along an axis that has no noise."""
+        xp = namespace(self)
+        ratio = self.signal / xp.where(self.noise == 0, 1, self.noise)
+        terms = xp.where((self.noise == 0) & (self.signal != 0), xp.inf, xp.log1p(ratio**2))
+        return xp.where(self.n > 0, xp.sum(terms) / 2, xp.inf)
+
+    def per_sample(self) -> "GaussianProblem":
+        """The channel from one of the n samples to W: n = 1, and the same E gen.
+
+        The other samples act as noise, so its information is finite, and its bounds are tighter.
+        """
+        if not self.exchangeable:
+            raise ValueError("the samples are not exchangeable, so there is no per-sample view")
+        noise = root(self.noise**2 + self.signal**2 * (1 - 1 / self.n))
+        one = namespace(self.n).asarray(0 * self.n + 1)
+        return replace(self, signal=self.signal / root(self.n), noise=noise, n=one)
+
+    def _valid(self) -> Flag:
+        valid = check_positive(self.n, "n")
+        for name in ("mean", "axes", "signal", "noise", "lengths"):
+            valid &= check_finite(getattr(self, name), name)
+        for name in _CONSTANTS:
+            if getattr(self, name) is not None:
+                valid &= check_nonnegative(getattr(self, name), name)
+        return valid
+
+    def _for_certificate(self) -> Self:
+        wide = jax.tree.map(lambda x: np.asarray(x, np.float64), to_numpy(self))
+        if all(leaf.dtype == np.float64 for leaf in jax.tree.leaves(self)):
+            return wide
+        margin = 16 * eps(np.float32(0))
+        grown = {name: getattr(wide, name) for name in ("signal", "lengths", *_CONSTANTS)}
+        grown = jax.tree.map(lambda x: np.asarray(x * (1 + margin)), grown)
+        return replace(wide, **grown, noise=wide.noise * (1 - margin))
+
+    def _without_truth(self) -> Self:
+        return replace(self, gap=None)

@@ -1,0 +1,152 @@
+"""Sampled Gaussian posteriors, seen from a learnt Gaussian reference."""
+
+import math
+from typing import ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from .._core import eps, matmul, round_up
+from ..bounds import Params
+from ..gaussian import DONSKER_VARADHAN, Price
+from ..measures import unit_of
+from ._form import SampledForm, need
+from ._price import log_slope, positive, slopes_of, tangent
+
+
+class _Standard(NamedTuple):
+    """Posteriors in the reference's coordinates."""
+
+    means: Array
+    # [B, D], or [B, D, D].
+    covariances: Array
+
+    def divergence(self, noise: Array) -> Array:
+        """Each posterior's divergence from the reference, after noise is added to both."""
+        unit = 1 + noise
+        if self.covariances.ndim == 2:
+            variances = pivots = (self.covariances + noise) / unit
+        else:
+            noisy = (self.covariances + jnp.diag(noise)) / jnp.sqrt(jnp.outer(unit, unit))
+            variances = jnp.diagonal(noisy, axis1=1, axis2=2)
+            pivots = jnp.diagonal(jnp.linalg.cholesky(noisy), axis1=1, axis2=2) ** 2
+        shifts, logs = self.means**2 / unit, jnp.log(pivots)
+        margin = 16 * eps(logs) * (shifts + variances + jnp.abs(logs))
+        return (shifts + variances - 1 - logs + margin).sum(1) / 2
+
+    def mean_square(self, metric: Array) -> Array:
+        """The mean of the squared norm of metric @ x under each posterior."""
+        if metric.ndim == 1:
+            return matmul(self.means**2 + self.covariances, metric**2)
+        shifts = jnp.square(matmul(self.means, metric.T)).sum(1)
+        if self.covariances.ndim == 2:
+            return shifts + matmul(self.covariances, column_squares(metric))
+        return shifts + (self.covariances * matmul(metric.T, metric)).sum((1, 2))
+
+
+class GaussianInformation(SampledForm):
+    """One edge from the hypothesis to a loss of 0."""
+
+    learning_rate: ClassVar = 0.05
+
+    def refuse(self) -> None:
+        need(self.problem, "scales")
+
+    def price(self) -> Price:
+        return DONSKER_VARADHAN
+
+    def levels(self) -> int:
+        return 1
+
+    def init(self) -> Params:
+        params = self.reference()
+        return params | {"log_slopes": log_slope(self.divergence(params, self.pilot).mean())[None]}
+
+    def divergence(self, params: Params, posteriors: tuple) -> Array:
+        return self.standardize(params, posteriors).divergence(jnp.zeros_like(params["shift"]))
+
+    def terms(self, params: Params, posteriors: tuple) -> Array:
+        slopes = slopes_of(self.price(), params["log_slopes"])
+        costs = tangent(self.price(), self.divergence(params, posteriors)[:, None], 1, 1, slopes)
+        return round_up(self.problem.scales * costs / jnp.sqrt(self.problem.n))
+
+    def ceiling(self, params: Params) -> tuple[Array, Array]:
+        return self.cut(1, self.problem.scales / slopes_of(self.price(), params["log_slopes"]))
+
+    def prior(self, params: Params) -> tuple[Array, Array]:
+        mean, root = self.frame(params)
+        return mean, root**2 if root.ndim == 1 else matmul(root, root.T)
+
+    def cut(self, ranges: int, prices: Array) -> tuple[Array, Array]:
+        """The most that a draw's gap can be, with what the references add on such a draw."""
+        extra, ends = prices.sum() / jnp.sqrt(self.problem.n), self.problem.loss_range
+        most = jnp.inf if ends is None else ranges * (ends[1] - ends[0])
+        return most + round_up(extra, 1024), jnp.zeros_like(extra)
+
+    def reference(self) -> Params:
+        """The pilot's moments as a fixed frame, so that the parameters that move have no unit."""
+        means, covariances = self.pilot
+        (rows, size), centre = means.shape, means.mean(0)
+        full = covariances.ndim == 3
+        within = covariances.mean(0)
+        variances = means.var(0) + (jnp.diag(within) if full else within)
+        # A coordinate that never moves takes its unit from the others.
+        unit = jnp.sqrt(jnp.where(variances > 0, variances, 1e-12 * variances.max() + 1e-30))
+        zeros = jnp.zeros_like(centre)
+        params = {"centre": centre, "basis": unit, "shift": zeros, "log_deviations": zeros}
+        if not full:
+            return params
+        scaled, doubt = (means - centre) / unit, size / (size + rows)
+        between = matmul(scaled.T, scaled) / rows
+        between = (1 - doubt) * between + doubt * jnp.diag(jnp.diag(between))
+        total = between + within / jnp.outer(unit, unit) + 1e-5 * jnp.eye(size, dtype=unit.dtype)
+        basis = unit[:, None] * jnp.linalg.cholesky(total)
+        if self.problem.metric is not None:
+            # Along the metric's axes, noise for each coordinate can follow what moving it costs.
+            lengths = self.metric_in(basis)[0]
+            basis = matmul(basis, jnp.linalg.eigh(matmul(lengths.T, lengths))[1])
+        return params | {"basis": basis, "shear": jnp.zeros_like(basis)}
+
+    def frame(self, params: Params) -> tuple[Array, Array]:
+        """The reference's mean, and a square root of its covariance: a diagonal, or a matrix."""
+        centre, basis = jax.lax.stop_gradient((params["centre"], params["basis"]))
+        deviations = positive(params["log_deviations"])
+        if basis.ndim == 1:
+            return centre + basis * params["shift"], basis * deviations
+        shear = jnp.tril(params["shear"], -1) / math.sqrt(len(basis))
+        root = (basis + matmul(basis, shear)) * deviations
+        return centre + matmul(basis, params["shift"]), root
+
+    def standardize(self, params: Params, posteriors: tuple) -> _Standard:
+        (means, covariances), (mean, root) = posteriors, self.frame(params)
+        if root.ndim == 1:
+            return _Standard((means - mean) / root, covariances / root / root)
+        if self.allows_singular():
+            covariances = _semidefinite(covariances)
+        inverse = jnp.linalg.inv(root)
+        covariances = matmul(matmul(inverse, covariances), inverse.T)
+        return _Standard(matmul(means - mean, inverse.T), covariances)
+
+    def metric_in(self, root: Array) -> tuple[Array, Array]:
+        """The metric on standard coordinates, in a unit at which its squares cannot underflow."""
+        metric = self.problem.metric
+        if root.ndim == 1:
+            metric = metric * root
+        else:
+            metric = metric[:, None] * root if metric.ndim == 1 else matmul(metric, root)
+        unit = jax.lax.stop_gradient(unit_of(jnp.abs(metric)))
+        return metric / unit, unit
+
+
+def _semidefinite(covariances: Array) -> Array:
+    """Covariances [B, D, D], with diagonals raised past any rounding to negative eigenvalues."""
+    fixed = jax.lax.stop_gradient(covariances)
+    variances = jnp.diagonal(fixed, axis1=1, axis2=2)
+    deviations = jnp.sqrt(jnp.where(variances > 0, variances, 1))
+    least = jnp.linalg.eigvalsh(fixed / deviations[:, :, None] / deviations[:, None])[:, :1]
+    return covariances + jax.vmap(jnp.diag)(jnp.maximum(-least, 0) * variances)
+
+
+def column_squares(metric: Array) -> Array:
+    return metric**2 if metric.ndim == 1 else (metric**2).sum(0)

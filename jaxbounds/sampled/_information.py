@@ -1,0 +1,137 @@
+"""The bounds on sampled posteriors that need no metric."""
+
+import math
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from .._core import round_up
+from ..bounds import Decorrelation, HypothesisInformation, MutualInformation, Params, form_of
+from ..gaussian import DONSKER_VARADHAN, Price
+from ..measures import ORLICZ_PER_SCALE, normalize, psi_terms, summation_margin
+from ._edges import EdgeForm, Edges, entropies
+from ._form import SampledForm, need
+from ._gaussian import GaussianInformation
+from ._price import ABSOLUTE, log_slope, positive, slopes_of
+from ._problem import SampledProblem
+
+
+class _ScaledForm(EdgeForm):
+    learning_rate: ClassVar = 0.05
+
+    def refuse(self) -> None:
+        need(self.problem, "scales")
+
+
+class _Mutual(_ScaledForm):
+    """One edge from each hypothesis to a loss of 0, all with one scale and one slope."""
+
+    def price(self) -> Price:
+        return DONSKER_VARADHAN
+
+    def scales(self) -> Array:
+        return jnp.full_like(self.problem.scales, self.problem.scales.max())
+
+    def init(self) -> Params:
+        marginal, entropy = self.pilot_statistics()
+        return {"prior_logits": jnp.log(marginal), "log_slopes": log_slope(entropy.sum())}
+
+    def edges(self, params: Params) -> Edges:
+        # With an absolute value the slopes are above 1, which the ceiling relies on.
+        slopes = slopes_of(self.price(), params["log_slopes"])
+        return Edges(self.scales(), self.prior(params), slopes)
+
+    def terms(self, params: Params, posteriors: Array) -> Array:
+        costs = self.edges(params).price(normalize(posteriors), self.price())
+        return costs[:, None] / jnp.sqrt(self.problem.n)
+
+    def ceiling(self, params: Params) -> tuple[Array, Array]:
+        return self.cut(self.scales(), [self.edges(params)])
+
+
+class _PerHypothesis(_Mutual):
+    def price(self) -> Price:
+        return ABSOLUTE if self.bound.absolute else DONSKER_VARADHAN
+
+    def scales(self) -> Array:
+        return self.problem.scales
+
+    def init(self) -> Params:
+        marginal, entropy = self.pilot_statistics()
+        # A hypothesis that the pilot has hardly seen starts from the common divergence.
+        few = 4 / len(self.pilot)
+        slopes = log_slope((entropy + few * entropy.sum()) / (marginal + few))
+        return {"prior_logits": jnp.log(marginal), "log_slopes": slopes}
+
+
+class _GaussianPerHypothesis(GaussianInformation):
+    """All hypotheses share a slope, which by Jensen's inequality can only cost more."""
+
+    def price(self) -> Price:
+        return ABSOLUTE if self.bound.absolute else DONSKER_VARADHAN
+
+
+class _Decorrelation(_ScaledForm):
+    def init(self) -> Params:
+        marginal = self.pilot_statistics()[0]
+        mean = self._integrands(self.pilot, marginal).mean()
+        return {"prior_logits": jnp.log(marginal), "log_tangent": jnp.log(mean + 1e-3)}
+
+    def _integrands(self, posteriors: Array, prior: Array) -> Array:
+        if self.bound.relaxed:
+            return entropies(posteriors, prior).sum(-1)
+        return psi_terms(posteriors, jnp.log(prior)).sum(-1)
+
+    def terms(self, params: Params, posteriors: Array) -> Array:
+        integrands = self._integrands(normalize(posteriors), self.prior(params))
+        return _combined(self, params, integrands)[:, None]
+
+    def ceiling(self, params: Params) -> tuple[Array, Array]:
+        # The largest term is that of a point mass on the prior's least likely hypothesis.
+        prior = self.prior(params)
+        # The gradient of min is 0 / 0 where XLA computes the array twice and rounds it differently.
+        surprise = jnp.log(1 + 1 / prior[jnp.argmin(prior)])
+        most = _combined(self, params, surprise if self.bound.relaxed else jnp.sqrt(surprise))
+        return round_up(most, 1024), jnp.zeros_like(most)
+
+
+class _GaussianDecorrelation(GaussianInformation):
+    """Proposition 1 bounds each draw's psi term by sqrt(D + log 2)."""
+
+    def init(self) -> Params:
+        params = self.reference()
+        return params | {"log_tangent": jnp.log(self._integrands(params, self.pilot).mean() + 1e-3)}
+
+    def _integrands(self, params: Params, posteriors: tuple) -> Array:
+        divergence = self.divergence(params, posteriors)
+        return divergence if self.bound.relaxed else jnp.sqrt(divergence + math.log(2))
+
+    def terms(self, params: Params, posteriors: tuple) -> Array:
+        return _combined(self, params, self._integrands(params, posteriors))[:, None]
+
+    def ceiling(self, params: Params) -> tuple[Array, Array]:
+        return self.cut(1, ORLICZ_PER_SCALE * self.problem.scales)
+
+
+def _combined(form: SampledForm, params: Params, integrands: Array) -> Array:
+    """Theorem 1 is concave in the mean that it needs, so any tangent to it is a bound too."""
+    scales, point = form.problem.scales, positive(params["log_tangent"])
+    value, slope = jax.value_and_grad(form.bound._combine, 2)(scales.max(), form.problem.n, point)
+    return (value + slope * (integrands - point)) * (1 + 4 * summation_margin(scales.ravel()))
+
+
+@form_of(MutualInformation, SampledProblem)
+def _mutual(bound: Any, problem: SampledProblem) -> SampledForm:
+    return (GaussianInformation if problem._layout.gaussian else _Mutual)(bound, problem)
+
+
+@form_of(HypothesisInformation, SampledProblem)
+def _per_hypothesis(bound: Any, problem: SampledProblem) -> SampledForm:
+    return (_GaussianPerHypothesis if problem._layout.gaussian else _PerHypothesis)(bound, problem)
+
+
+@form_of(Decorrelation, SampledProblem)
+def _decorrelation(bound: Any, problem: SampledProblem) -> SampledForm:
+    return (_GaussianDecorrelation if problem._layout.gaussian else _Decorrelation)(bound, problem)

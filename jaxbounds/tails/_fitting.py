@@ -1,0 +1,148 @@
+"""Choosing what a tail bound fixes before the data, as a bound of its own on other samples."""
+
+import dataclasses
+from typing import Any, ClassVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from .._core import Values, check_shape, eps, refuse_above, replace
+from ..bounds import BuiltIn, Form, Params, Problem, bind, form_of, steps_within
+from ..finite import MAX_DENSE, FiniteProblem
+from ..measures import normalize
+from ._base import TailBound, as_rows
+from ._levels import Points, TransductiveBound
+from ._partitions import AudibertBousquet, nested_nets
+from ._problem import ObservedProblem
+from ._transductive import Transductive
+
+# The share of a fitted law that stays uniform when the fit has seen every possible sample.
+_LEAST_SMOOTHING = 1e-6
+
+
+class Pilots(Problem):
+    """Samples to fit on, as one form whose arrays have a leading axis."""
+
+    forms: Any
+    weights: Values
+    # The share of each fitted law that stays uniform, for what no pilot showed.
+    smoothing: Values
+
+
+class Fit(BuiltIn):
+    """The mean of a tail bound, as a function of the arguments that were left out of it."""
+
+    bound: TailBound
+
+
+def draw_sample(problem: FiniteProblem, rng: np.random.Generator) -> ObservedProblem:
+    counts, p_z, loss = (problem._need(name) for name in ("counts", "p_z", "loss"))
+    scenario = rng.choice(len(counts), p=normalize(problem.weights))
+    sample = rng.permutation(np.repeat(np.arange(len(p_z)), counts[scenario].round().astype(int)))
+    ghost, posterior = rng.choice(len(p_z), len(sample), p=p_z), problem.posterior[scenario]
+    return ObservedProblem(
+        posterior,
+        loss[:, sample],
+        ghost_losses=loss[:, ghost],
+        scale=problem._need("scales").max(),
+        draw=rng.choice(len(posterior), p=posterior),
+    )
+
+
+def exact_pilots(bound: TailBound, posteriors: np.ndarray, weights: np.ndarray) -> Pilots:
+    """Pilots for a subgaussian bound, whose best arguments depend on the posteriors alone."""
+    form = bind(bound, ObservedProblem(posteriors[0], n=1, scale=1))
+    ones = np.ones_like(weights)
+    problem = replace(form.problem, posterior=posteriors, n=ones, scale=ones)
+    return Pilots(replace(form, bound=None, problem=problem), weights, np.array(_LEAST_SMOOTHING))
+
+
+def sampled_pilots(bound: TailBound, samples: list[ObservedProblem]) -> tuple[TailBound, Pilots]:
+    """Pilots of equal weight, and the bound with the partitions that suit them if it needs some."""
+    size, weights = len(samples[0].posterior), np.full(len(samples), 1 / len(samples))
+    for sample in samples:
+        check_shape(sample.posterior, (size,), "each posterior in data", "that of the first")
+    posteriors = np.stack([sample.posterior for sample in samples])
+    smoothing = np.array(1 / (len(samples) + 1))
+    if not isinstance(bound, TransductiveBound):
+        return bound, replace(exact_pilots(bound, posteriors, weights), smoothing=smoothing)
+
+    if isinstance(bound, Transductive):
+        entries, mend = len(samples) * bound.levels * size**2, "use fewer samples or levels"
+        refuse_above(entries, MAX_DENSE, "the entries of all samples' couplings", mend)
+    if isinstance(bound, AudibertBousquet) and bound.representatives is None:
+        bound = dataclasses.replace(bound, representatives=_partitions(bound, samples, posteriors))
+
+    def stripped(sample: ObservedProblem) -> Form:
+        problem = ObservedProblem(sample.posterior, n=sample.n)
+        return replace(bind(bound, sample), bound=None, problem=problem)
+
+    forms = jax.tree.map(lambda *leaves: np.stack(leaves), *map(stripped, samples))
+    return bound, Pilots(forms, weights, smoothing)
+
+
+def _partitions(bound: AudibertBousquet, samples: list, posteriors: np.ndarray) -> np.ndarray:
+    """Nets under the mean spread, around the hypothesis that is nearest to the posteriors."""
+    clouds = [Points(sample, bound.sharp and bound.paired) for sample in samples]
+
+    def distances_from(w: Any) -> np.ndarray:
+        return np.sum([cloud.to(np.full(posteriors.shape[1], w)) for cloud in clouds], 0)
+
+    likeliest = np.argsort(-posteriors.sum(0), kind="stable")[:64]
+    root = min(likeliest, key=lambda w: posteriors.sum(0) @ distances_from(w))
+    return nested_nets(distances_from, root, bound.levels)
+
+
+@form_of(Fit, Pilots)
+class FitForm(Form):
+    shards: ClassVar = False
+
+    def _each(self, bound: TailBound, call: Any, *batched: Any) -> Any:
+        def one(form: Form, *rest: Any) -> Any:
+            return call(replace(form, bound=bound), *rest)
+
+        return eqx.filter_vmap(one)(self.problem.forms, *batched)
+
+    def _average(self, values: Array) -> Array:
+        return jnp.tensordot(self.problem.weights, values, 1)
+
+    def init(self) -> Params:
+        bound, logits, free = self.bound.bound, {}, None
+        for name in bound._left_out():
+            if name == "references":
+                # Their guess is the mean of these very couplings.
+                free = self._each(bound, lambda form: form.init())
+                guess = self._average(self._each(bound, lambda f, p: f.couplings(p), free))
+            else:
+                guess = self._average(self._each(bound, lambda f, name=name: f.guess(name)))
+            floor = 1e-3 / guess.size
+            logits[name] = (
+                jax.scipy.special.logit(guess) if name == "theta" else jnp.log(guess + floor)
+            )
+            bound = replace(bound, **self.arguments({"fixed": logits}))
+        return {"fixed": logits, "free": free or self._each(bound, lambda form: form.init())}
+
+    def arguments(self, params: Params) -> dict[str, Array]:
+        """The bound's arguments, from their logits."""
+
+        def argument(name: str, logits: Array) -> Array:
+            if name == "theta":
+                return jnp.clip(jax.nn.sigmoid(logits), eps(logits), 1 - eps(logits))
+            law = jax.nn.softmax(as_rows(logits))
+            # No divergence is taken from a chain's end, so it may have zeros.
+            ends_chain = name == "prior" and isinstance(self.bound.bound, Transductive)
+            share = 0 if ends_chain else self.problem.smoothing
+            return ((1 - share) * law + share / law.shape[-1]).reshape(logits.shape)
+
+        return {name: argument(name, logits) for name, logits in params["fixed"].items()}
+
+    def steps(self) -> int:
+        work = sum(leaf.size for leaf in jax.tree.leaves(self.problem.forms))
+        return steps_within(work * getattr(self.bound.bound, "levels", 1), 300, 2e7, 30)
+
+    def __call__(self, params: Params) -> Array:
+        bound = replace(self.bound.bound, **self.arguments(params))
+        return self._average(self._each(bound, lambda f, p: f.mean_value(p), params["free"]))

@@ -1,0 +1,145 @@
+"""Audibert and Bousquet's case of Theorem 7: the chain climbs nested partitions."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from .._core import (
+    Values,
+    check_distances,
+    check_shape,
+    is_traced,
+    namespace,
+    read,
+    require,
+    storable,
+)
+from ..bounds import Params, form_of
+from ..measures import safe_sqrt
+from ._base import relative_entropy
+from ._levels import LevelledForm, Points, TransductiveBound
+from ._problem import ObservedProblem
+
+
+@storable("tails.AudibertBousquet")
+class AudibertBousquet(TransductiveBound):
+    """:class:`Transductive` along nested partitions, in time and memory linear in W.
+
+    Each level moves all of a cell's mass to the representative of the next coarser cell, down to a
+    single root. The gap is measured against that root, which is ``result.prior``. A level's
+    reference is `reference`, moved in the same way. The bound has no parameters, and its arguments
+    must not depend on the sample or the ghost sample.
+
+    Args:
+        levels: the number K of partitions; by default that of `representatives`, else 2.
+        delta: the probability of failure.
+        representatives: the index of each hypothesis' representative in each partition, from fine
+            to coarse, shape [K, W]. The last row is the root throughout. By default the cells are
+            runs of neighbouring indices; :meth:`from_metric` and :func:`fit` do better.
+        reference: the law that the posterior's divergence is taken from, shape [W]; uniform by
+            default.
+        level_weights, theta, paired: as in :class:`Transductive`.
+        sharp: False gives the formula that the paper derives from Theorem 7.
+
+    >>> losses, ghost = np.random.default_rng(0).random((2, 3, 100))
+    >>> problem = jb.tails.ObservedProblem([0.7, 0.2, 0.1], losses, ghost_losses=ghost)
+    >>> print(f"{jb.tails.AudibertBousquet(representatives=[[0, 0, 0]])(problem):.2f}")
+    0.05
+    """
+
+    representatives: Values | None = eqx.field(default=None, kw_only=True)
+    reference: Values | None = eqx.field(default=None, kw_only=True)
+
+    _fixed: ClassVar = {"reference": 1, "level_weights": 1, "theta": None}
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.representatives is not None:
+            self.representatives = _read_representatives(self.representatives)
+        self._settle_levels(self.representatives, "representatives", 2)
+
+    @classmethod
+    def from_metric(cls, metric: Any, levels: int = 2, **options: Any) -> Self:
+        """The bound on nets of a metric [W, W] that was fixed before the data.
+
+        The nets come from a farthest-point traversal that starts at the centre, and their sizes
+        fall geometrically. `options` are those of the constructor.
+        """
+        bound, distances = cls(levels, **options), read(metric, "metric", 2)
+        if is_traced(distances):
+            raise ValueError("metric must be concrete: build the bound outside the transform")
+        check_distances(distances, "metric")
+        nets = nested_nets(distances.__getitem__, distances.max(1).argmin(), bound.levels)
+        return dataclasses.replace(bound, representatives=nets)
+
+
+def _read_representatives(given: Any) -> np.ndarray:
+    name, table = "representatives", read(given, "representatives", 2)
+    if is_traced(table):
+        raise ValueError(f"{name} must be concrete: build the bound outside the transform")
+    size = table.shape[1]
+    require(np.isin(table, np.arange(size)), f"{name} must hold indices from 0 to {size - 1}")
+    table, finer = table.astype(np.int32), np.arange(size)
+    for k, row in enumerate(table):
+        require(row[row] == row, f"row {k} of {name} must map each representative to itself")
+        require(row[finer] == row, f"row {k} of {name} must not split a cell of the row before")
+        finer = row
+    require(finer == finer[0], f"the last row of {name} must be one root: add such a row")
+    return table
+
+
+def nested_nets(distances_from: Callable[[Any], np.ndarray], root: Any, levels: int) -> np.ndarray:
+    """Representatives [K, W] in nets of about W^((K - 1) / K), ..., W^(1 / K) points and 1."""
+    gaps = np.array(distances_from(root), float)
+    nearest, centres, parents = np.full(len(gaps), root, np.int32), 1, []
+    gaps[root] = -1
+    for k in range(levels):
+        while centres < round(len(gaps) ** (k / levels)):
+            centre = gaps.argmax()
+            row = distances_from(centre)
+            nearest[row < gaps], gaps = centre, np.minimum(gaps, row)
+            nearest[centre], gaps[centre], centres = centre, -1, centres + 1
+        parents.append(nearest.copy())
+    rows = [parents.pop()]
+    while parents:
+        rows.append(parents.pop()[rows[-1]])
+    return np.stack(rows)
+
+
+@form_of(AudibertBousquet, ObservedProblem)
+class _Tree(LevelledForm):
+    # The hypotheses, then their representatives at each level, [K + 1, W].
+    stages: Values
+
+    def __init__(self, bound: AudibertBousquet, problem: ObservedProblem) -> None:
+        self.bound, self.problem = bound, problem
+        indices, table = np.arange(self.size, dtype=np.int32), bound.representatives
+        if table is None:
+            table = nested_nets(lambda w: abs(indices - w), self.size // 2, bound.levels)
+        check_shape(table, (bound.levels, self.size), "representatives", "levels by hypotheses")
+        xp = namespace(problem, table)
+        points = Points(problem, bound.sharp and bound.paired, xp)
+        self.stages = xp.concatenate([indices[None], table])
+        self.spreads = xp.stack([points.to(row) for row in table])
+
+    def prior(self, params: Params) -> Array:
+        return jax.nn.one_hot(self.stages[-1, 0], self.size, dtype=self.spreads.dtype)
+
+    def edges(self, params: Params) -> tuple[Array, Array, Array]:
+        # An edge is named by the representative that it leaves.
+        def project(law: Array) -> Array:
+            return jax.vmap(lambda row: jnp.zeros_like(law).at[row].add(law))(self.stages[:-1])
+
+        moves = self.stages[1:] != self.stages[0]
+        return project(self.posterior()), project(self.law("reference", self.size)), moves
+
+    def printed(self, masses: Array, reference: Array, spreads: Array, delta: Array) -> Array:
+        budget = relative_entropy(masses, reference) + jnp.log(2.0) + 1 - jnp.log(delta)
+        own, other = (safe_sqrt(jnp.sum(law * spreads**2)) for law in (masses, reference))
+        return other + own * jnp.sqrt(2 * budget)

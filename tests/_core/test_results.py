@@ -1,0 +1,136 @@
+import dataclasses
+import json
+from pathlib import Path
+
+import equinox as eqx
+import jax
+import numpy as np
+import pytest
+
+import jaxbounds as jb
+from jaxbounds._core.storage import _archive, _records
+from jaxbounds.report._catalogue import CATALOGUE
+from tests.finite.cases import ordinary
+
+FORMAT_1 = Path(__file__).with_name("format_1.npz")
+
+
+class Scaled(jb.Bound):
+    factor: np.ndarray
+
+    def __call__(self, problem, params):
+        return self.factor * jb.MutualInformation()(problem)
+
+
+@pytest.fixture
+def saved(tmp_path):
+    jb.load(FORMAT_1).save(tmp_path / "result.npz")
+    return tmp_path / "result.npz"
+
+
+def rewrite(path, change):
+    with np.load(path) as file:
+        arrays = dict(file)
+    header = json.loads(str(arrays["jaxbounds"]))
+    change(header, arrays)
+    np.savez(path, **arrays | {"jaxbounds": json.dumps(header)})
+
+
+def test_a_result_comes_back_whole_and_can_go_on(tmp_path):
+    result = jb.tighten(jb.Chain(levels=2), ordinary(), steps=20)
+    result.save(tmp_path / "no suffix")
+    loaded = jb.load(str(tmp_path / "no suffix"))
+    assert [path.name for path in tmp_path.iterdir()] == ["no suffix"]
+    assert repr(loaded) == repr(result) and loaded.verify() == result.value
+    for name in ("bound", "problem", "params", "history"):
+        assert eqx.tree_equal(getattr(loaded, name), getattr(result, name))
+    assert jb.tighten(loaded.bound, loaded.problem, start=loaded).value < result.value
+
+
+def test_format_1_opens():
+    result = jb.load(FORMAT_1)
+    assert result.bound == jb.Chain(levels=2) and result.steps == 20
+    np.testing.assert_allclose(result.problem.posterior, ordinary().posterior)
+    assert result.verify() == pytest.approx(result.value, rel=1e-9)
+
+
+def test_the_stored_names_and_fields_of_format_1_are_kept():
+    kept = json.loads(FORMAT_1.with_suffix(".json").read_text())
+    for name, fields in kept.items():
+        now = {field.name: field for field in dataclasses.fields(_records._CLASSES[name])}
+        assert set(fields) <= set(now)
+        assert all(now[added].default is not dataclasses.MISSING for added in {*now} - {*fields})
+
+
+def test_every_bound_of_the_catalogue_can_be_stored(tmp_path):
+    bounds = [row.bound for row in CATALOGUE]
+    jb._core.storage.write(tmp_path / "bounds.npz", bounds)
+    assert eqx.tree_equal(jb.load(tmp_path / "bounds.npz"), bounds)
+
+
+def test_a_bound_of_your_own_comes_back_through_like(tmp_path):
+    result = jb.tighten(Scaled(np.array(2.0)), ordinary())
+    result.save(tmp_path / "own.npz")
+    assert jb.load(tmp_path / "own.npz").value == result.value
+    with pytest.raises(ValueError, match=r"Scaled.*like="):
+        jb.load(tmp_path / "own.npz").verify()
+    assert jb.load(tmp_path / "own.npz", like=Scaled(np.array(0.0))).verify() == result.value
+
+
+def test_a_value_that_the_witness_does_not_show_is_caught(saved):
+    rewrite(saved, lambda header, _: header["content"]["fields"].update(value=1e-3))
+    with pytest.raises(ValueError, match="its witness gives"):
+        jb.load(saved).verify()
+
+
+@pytest.mark.parametrize("kept", [0, 0.0001, 0.5, 0.999])
+def test_a_cut_file_says_so(saved, kept):
+    content = saved.read_bytes()
+    saved.write_bytes(content[: int(kept * len(content))])
+    with pytest.raises(ValueError, match="cut short"):
+        jb.load(saved)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda path: path.write_text("w,loss\n"),
+        lambda path: np.savez(path, x=np.eye(2)),
+        lambda path: np.savez(path, x=np.array([{}])),
+        lambda path: np.savez(path, jaxbounds=np.eye(2)),
+    ],
+)
+def test_a_foreign_file_says_so(saved, write):
+    write(saved)
+    with pytest.raises(ValueError, match="foreign"):
+        jb.load(saved)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda header, _: header.update(format=2),
+        lambda header, _: header["content"]["fields"]["bound"].update(record="Later"),
+    ],
+)
+def test_a_newer_file_says_so(saved, change):
+    rewrite(saved, change)
+    with pytest.raises(ValueError, match="newer"):
+        jb.load(saved)
+
+
+def test_a_failed_save_leaves_the_old_file(saved, monkeypatch):
+    def full_disk(file, **arrays):
+        file.write(b"PK")
+        raise OSError("no space left")
+
+    result, before = jb.load(saved), saved.read_bytes()
+    monkeypatch.setattr(_archive.np, "savez", full_disk)
+    with pytest.raises(OSError, match="no space"):
+        result.save(saved)
+    assert saved.read_bytes() == before and list(saved.parent.iterdir()) == [saved]
+
+
+def test_a_file_needs_no_pickle(saved):
+    with np.load(saved, allow_pickle=False) as file:
+        assert all(array.dtype != object for array in jax.tree.leaves(dict(file)))
