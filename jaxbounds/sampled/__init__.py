@@ -2,6 +2,8 @@
 
 # Importing a file registers its forms.
 from . import _chain, _coupling, _information, _markov  # noqa: F401
+from ._confidence import upper_confidence
+from ._moments import Estimate, Moments, moments_of
 from ._problem import SampledProblem
 
-__all__ = ["SampledProblem"]
+__all__ = ["Estimate", "Moments", "SampledProblem", "moments_of", "upper_confidence"]
