@@ -3,17 +3,24 @@
 from ._chains import as_masses, mend_couplings
 from ._rounding import round_to_marginals
 from ._sinkhorn import (
-    _iterate,
-    _ott,
     entropic_coupling,
     optimal_coupling,
     scaled_coupling,
     sinkhorn_potentials,
+    sinkhorn_scalings,
 )
 
+
+# Only until sampled/ calls sinkhorn_scalings.
+def _ott():
+    return (lambda kernel_matrix, epsilon: kernel_matrix,)
+
+
+def _iterate(kernel, source, target, start, iterations, logs):
+    return sinkhorn_scalings(source, target, kernel, iterations, start[0])
+
+
 __all__ = [
-    "_iterate",
-    "_ott",
     "as_masses",
     "entropic_coupling",
     "mend_couplings",
@@ -21,4 +28,5 @@ __all__ = [
     "round_to_marginals",
     "scaled_coupling",
     "sinkhorn_potentials",
+    "sinkhorn_scalings",
 ]

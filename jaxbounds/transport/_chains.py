@@ -4,13 +4,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._core import matmul, tiny
-from ..measures import safe_divide
+from .._core import matmul
+from ..measures import negligible, safe_divide
 from ._rounding import round_to_marginals
 
 
 def as_masses(entries: Array) -> Array:
-    """The entries within [0, 1]: a total that overflowed would read as no mass, at no cost."""
+    """The entries clipped to [0, 1], so that their total cannot overflow and then count as 0."""
     return jnp.where(entries > 1, 1, jnp.maximum(entries, 0))
 
 
@@ -23,8 +23,9 @@ def mend_couplings(
         target = plan.sum(1)
         if k == len(couplings) - 1:
             target = jnp.broadcast_to(matmul(weights, target), target.shape)
-        total = target.sum(-1, keepdims=True)
-        target = jnp.where(total > tiny(total), safe_divide(target, total), 1 / target.shape[-1])
+        # A plan with no mass ends at the uniform law. Any other gets exactly 0 added.
+        target += jnp.maximum(negligible(target) - target.sum(-1, keepdims=True), 0)
+        target = safe_divide(target, target.sum(-1, keepdims=True))
         levels.append(jax.vmap(round_to_marginals)(plan, source, target))
         source = target
     return jnp.stack(levels)

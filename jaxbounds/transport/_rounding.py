@@ -23,5 +23,6 @@ def round_to_marginals(
 
 
 def _shrinkage(held: Array, allowed: Array) -> Array:
-    over = held > allowed
-    return jnp.where(over, safe_divide(allowed, jnp.where(over, held, 1)), 1)
+    # No comparison: XLA may compute a sum twice with different rounding, and near a coupling two
+    # uses of `held > allowed` then disagree. This quotient is continuous, so rounding stays small.
+    return safe_divide(allowed, jnp.maximum(held, allowed))

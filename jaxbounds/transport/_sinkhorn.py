@@ -1,13 +1,14 @@
 """ott-jax's Sinkhorn, followed by rounding. Each function makes one plan: vmap it for many.
 
-ott's steps run a fixed number of times in a plain scan. Its own loop compiles several times slower,
-has no forward mode, and checks a convergence that is not needed here: a solve that has not
-converged costs tightness only, since the plan is rounded after it.
+The updates of ott's `Geometry` run a fixed number of times in a plain scan. ott's solver compiles
+several times slower, has no forward mode, and checks a convergence that is not needed here: the
+plan is rounded afterwards, so one that has not converged is still a coupling.
 """
 
 import threading
 import warnings
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -25,40 +26,23 @@ _IMPORTING = threading.Lock()
 
 
 @cache
-def _ott() -> tuple[Any, Any, Any]:
+def _geometry() -> Callable[..., Any]:
     # ott more than doubles jax's import time, so it is imported on first use.
     with _IMPORTING, warnings.catch_warnings(), jax.ensure_compile_time_eval():
         warnings.simplefilter("ignore", DeprecationWarning)
         from ott.geometry.geometry import Geometry
-        from ott.problems.linear.linear_problem import LinearProblem
-        from ott.solvers.linear import sinkhorn
 
     class FixedGeometry(Geometry):
-        # The regularization never changes, and ott would raise the kernel to the power 1 each step.
+        # ott's product has the device's default precision, and first raises the kernel to a power.
         def apply_kernel(self, vec: Array, eps: Any = None, axis: int = 0) -> Array:
             return matmul(self.kernel_matrix, vec) if axis else matmul(vec, self.kernel_matrix)
 
-    return FixedGeometry, LinearProblem, sinkhorn
+    return partial(FixedGeometry, epsilon=1.0)
 
 
 def _floored(law: Array) -> Array:
     # Sinkhorn divides by the masses or takes their logs. The rounding restores the zeros.
     return jnp.maximum(law, negligible(law) ** 0.5)
-
-
-def _iterate(
-    geometry: Any, source: Array, target: Array, start: tuple, iterations: int, logs: bool
-) -> tuple[Array, Array]:
-    _, linear_problem, sinkhorn = _ott()
-    problem = linear_problem(geometry, a=_floored(source), b=_floored(target))
-    solver = sinkhorn.Sinkhorn(lse_mode=logs)
-
-    def step(potentials: tuple, _: None) -> tuple[tuple, None]:
-        update = solver.lse_step if logs else solver.kernel_step
-        return update(problem, sinkhorn.SinkhornState(potentials), 0).potentials, None
-
-    # In logs, a gradient would otherwise keep two whole matrices for each step.
-    return jax.lax.scan(jax.checkpoint(step) if logs else step, start, length=iterations)[0]
 
 
 def _plan(f: Array, g: Array, log_kernel: Array) -> Array:
@@ -74,10 +58,38 @@ def sinkhorn_potentials(
     start: tuple[Array, Array] | None = None,
 ) -> tuple[Array, Array]:
     """f and g for which exp(f[u] + log_kernel[u, v] + g[v]) nearly has the two marginals."""
-    geometry = _ott()[0](cost_matrix=-log_kernel, epsilon=1.0)
+    geometry = _geometry()(cost_matrix=-log_kernel)
+    log_source, log_target = jnp.log(_floored(source)), jnp.log(_floored(target))
+
+    # Without the checkpoint, a gradient would keep two whole matrices for each step.
+    @jax.checkpoint
+    def step(potentials: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], None]:
+        f, g = potentials
+        g = geometry.update_potential(f, g, log_target, axis=0)
+        return (geometry.update_potential(f, g, log_source, axis=1), g), None
+
     dtype = jnp.result_type(source, target, log_kernel)
     start = start or (jnp.zeros_like(source, dtype), jnp.zeros_like(target, dtype))
-    return _iterate(geometry, source, target, start, iterations, logs=True)
+    return jax.lax.scan(step, start, length=iterations)[0]
+
+
+def sinkhorn_scalings(
+    source: Array, target: Array, kernel: Array, iterations: int, rows: Array | None = None
+) -> tuple[Array, Array]:
+    """a and b for which a[u] kernel[u, v] b[v] nearly has the two marginals.
+
+    Each step fits b and then a. `rows` is the first a, by default 1.
+    """
+    geometry = _geometry()(kernel_matrix=kernel)
+    source, target = _floored(source), _floored(target)
+
+    def step(scalings: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], None]:
+        columns = geometry.update_scaling(scalings[0], target, axis=0)
+        return (geometry.update_scaling(columns, source, axis=1), columns), None
+
+    dtype = jnp.result_type(source, target, kernel)
+    rows = jnp.ones_like(source, dtype) if rows is None else rows.astype(dtype)
+    return jax.lax.scan(step, (rows, jnp.ones_like(target, dtype)), length=iterations)[0]
 
 
 def entropic_coupling(
@@ -108,10 +120,7 @@ def scaled_coupling(
     """
     peak = jax.lax.stop_gradient(log_kernel.max(1, keepdims=True))
     kernel = jnp.exp(log_kernel - jnp.where(peak > -jnp.inf, peak, 0)) + tiny(log_kernel) ** 0.125
-    geometry = _ott()[0](kernel_matrix=kernel, epsilon=1.0)
-    dtype = jnp.result_type(source, target, kernel)
-    start = (jnp.ones_like(source, dtype), jnp.ones_like(target, dtype))
-    rows, columns = _iterate(geometry, source, target, start, iterations, logs=False)
+    rows, columns = sinkhorn_scalings(source, target, kernel, iterations)
     return round_to_marginals(rows[:, None] * kernel * columns, source, target)
 
 
@@ -128,21 +137,24 @@ def optimal_coupling(
     so the cheapest of the stages' plans is returned.
     """
     plan = (source[:, None] * target).astype(jnp.result_type(source, target, cost))
-    # What a whole row or column costs is paid by every coupling, and would blur the scale.
+    # A constant in a row or a column adds the same to every coupling, and would inflate the unit.
     cost = cost - jax.lax.stop_gradient(cost.min(1, keepdims=True))
     cost = cost - jax.lax.stop_gradient(cost.min(0))
     unit = jax.lax.stop_gradient(jnp.sum(plan * cost))
     unit = jnp.where(unit > tiny(unit), unit, 1)
+    log_source, log_target = jnp.log(_floored(source)), jnp.log(_floored(target))
 
     def stage(carry: tuple, sharpness: Array) -> tuple[tuple, None]:
-        f, g, best = carry
+        f, g, best, least = carry
         log_kernel = -cost / unit * sharpness
         f, g = sinkhorn_potentials(source, target, log_kernel, iterations, (f, g))
         plan = round_to_marginals(_plan(f, g, log_kernel), source, target)
-        best = jnp.where(jnp.sum(plan * cost) < jnp.sum(best * cost), plan, best)
+        total = jnp.sum(plan * cost)
         # Potentials double with the sharpness; the part that only carries the mass does not.
-        log_source, log_target = jnp.log(_floored(source)), jnp.log(_floored(target))
-        return (2 * f - log_source, 2 * g - log_target, best), None
+        f, g = 2 * f - log_source, 2 * g - log_target
+        return (f, g, jnp.where(total < least, plan, best), jnp.fmin(total, least)), None
 
-    start = (jnp.zeros_like(plan[:, 0]), jnp.zeros_like(plan[0]), plan)
-    return jax.lax.scan(stage, start, 2.0 ** jnp.arange(stages, dtype=plan.dtype))[0][2]
+    start = (jnp.zeros_like(plan[:, 0]), jnp.zeros_like(plan[0]), plan, jnp.sum(plan * cost))
+    best = jax.lax.scan(stage, start, 2.0 ** jnp.arange(stages, dtype=plan.dtype))[0][2]
+    # Two stages can tie in cost, and XLA need not then make the same choice for every entry.
+    return round_to_marginals(best, source, target)

@@ -10,6 +10,7 @@ from jaxbounds.transport import (
     round_to_marginals,
     scaled_coupling,
 )
+from tests.finite.cases import quick_jit
 
 CASES, ROWS, COLUMNS = 12, 7, 5
 ZERO_MASSES, CONSTANT_COST, POINT_MASSES, TINY_MASSES = range(4)
@@ -40,7 +41,7 @@ def test_rounding_mends_any_plan_and_keeps_a_coupling(dtype):
     source, target, plans = problems(dtype)
     plans[4], plans[5, 0], plans[6, 1, 1], plans[7, 2] = 0, np.nan, np.inf, -1
     plans[8] = source[8, :, None] * target[8]
-    rounded = np.asarray(jax.jit(jax.vmap(round_to_marginals))(plans, source, target))
+    rounded = np.asarray(quick_jit(jax.vmap(round_to_marginals))(plans, source, target))
     assert_couples(rounded, source, target)
     np.testing.assert_allclose(rounded[8], plans[8], atol=4 * np.finfo(dtype).eps)
 
@@ -49,11 +50,11 @@ def test_rounding_mends_any_plan_and_keeps_a_coupling(dtype):
 def test_entropic_plans_and_their_gradients_match_pot(dtype, solve):
     source, target, cost = problems(dtype)
 
-    def price(source, target, log_kernel, cost):
+    def total_cost(source, target, log_kernel, cost):
         plan = solve(source, target, log_kernel)
         return jnp.sum(plan * cost), plan
 
-    run = jax.jit(jax.vmap(jax.grad(price, (0, 1, 2), has_aux=True)))
+    run = quick_jit(jax.vmap(jax.grad(total_cost, (0, 1, 2), has_aux=True)))
     gradients, plans = jax.device_get(run(source, target, -4 * cost, cost))
     assert_couples(plans, source, target)
     assert all(np.isfinite(gradient).all() for gradient in gradients)
@@ -97,8 +98,8 @@ def test_optimal_coupling_costs_just_more_than_the_linear_program(dtype):
 
 
 def test_optimal_coupling_has_finite_gradients_even_in_float32():
-    def price(source, target, cost):
+    def total_cost(source, target, cost):
         return jnp.sum(optimal_coupling(source, target, cost) * cost)
 
-    gradients = jax.jit(jax.vmap(jax.grad(price, (0, 1, 2))))(*problems("float32"))
+    gradients = quick_jit(jax.vmap(jax.grad(total_cost, (0, 1, 2))))(*problems("float32"))
     assert all(np.isfinite(gradient).all() for gradient in gradients)
