@@ -1,6 +1,9 @@
-"""One of each: input reader, dtype rule, size limits, progress and storage."""
+"""One of each: input and key reader, dtype rule, compiled code, mesh, limit, display, storage."""
 
 from . import storage
+from ._claims import KINDS, Claim, Figure, number, statement
+from ._compiled import compiled
+from ._html import html_table
 from ._inputs import (
     LAW_TOLERANCE,
     Flag,
@@ -18,57 +21,92 @@ from ._inputs import (
     read,
     read64,
     read_count,
+    refuse_missing,
     require,
     to_jax,
 )
-from ._limits import refuse_above
+from ._keys import as_key, generator_for, read_key, seed_for
+from ._labels import aligned, labels_of
+from ._limits import block_size, device_memory, refuse_above, refuse_memory
+from ._mesh import flat_mesh, outside_mesh, place
 from ._precision import (
     cast,
+    current_device,
     eps,
     float64,
+    has_float64,
     is_floating,
     matmul,
     round_up,
     shown_above,
     tiny,
     to_numpy,
+    working_dtype,
 )
 from ._progress import progress_bar
+from ._scope import STOP, check_interrupt, one_trace, shared
 from ._trees import replace
 from .storage import Foreign, storable
 
 __all__ = [
+    "KINDS",
     "LAW_TOLERANCE",
+    "STOP",
+    "Claim",
+    "Figure",
     "Flag",
     "Foreign",
     "Values",
+    "aligned",
+    "as_key",
+    "block_size",
     "cast",
     "check_delta",
     "check_distances",
     "check_finite",
+    "check_interrupt",
     "check_law",
     "check_nonnegative",
     "check_positive",
     "check_shape",
+    "compiled",
+    "current_device",
+    "device_memory",
     "eps",
+    "flat_mesh",
     "float64",
+    "generator_for",
+    "has_float64",
+    "html_table",
     "is_floating",
     "is_traced",
+    "labels_of",
     "matmul",
     "namespace",
+    "number",
+    "one_trace",
     "or_inf",
+    "outside_mesh",
+    "place",
     "progress_bar",
     "read",
     "read64",
     "read_count",
+    "read_key",
     "refuse_above",
+    "refuse_memory",
+    "refuse_missing",
     "replace",
     "require",
     "round_up",
+    "seed_for",
+    "shared",
     "shown_above",
+    "statement",
     "storable",
     "storage",
     "tiny",
     "to_jax",
     "to_numpy",
+    "working_dtype",
 ]

@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from ._precision import working_dtype
+
 # A NumPy array where the input was concrete, a tracer where it was not.
 Values = Any
 # True where the input was concrete (it would have raised otherwise), else a traced boolean.
@@ -31,11 +33,25 @@ def namespace(*trees: Any) -> Any:
     return jnp if is_traced(*trees) else np
 
 
+def refuse_missing(value: Any, name: str) -> None:
+    """Raise on masked entries and NaT, which converting to floats would turn into numbers."""
+    for leaf in jax.tree.leaves(value):
+        if isinstance(leaf, float | int):
+            continue
+        if np.ma.is_masked(leaf):
+            raise ValueError(f"{name} has masked entries: drop or fill them")
+        if getattr(getattr(leaf, "dtype", None), "kind", "") in ("m", "M") and np.any(leaf != leaf):
+            raise ValueError(f"{name} holds NaT: drop or fill those entries")
+
+
 def read(value: Any, name: str, ndim: int | None = None) -> Values:
     """`value` as a floating array: NumPy if concrete, with integers and lists as float64."""
     xp = namespace(value)
+    refuse_missing(value, name)
     try:
         array = xp.asarray(value)
+        if array.dtype.kind in "mM" and np.isnat(array).any():
+            raise TypeError("it holds NaT")
         if value is None or array.dtype.kind in "cSU":
             raise TypeError(f"got {value!r:.60}")
         if array.dtype not in (np.float32, np.float64):
@@ -59,7 +75,7 @@ def read64(value: Any, name: str, ndim: int | None = None) -> Values:
 def to_jax(*values: Any) -> tuple[Array, ...]:
     """The values in their common floating dtype. Scalars follow the arrays beside them."""
     typed = [v for v in values if isinstance(v, jax.Array) or np.ndim(v) > 0] or values
-    dtype = jnp.result_type(*typed, 0.0)
+    dtype = working_dtype(typed)
     return tuple(jnp.asarray(v, dtype=dtype) for v in values)
 
 

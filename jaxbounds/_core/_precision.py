@@ -1,7 +1,8 @@
 """Floating-point policy: rounding margins, full-precision products, and float64 on demand."""
 
+import contextlib
 import decimal
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -11,9 +12,35 @@ from jax.experimental import multihost_utils
 from jaxtyping import Array
 
 
-def float64() -> AbstractContextManager:
-    """Float64 for this thread. Never open it under a caller's transform; return NumPy from it."""
-    return jax.enable_x64(True)
+def current_device() -> Any:
+    """The device that this thread computes on."""
+    config: Any = jax.config
+    chosen = config.jax_default_device
+    return chosen if hasattr(chosen, "platform") else jax.local_devices(backend=chosen)[0]
+
+
+def has_float64() -> bool:
+    """Whether the current device computes in true float64. A TPU emulates it; Metal lacks it."""
+    return current_device().platform.lower() in ("cpu", "gpu", "cuda", "rocm")
+
+
+@contextlib.contextmanager
+def float64() -> Iterator[None]:
+    """Float64 for this thread, on the CPU if the device has none.
+
+    Never open it under a caller's transform, and return NumPy from it.
+    """
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(jax.enable_x64(True))
+        if not has_float64():
+            stack.enter_context(jax.default_device(jax.local_devices(backend="cpu")[0]))
+        yield
+
+
+def working_dtype(tree: Any) -> Any:
+    """The widest floating dtype in the tree that JAX's flags allow, and at least float32."""
+    sizes = {leaf.dtype.itemsize for leaf in jax.tree.leaves(tree) if is_floating(leaf)}
+    return jax.dtypes.canonicalize_dtype(np.float64 if max(sizes, default=8) == 8 else np.float32)
 
 
 def eps(like: Any) -> float:

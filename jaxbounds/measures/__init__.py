@@ -28,7 +28,7 @@ from ._kernels import (
 from ._kl_inverse import kl_inverse, unchecked_kl_inverse
 from ._log_ratio import log_ratio
 from ._mgf import _log, _scale, enclose_mgf_scale, mgf_scale
-from ._nets import traverse
+from ._nets import farthest_first, traverse
 from ._orlicz import (
     ORLICZ_PER_SCALE,
     decorrelation,

@@ -1,0 +1,173 @@
+"""The one cache of compiled code.
+
+`jax.jit` keys its cache by a function's identity, so it misses a change to a global that the
+function reads. It also keeps every executable for good, and a process that holds too many runs out
+of memory maps. Here the library's own code is keyed by its static arguments, a user's code by the
+program that tracing it gives, and the programs that were used least recently are dropped.
+"""
+
+import collections
+import dataclasses
+import enum
+import functools
+import hashlib
+import inspect
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any, ParamSpec, TypeVar
+
+import equinox as eqx
+import jax
+import jax.core
+import numpy as np
+from jax.extend.core import Jaxpr
+from jax.sharding import Mesh
+
+from ._inputs import is_traced
+from ._scope import shared
+
+_Args = ParamSpec("_Args")
+_Out = TypeVar("_Out")
+
+# Equations in all the programs that are kept. Linux allows a process 65,530 memory maps, and a
+# program takes about one map for every three equations.
+MAX_EQUATIONS = 60_000
+_PLAIN = (type(None), bool, int, float, str, bytes, enum.Enum, np.dtype, Mesh, jax.Device)
+
+
+class _Programs:
+    """Jitted functions by key. Dropping one frees its executables."""
+
+    def __init__(self) -> None:
+        self._kept: collections.OrderedDict[Hashable, tuple[Any, int]] = collections.OrderedDict()
+        self._lock = threading.Lock()
+        self.made = 0
+
+    def get(self, key: Hashable, make: Callable[[], tuple[Any, int]]) -> Any:
+        with self._lock:
+            if key in self._kept:
+                self._kept.move_to_end(key)
+                return self._kept[key][0]
+        entry = make()
+        with self._lock:
+            program = self._kept.setdefault(key, entry)[0]
+            self.made += 1
+            total = sum(size for _, size in self._kept.values())
+            while total > MAX_EQUATIONS and len(self._kept) > 1:
+                total -= self._kept.popitem(last=False)[1][1]
+        return program
+
+
+PROGRAMS = _Programs()
+
+
+def compiled(function: Callable[_Args, _Out]) -> Callable[_Args, _Out]:
+    """`function` under jit, with its array arguments traced and all others static.
+
+    Where the arguments hold a user's code, or `function` is not at the top of one of the library's
+    files, it is traced again at each call, or once within `one_trace`.
+    """
+    body: Callable[..., Any] = function
+
+    @functools.wraps(function)
+    def call(*args: _Args.args, **kwargs: _Args.kwargs) -> _Out:
+        leaves, structure = jax.tree.flatten((args, kwargs))
+        arrays = [leaf for leaf in leaves if eqx.is_array(leaf)]
+        static = [_ARRAY if eqx.is_array(leaf) else leaf for leaf in leaves]
+
+        def flat(*arrays: Any) -> tuple[Any, _Static]:
+            rest = iter(arrays)
+            filled = [next(rest) if leaf is _ARRAY else leaf for leaf in static]
+            given, named = jax.tree.unflatten(structure, filled)
+            found, others = eqx.partition(body(*given, **named), eqx.is_array)
+            return found, _Static(others)
+
+        flat.__name__ = flat.__qualname__ = getattr(function, "__name__", "compiled")
+        shapes = tuple((x.shape, x.dtype, getattr(x, "weak_type", False)) for x in arrays)
+        key = (function, structure, tuple(map(_identity, static)), shapes, _settings())
+        if _is_library((function, args, kwargs)):
+            program = PROGRAMS.get(key, lambda: _weighed(jax.jit(flat), arrays))
+        elif is_traced(arrays):
+            # A caller's transform may use derivative rules, which a lowered program does not show.
+            program = jax.jit(flat)
+        else:
+            # The entry holds `static`, so that no identity in its key is given to another object.
+            program = shared(key, lambda: (_by_content(flat, arrays), static))[0]
+        found, others = program(*arrays)
+        return eqx.combine(found, others.value)
+
+    return call
+
+
+_ARRAY = object()
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Static:
+    value: Any
+
+
+def _settings() -> tuple:
+    config: Any = jax.config
+    return config.jax_enable_x64, config.jax_default_matmul_precision
+
+
+def _identity(leaf: Any) -> Hashable:
+    return (type(leaf), leaf) if _is_library(leaf) and isinstance(leaf, Hashable) else id(leaf)
+
+
+def _weighed(program: Any, arrays: list) -> tuple[Any, int]:
+    # The call that follows reuses this trace.
+    return program, 20 + _equations(program.trace(*arrays).jaxpr.jaxpr)
+
+
+def _equations(jaxpr: Jaxpr) -> int:
+    inner = (x for eqn in jaxpr.eqns for x in jax.tree.leaves(eqn.params))
+    bodies = (getattr(x, "jaxpr", x) for x in inner)
+    return len(jaxpr.eqns) + sum(_equations(x) for x in bodies if isinstance(x, Jaxpr))
+
+
+def _by_content(flat: Callable, arrays: list) -> Callable:
+    """`flat` as it traces now. The arrays that it closes over become arguments of the program."""
+    closed, shapes = jax.make_jaxpr(flat, return_shape=True)(*arrays)
+    jaxpr, structure = closed.jaxpr, jax.tree.structure(shapes)
+    constants = [x if isinstance(x, jax.Array) else np.array(x) for x in closed.consts]
+
+    def run(constants: list, *arrays: Any) -> list:
+        return jax.core.eval_jaxpr(jaxpr, constants, *arrays)
+
+    run.__name__ = run.__qualname__ = flat.__name__
+    # With the unused arguments kept, the text shows which argument each operation reads.
+    fresh = program = jax.jit(run, keep_unused=True)
+    if not is_traced(constants):
+        text = fresh.lower(constants, *arrays).as_text()
+        # The text does not say which function a callback calls.
+        if "callback" not in text:
+            interface = tuple(str(x.aval) for x in (*jaxpr.invars, *jaxpr.outvars))
+            key = (hashlib.sha256(text.encode()).digest(), len(constants), interface, _settings())
+            program = PROGRAMS.get(key, lambda: (fresh, 20 + _equations(jaxpr)))
+    return lambda *arrays: jax.tree.unflatten(structure, program(constants, *arrays))
+
+
+def _is_library(value: Any) -> bool:
+    """Whether a value holds only data and the library's own code, in its static fields too."""
+    if eqx.is_array(value) or isinstance(value, _PLAIN):
+        return True
+    if isinstance(value, type):
+        return _package(value) in ("jaxbounds", "builtins", "numpy", "jax")
+    if inspect.isfunction(value):
+        return _package(value) == "jaxbounds" and "<locals>" not in value.__qualname__
+    if isinstance(value, dict | list | tuple):
+        parts = value.values() if isinstance(value, dict) else value
+    elif dataclasses.is_dataclass(value):
+        parts = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    else:
+        return False
+    # optax's containers are the states of its optimizers.
+    known = _package(type(value)) in ("jaxbounds", "builtins", "optax")
+    return known and all(map(_is_library, parts))
+
+
+def _package(thing: Any) -> str:
+    return (thing.__module__ or "").partition(".")[0]
