@@ -1,5 +1,6 @@
 """The interfaces of problems and bounds, and the declarations of the public bounds."""
 
+from .._core import Figure, working_dtype
 from ._assumptions import INDEPENDENT_SAMPLES, SUBGAUSSIAN_INCREMENTS, SUBGAUSSIAN_LOSS
 from ._bound import (
     ABSOLUTE_GAP,
@@ -11,16 +12,16 @@ from ._bound import (
     check_bound,
     check_problem,
     read_params,
-    working_dtype,
 )
 from ._chain import Chain, Levelled
 from ._coupling import Coupling
 from ._decorrelation import Decorrelation
-from ._form import Figure, Form, Params, evaluate, form_of, initial, steps_within
+from ._form import B_co, Form, P_co, Params, evaluate, form_of, initial, steps_within
 from ._geodesic_chain import GeodesicChain
 from ._information import HypothesisInformation, MutualInformation
 from ._orlicz_chain import OrliczChain
 from ._partition_chain import PartitionChain
+from ._prior import WithPrior, prior_logits
 from ._problem import Problem
 from ._row import Row
 from ._stochastic_chain import StochasticChain
@@ -32,6 +33,7 @@ __all__ = [
     "INDEPENDENT_SAMPLES",
     "SUBGAUSSIAN_INCREMENTS",
     "SUBGAUSSIAN_LOSS",
+    "B_co",
     "Bound",
     "BuiltIn",
     "Chain",
@@ -44,12 +46,14 @@ __all__ = [
     "Levelled",
     "MutualInformation",
     "OrliczChain",
+    "P_co",
     "Params",
     "PartitionChain",
     "Problem",
     "Row",
     "StochasticChain",
     "Wasserstein",
+    "WithPrior",
     "applies_to",
     "bind",
     "check_bound",
@@ -57,6 +61,7 @@ __all__ = [
     "evaluate",
     "form_of",
     "initial",
+    "prior_logits",
     "read_params",
     "steps_within",
     "working_dtype",

@@ -1,6 +1,7 @@
 """The interface of a bound, and the dispatch of the built-in ones."""
 
 import abc
+import numbers
 from typing import Any, ClassVar
 
 import equinox as eqx
@@ -8,8 +9,17 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._core import cast, is_floating, is_traced, read
-from ._form import FORMS, Figure, Form, Params, evaluate, initial
+from .._core import (
+    KINDS,
+    Figure,
+    cast,
+    is_floating,
+    is_traced,
+    one_trace,
+    read,
+    working_dtype,
+)
+from ._form import FORMS, Form, Params, evaluate, initial
 from ._problem import Problem
 
 EXPECTED_GAP = "E gen"
@@ -20,11 +30,15 @@ class Bound(eqx.Module):
     """A pure function of a problem and some free parameters, true for all of their values.
 
     To add a bound, subclass this, define `__call__`, and define `init` if it has parameters.
-    :func:`tighten` and :func:`compare` then take it.
+    :func:`tighten` and :func:`compare` then take it. It is an Equinox module: a frozen dataclass
+    whose annotated attributes are its arguments, and a pytree.
 
     Attributes:
         target: what is bounded, such as ``"E gen"`` or ``"E|gen|"``.
         assumptions: when it holds, in words.
+        kind: ``"bound"``, ``"confidence bound"`` or ``"estimate"``. By default it is a confidence
+            bound if `delta` is set, and else a bound.
+        delta: the probability with which the bound may fail, or None. It may be a field.
 
     >>> bound, problem = jb.Chain(levels=2), jb.examples.finite("mean-gibbs")
     >>> bool(bound(problem, bound.init(problem)) > problem.true_gap())
@@ -42,6 +56,33 @@ class Bound(eqx.Module):
     def __call__(self, problem: Problem, params: Params) -> Float[Array, ""]:
         """The bound. It is +inf where traced input is invalid."""
 
+    def with_prior(self, prior: Any) -> "Bound":
+        """This bound with your prior, in place of its parameter ``prior_logits``.
+
+        Args:
+            prior: a law over the hypotheses, in their order, which stays fixed. Or a family: a
+                pytree that can be called with no arguments and returns logits, such as an Equinox
+                module or a ``jax.tree_util.Partial``. Its floating arrays are learnt, as
+                ``params["prior"]``.
+
+        >>> bound = jb.Decorrelation().with_prior([0.4, 0.3, 0.2, 0.1])
+        >>> jb.tighten(bound, jb.examples.finite("mode-erm")).prior.round(3).tolist()
+        [0.4, 0.3, 0.2, 0.1]
+        """
+        from ._prior import WithPrior  # It is a subclass of this class.
+
+        return WithPrior(self, prior)
+
+    def _name(self) -> str:
+        return type(self).__name__
+
+    def _for_saving(self, params: Params) -> "Bound":
+        """The bound as a file keeps it beside these parameters."""
+        return self
+
+    def _applies_to(self, problem: Problem) -> bool:
+        return _is_own(self) or _registered(self, problem) is not None
+
     def __hash__(self) -> int:
         # jax.jit(bound) hashes the bound, and arrays among its fields have no hash.
         return hash(type(self))
@@ -55,6 +96,7 @@ class BuiltIn(Bound):
         form = _built_in_form(self, problem)
         return initial(cast(form, working_dtype(form)))
 
+    @one_trace()
     def __call__(self, problem: Problem, params: Params = None) -> Float[Array, ""]:
         """The bound at `params`, by default at `init`. It is +inf where traced input is invalid."""
         params = read_params(self.init(problem) if params is None else params)
@@ -62,7 +104,7 @@ class BuiltIn(Bound):
         return evaluate(*cast((form, params), working_dtype((form, params))))
 
 
-class _OwnForm(Form):
+class _OwnForm(Form[Bound, Problem]):
     """A user's bound, behind the interface that `tighten` drives."""
 
     def init(self) -> Params:
@@ -72,13 +114,33 @@ class _OwnForm(Form):
         return self.bound(self.problem, params)
 
     def certify(self, params: Params, key: Array) -> Figure:
+        kind, delta = _stated_claim(self.bound)
         value = super().certify(params, key).value
-        return Figure(value, "estimate" if self.problem._monte_carlo else "bound")
+        return Figure(value, "estimate" if self.problem._monte_carlo else kind, None, delta)
+
+    def prior(self, params: Params) -> Any:
+        logits = params.get("prior_logits") if isinstance(params, dict) else None
+        return None if logits is None else jax.nn.softmax(logits)
+
+
+def _stated_claim(bound: Bound) -> tuple[str, float | None]:
+    # These are read by name, since a class attribute would stop a subclass's field of that name
+    # from being required.
+    delta: Any = getattr(bound, "delta", None)
+    is_number = isinstance(delta, float) or (is_floating(delta) and np.ndim(delta) == 0)
+    kind = getattr(bound, "kind", None)
+    delta = float(delta) if is_number and 0 < delta < 1 else None
+    # A field of either name that means something else states nothing.
+    if not (isinstance(kind, str) and kind in KINDS):
+        kind = "bound" if delta is None else "confidence bound"
+    if kind == "confidence bound" and delta is None:
+        raise ValueError(f"{bound._name()} is a confidence bound, so it needs a delta in (0, 1)")
+    return kind, None if kind == "bound" else delta
 
 
 def applies_to(bound: Bound, problem: Problem) -> bool:
     """Whether the bound is defined on this kind of problem."""
-    return _is_own(bound) or _registered(bound, problem) is not None
+    return bound._applies_to(problem)
 
 
 def bind(bound: Bound, problem: Problem) -> Form:
@@ -100,23 +162,25 @@ def read_params(params: Params) -> Params:
     """The parameters with numbers and lists of numbers as arrays. NaN is refused."""
 
     def is_numbers(node: Any) -> bool:
-        return isinstance(node, list) and not any(map(eqx.is_array, jax.tree.leaves(node)))
+        leaves = jax.tree.leaves(node) if isinstance(node, list) else None
+        return leaves is not None and all(isinstance(x, numbers.Number) for x in leaves)
 
     def read_leaf(leaf: Any) -> Any:
         if is_traced(leaf) or (isinstance(leaf, jax.Array) and not leaf.is_fully_addressable):
+            return leaf
+        if isinstance(leaf, eqx.Module):
+            # A module's functions, sizes and integer arrays are part of its structure.
+            return jax.tree.map(lambda x: read_leaf(x) if is_floating(x) else x, leaf)
+        if callable(leaf):
             return leaf
         array = leaf if is_floating(leaf) else read(leaf, "params")
         if np.isnan(np.asarray(array)).any():
             raise ValueError("params must not hold NaN")
         return array
 
-    return jax.tree.map(read_leaf, params, is_leaf=is_numbers)
-
-
-def working_dtype(tree: Any) -> Any:
-    """The widest floating dtype in the tree that JAX's flags allow."""
-    dtypes = {leaf.dtype for leaf in jax.tree.leaves(tree) if is_floating(leaf)}
-    return jax.dtypes.canonicalize_dtype(np.result_type(np.float32, *dtypes or [np.float64]))
+    return jax.tree.map(
+        read_leaf, params, is_leaf=lambda x: is_numbers(x) or isinstance(x, eqx.Module)
+    )
 
 
 def _is_own(bound: Bound) -> bool:
@@ -132,7 +196,7 @@ def _built_in_form(bound: Bound, problem: Problem) -> Form:
     check_problem(problem)
     form = _registered(bound, problem)
     if form is None:
-        raise ValueError(f"{type(bound).__name__} is not defined on a {type(problem).__name__}")
+        raise ValueError(f"{bound._name()} is not defined on a {type(problem).__name__}")
     if not is_traced(problem):
         jax.tree.map(lambda x: np.asarray(x) if is_floating(x) else x, problem)._valid()
     return form(bound, problem._without_truth())

@@ -1,32 +1,28 @@
 """A form: one bound's implementation for one kind of problem."""
 
-import dataclasses
 from collections.abc import Callable
-from typing import Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._core import or_inf
+from .._core import Figure, compiled, eps, or_inf, tiny
+from ._problem import Problem
+
+if TYPE_CHECKING:
+    from ._bound import Bound
 
 Params = Any
+B_co = TypeVar("B_co", bound="Bound", covariant=True)
+P_co = TypeVar("P_co", bound=Problem, covariant=True)
 _FormClass = TypeVar("_FormClass", bound=Callable[..., "Form"])
 FORMS: dict[tuple[type, type], Callable[..., "Form"]] = {}
 
 
-@dataclasses.dataclass(frozen=True)
-class Figure:
-    """A number to report, and what sort of number it is."""
-
-    value: float
-    kind: str = "bound"
-    standard_error: float | None = None
-    delta: float | None = None
-
-
-class Form(eqx.Module):
+class Form(eqx.Module, Generic[B_co, P_co]):
     """A bound together with its problem.
 
     The constructor runs outside jit, on a concrete or a traced problem. It raises ValueError where
@@ -35,8 +31,8 @@ class Form(eqx.Module):
     on concrete float64 leaves; the other methods are traced.
     """
 
-    bound: Any
-    problem: Any
+    bound: B_co
+    problem: P_co
 
     # The peak step size of the default optimizer, Adam.
     learning_rate: ClassVar[float] = 0.1
@@ -54,7 +50,7 @@ class Form(eqx.Module):
 
     def __call__(self, params: Params) -> Array:
         """The bound, true for all `params`, with its rounding margin."""
-        raise NotImplementedError
+        return self.shares(params).sum()
 
     def starts(self) -> list[Params]:
         """Other points than `init`, of its structure, that are worth a short trial."""
@@ -109,13 +105,17 @@ def form_of(bound: type, problem: type) -> Callable[[_FormClass], _FormClass]:
     return register
 
 
-@eqx.filter_jit
+@compiled
 def evaluate(form: Form, params: Params) -> Array:
     form.check(params)
-    return or_inf(form.problem._valid(), form(params))
+    value = jnp.asarray(form(params))
+    if value.dtype == np.float32:
+        # Terms under the least normal number are flushed to 0. This covers 1 / eps of them.
+        value += tiny(value) / eps(value)
+    return or_inf(form.problem._valid(), value)
 
 
-@eqx.filter_jit
+@compiled
 def initial(form: Form) -> Params:
     # The start is a point to search from, so no gradient flows through its choice.
     arrays, rest = eqx.partition(form, eqx.is_array)

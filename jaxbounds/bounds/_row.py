@@ -15,3 +15,7 @@ class Row:
     per_sample: bool = False
     # The kinds of problem that it is listed for, if fewer than those it is defined on.
     only: tuple[type, ...] = (object,)
+    # Whether the command's short table has it. Each searched bound takes seconds to compile.
+    short: bool = False
+    # Other labels under which a comparison finds it.
+    aliases: tuple[str, ...] = ()
