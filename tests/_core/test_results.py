@@ -1,9 +1,11 @@
 import dataclasses
+import itertools
 import json
 from pathlib import Path
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -134,3 +136,37 @@ def test_a_failed_save_leaves_the_old_file(saved, monkeypatch):
 def test_a_file_needs_no_pickle(saved):
     with np.load(saved, allow_pickle=False) as file:
         assert all(array.dtype != object for array in jax.tree.leaves(dict(file)))
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "float16", "float8_e5m2", "float8_e4m3fn", "int4"])
+def test_narrow_dtypes_survive(tmp_path, name):
+    array = np.array([1, -2, 3]).astype(jnp.dtype(name))
+    _archive.write(tmp_path / "narrow.npz", [array, array[0]])
+    for saved, loaded in zip([array, array[0]], jb.load(tmp_path / "narrow.npz"), strict=True):
+        assert loaded.dtype == array.dtype and np.array_equal(loaded, saved)
+
+
+def test_bfloat16_opens_from_a_file_that_does_not_name_it(tmp_path):
+    array = np.array([1.5, -2]).astype(jnp.bfloat16)
+    header = json.dumps({"format": 1, "content": {"array": "array0"}})
+    np.savez(tmp_path / "raw.npz", jaxbounds=header, array0=array)
+    assert np.array_equal(jb.load(tmp_path / "raw.npz"), array)
+
+
+def test_a_missing_folder_is_named_as_it_was_given(tmp_path):
+    with pytest.raises(FileNotFoundError) as error:
+        jb.load(FORMAT_1).save(tmp_path / "absent" / "result.npz")
+    assert error.value.filename == str(tmp_path / "absent" / "result.npz")
+
+
+def test_damage_anywhere_is_refused_or_changes_nothing(tmp_path):
+    path, content = tmp_path / "small.npz", {"a": np.arange(3.0)}
+    _archive.write(path, content)
+    whole, refused = path.read_bytes(), 0
+    for place, bits in itertools.product(range(len(whole)), (1, 0x48)):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ bits]) + whole[place + 1 :])
+        try:
+            assert eqx.tree_equal(jb.load(path), content)
+        except ValueError as error:
+            refused += str(path) in str(error)
+    assert refused > len(whole)

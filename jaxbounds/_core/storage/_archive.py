@@ -1,10 +1,9 @@
 """The file: an .npz whose entry `jaxbounds` is a JSON header and whose other entries are arrays."""
 
+import contextlib
 import json
 import os
 import uuid
-import zipfile
-import zlib
 from pathlib import Path
 from typing import Any
 
@@ -20,16 +19,20 @@ def write(path: str | os.PathLike, value: Any) -> None:
     """Save `value` at exactly `path`. A reader sees the old file or the new one, never a part."""
     arrays: dict[str, Any] = {}
     header = json.dumps({"format": FORMAT, "content": encode(value, arrays)})
-    path = Path(path)
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    partial = Path(path).with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with partial.open("xb") as file:
             np.savez(file, **{_HEADER: np.array(header)}, **arrays)
             file.flush()
             os.fsync(file.fileno())
         os.replace(partial, path)
+    except OSError as error:
+        if error.filename is None:
+            raise
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
     finally:
-        partial.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            partial.unlink()
 
 
 def read(path: str | os.PathLike, like: Any = None) -> Any:
@@ -41,12 +44,12 @@ def read(path: str | os.PathLike, like: Any = None) -> Any:
         try:
             with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
                 arrays = dict(archive) if _HEADER in archive else {}
-        except (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError) as error:
+        except Exception as error:  # Damage can reach any error of zipfile, its codecs or NumPy.
             raise ValueError(f"{path} is cut short or damaged: {error}") from None
     try:
         header = json.loads(str(arrays[_HEADER]))
         version = int(header["format"])
-    except (KeyError, TypeError, ValueError):
+    except (KeyError, OverflowError, TypeError, ValueError):
         raise foreign from None
     if version > FORMAT:
         raise ValueError(
@@ -57,3 +60,5 @@ def read(path: str | os.PathLike, like: Any = None) -> Any:
         return decode(header["content"], arrays, like)
     except KeyError as error:
         raise ValueError(f"{path} is cut short or damaged: it lacks {error}") from None
+    except (AttributeError, IndexError, TypeError) as error:
+        raise ValueError(f"{path} is damaged, or like does not fit it: {error}") from error

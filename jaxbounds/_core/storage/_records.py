@@ -6,6 +6,7 @@ a default, and any other change needs a new format version and a migration.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -26,6 +27,8 @@ def storable(name: str) -> Callable[[_Class], _Class]:
 
     Loading skips `__init__`. If the class defines `_restore(fields, like)` as a static method, the
     fields pass through it first: there it replaces each `Foreign` and checks what it relies on.
+    A field named in the class's `_deferred` is a dict whose values each need their own `like`:
+    `_restore` gets each as a function of it.
     """
 
     def register(cls: _Class) -> _Class:
@@ -60,7 +63,12 @@ def encode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
         if jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
             arrays[name] = np.asarray(jax.random.key_data(value))
             return {"key": name, "generator": str(jax.random.key_impl(value))}
-        arrays[name] = np.asarray(to_numpy(value))
+        array = arrays[name] = np.asarray(to_numpy(value))
+        if array.dtype == object:
+            raise ValueError("an array of Python objects cannot be saved: give it a NumPy dtype")
+        if array.dtype.isbuiltin == 2:  # An .npz has no name for bfloat16 and its kin.
+            arrays[name] = array.view(f"u{array.itemsize}")
+            return {"array": name, "dtype": array.dtype.name}
         return {"array": name}
     if value is None or isinstance(value, bool | int | float | str):
         return value
@@ -71,6 +79,8 @@ def encode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
     if type(value) in _NAMES:
         fields = {f.name: encode(getattr(value, f.name), arrays) for f in dataclasses.fields(value)}
         return {"record": _NAMES[type(value)], "fields": fields}
+    if isinstance(value, Foreign):
+        return {"foreign": value.name, "arrays": [encode(x, arrays) for x in value.arrays]}
     leaves = [encode(leaf, arrays) for leaf in jax.tree.leaves(value) if eqx.is_array(leaf)]
     return {"foreign": type(value).__name__, "arrays": leaves}
 
@@ -82,8 +92,11 @@ def decode(node: Any, arrays: dict[str, np.ndarray], like: Any) -> Any:
         return [decode(item, arrays, like) for item in nodes]
 
     match node:
+        case {"array": name, "dtype": dtype}:
+            return arrays[name].view(jnp.dtype(dtype))
         case {"array": name}:
-            return arrays[name]
+            # Where a file does not name the dtype, NumPy wrote bfloat16 as two raw bytes.
+            return arrays[name].view(jnp.bfloat16) if arrays[name].dtype == "V2" else arrays[name]
         case {"key": name, "generator": generator}:
             return jax.random.wrap_key_data(jnp.asarray(arrays[name]), impl=generator)
         case {"list": items}:
@@ -95,14 +108,20 @@ def decode(node: Any, arrays: dict[str, np.ndarray], like: Any) -> Any:
         case {"foreign": name, "arrays": items}:
             return Foreign(name, each(items))
         case {"record": name, "fields": fields}:
-            return _build(name, dict(zip(fields, each(list(fields.values())), strict=True)), like)
+            return _build(name, fields, arrays, like)
     return node
 
 
-def _build(name: str, fields: dict[str, Any], like: Any) -> Any:
+def _build(name: str, nodes: dict[str, Any], arrays: dict[str, np.ndarray], like: Any) -> Any:
     cls: Any = _CLASSES.get(name)
-    if cls is None or not set(fields) <= {f.name for f in dataclasses.fields(cls)}:
+    if cls is None or not set(nodes) <= {f.name for f in dataclasses.fields(cls)}:
         raise ValueError(f"the file holds a {name!r} of a newer jaxbounds: upgrade to open it")
+    fields = {
+        field: {key: functools.partial(decode, item, arrays) for key, item in node["dict"]}
+        if field in getattr(cls, "_deferred", ())
+        else decode(node, arrays, like)
+        for field, node in nodes.items()
+    }
     if hasattr(cls, "_restore"):
         fields = cls._restore(fields, like)
     record = object.__new__(cls)
