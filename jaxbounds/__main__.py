@@ -1,6 +1,10 @@
 """`python -m jaxbounds`: tighten the bounds on a built-in problem and print the table."""
 
 import argparse
+from typing import Any
+
+import jax
+import platformdirs
 
 from . import examples
 from .bounds import Problem, Row
@@ -12,12 +16,20 @@ _OTHERS = {
     "circle": examples.circle,
     "stumps": examples.stumps,
 }
-# Each bound that is searched takes seconds to compile, so the short table has only the best one.
-_SHORT = ("Chain", "Hypothesis", "Mutual", "Wasserstein", "Partition", "Decorrelation")
+_CACHE_BYTES = 2**28
 
 
 def rows_for(problem: Problem, *, everything: bool) -> list[Row]:
-    return [row for row in listed_for(problem) if everything or row.label.startswith(_SHORT)]
+    return [row for row in listed_for(problem) if everything or row.short]
+
+
+def _keep_compiled_code() -> None:
+    """Let later runs skip compiling. A cache folder that the user has given JAX is kept."""
+    config: Any = jax.config
+    if config.jax_compilation_cache_dir is None:
+        config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("jaxbounds"))
+        config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
+        config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -25,6 +37,8 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         prog="python -m jaxbounds",
         description="Tighten the bounds on a built-in problem, and print the table.",
+        epilog="Compiled code is kept in your cache folder, up to 256 MB. To turn that off, set "
+        "JAX_ENABLE_COMPILATION_CACHE=false.",
     )
     parser.add_argument(
         "example",
@@ -59,4 +73,5 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    _keep_compiled_code()
     main()

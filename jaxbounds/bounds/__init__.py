@@ -24,6 +24,7 @@ from ._partition_chain import PartitionChain
 from ._prior import WithPrior, prior_logits
 from ._problem import Problem
 from ._row import Row
+from ._rows import ROWS
 from ._stochastic_chain import StochasticChain
 from ._wasserstein import Wasserstein
 
@@ -31,6 +32,7 @@ __all__ = [
     "ABSOLUTE_GAP",
     "EXPECTED_GAP",
     "INDEPENDENT_SAMPLES",
+    "ROWS",
     "SUBGAUSSIAN_INCREMENTS",
     "SUBGAUSSIAN_LOSS",
     "B_co",

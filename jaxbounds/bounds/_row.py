@@ -19,3 +19,5 @@ class Row:
     short: bool = False
     # Other labels under which a comparison finds it.
     aliases: tuple[str, ...] = ()
+    # A sentence that the table prints below its rows.
+    note: str = ""

@@ -1,6 +1,7 @@
 """Tables, plots and saved results."""
 
-from ._compare import compare, compare_rows, listed_for
+from ._catalogue import listed_for
+from ._compare import compare, compare_rows
 from ._load import load
 from ._plot_curves import against_n, comparison, tails
 from ._plot_results import coupling, history, prior, shares

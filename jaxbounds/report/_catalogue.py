@@ -1,45 +1,56 @@
-"""Every bound that `compare` runs and the contract test covers. A new bound is one more row."""
+"""Every bound that `compare` runs and the contract test covers: a line for each kind of problem."""
 
-from .. import circle, finite, gaussian, suprema, tails
-from ..bounds import (
-    Chain,
-    Coupling,
-    Decorrelation,
-    GeodesicChain,
-    HypothesisInformation,
-    MutualInformation,
-    OrliczChain,
-    PartitionChain,
-    Row,
-    StochasticChain,
-    Wasserstein,
-)
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from .. import bounds, circle, finite, gaussian, suprema, tails
+from ..bounds import Bound, Problem, Row, applies_to, check_bound
 from ..finite import SelfNormalizedChain, SymmetrizedChain, SymmetrizedCoupling
 
+Bounds = Mapping[str, Bound] | Iterable[Bound]
+
 CATALOGUE: tuple[Row, ...] = (
-    Row("Chain", Chain()),
-    Row("Chain, per sample", Chain(), per_sample=True),
-    Row("Coupling", Coupling()),
+    *bounds.ROWS,
     Row("Self-normalized chain", SelfNormalizedChain(levels=2)),
     Row("Symmetrized coupling (Theorem 3)", SymmetrizedCoupling()),
     Row("Symmetrized chain (Theorem 4)", SymmetrizedChain(levels=2)),
-    Row("Orlicz chain (Theorem 5)", OrliczChain(levels=2)),
-    Row("Stochastic chain (Corollary 4)", StochasticChain()),
-    Row("Geodesic chain (Corollary 5)", GeodesicChain(levels=2)),
-    Row("Geodesic chain, optimal couplings", GeodesicChain(entropic=False)),
-    Row("Hypothesis information", HypothesisInformation()),
-    Row("Hypothesis information, per sample", HypothesisInformation(), per_sample=True),
-    Row("Mutual information (Xu-Raginsky)", MutualInformation()),
-    Row("Mutual information, per sample", MutualInformation(), per_sample=True),
-    Row("Wasserstein", Wasserstein()),
-    Row("Wasserstein, per sample", Wasserstein(), per_sample=True),
-    Row("Partition chain", PartitionChain()),
-    Row("Hypothesis information, absolute", HypothesisInformation(absolute=True)),
-    Row("Decorrelation (Theorem 1)", Decorrelation()),
-    Row("Decorrelation, relaxed (Corollary 1)", Decorrelation(relaxed=True)),
     *finite.ROWS,
     *gaussian.ROWS,
     *circle.ROWS,
     *tails.ROWS,
     *suprema.ROWS,
 )
+_NUMBERED = re.compile(r"\((Theorem|Corollary|equation) \d")
+_SOURCE = "Theorems, corollaries and equations are numbered as in Chu and Raginsky (2023)."
+
+
+def listed_for(problem: Problem) -> list[Row]:
+    has_view = type(problem).per_sample is not Problem.per_sample
+    return [
+        row
+        for row in CATALOGUE
+        if isinstance(problem, row.only)
+        and applies_to(row.bound, problem)
+        and (has_view or not row.per_sample)
+    ]
+
+
+def notes_of(row: Row) -> list[str]:
+    numbered = _NUMBERED.search(row.label) and any(row is own for own in CATALOGUE)
+    return [note for note in (numbered and _SOURCE, row.note) if note]
+
+
+def read_rows(given: Any) -> list[Row]:
+    """A user's bounds as rows. Those that come without a label are labelled by their repr."""
+    if isinstance(given, Mapping):
+        rows = [Row(str(label), bound) for label, bound in given.items()]
+    else:
+        rows = [Row(_label(b), b) for b in (given if isinstance(given, Iterable) else [given])]
+    for row in rows:
+        check_bound(row.bound)
+    return rows
+
+
+def _label(bound: Any) -> str:
+    return " ".join(repr(bound).split()).removesuffix("()")

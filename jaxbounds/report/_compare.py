@@ -1,22 +1,32 @@
 """Running every bound that applies to a problem."""
 
 import contextlib
+import contextvars
 import threading
-from collections.abc import Callable, Iterable, Mapping
+import warnings
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from .._core import progress_bar, read_count
-from ..bounds import Bound, Problem, Row, applies_to, bind, check_bound, check_problem
-from ..optimize import STOP, Result, read_key, tighten
-from ._catalogue import CATALOGUE
+from .._core import (
+    STOP,
+    current_device,
+    one_trace,
+    outside_mesh,
+    progress_bar,
+    read_count,
+    read_key,
+    shared,
+)
+from ..bounds import Problem, Row, bind, check_problem
+from ..optimize import Result, tighten
+from ._catalogue import Bounds, listed_for, notes_of, read_rows
 from ._table import Comparison
-
-Bounds = Mapping[str, Bound] | Iterable[Bound]
 
 
 def compare(
@@ -32,8 +42,9 @@ def compare(
     """Tighten every bound that applies, and set each beside the truth that it bounds.
 
     A bound whose data is missing, whose assumption fails or whose size is past its limit is left
-    out, with the reason. Ctrl-C returns the rows that were begun. Each confidence bound spends
-    its own delta, so the least of several holds only with the sum of their deltas.
+    out, with the reason. A row that lies under the truth is marked, with a warning. Ctrl-C returns
+    the rows that can be reported at once. Each confidence bound has its own delta, so the least of
+    several holds only with the sum of their deltas.
 
     Args:
         problem: the problem.
@@ -48,12 +59,13 @@ def compare(
     """
     check_problem(problem)
     steps = None if steps is None else read_count(steps, "steps", 0)
-    rows = [*(listed_for(problem) if bounds is None else _read_rows(bounds)), *_read_rows(extra)]
+    rows = [*(listed_for(problem) if bounds is None else read_rows(bounds)), *read_rows(extra)]
     if len({row.label for row in rows}) < len(rows):
         raise ValueError("two bounds have the same label: pass a dict with a label for each")
     return compare_rows(problem, rows, steps=steps, key=key, mesh=mesh, progress=progress)
 
 
+@one_trace()
 def compare_rows(
     problem: Problem,
     rows: list[Row],
@@ -63,66 +75,76 @@ def compare_rows(
     mesh: Mesh | None = None,
     progress: bool | None = None,
 ) -> Comparison:
-    problem, key = problem._for_certificate(), read_key(key)
+    with outside_mesh():
+        problem, key = problem._for_certificate(), read_key(key)
+        truth_key = jax.random.fold_in(key, 1)
 
     def run(row: Row) -> Result | str:
         try:
-            seen = problem.per_sample() if row.per_sample else problem
+            seen = shared(run, problem.per_sample) if row.per_sample else problem
             bind(row.bound, seen)
         except ValueError as reason:
             return str(reason)
         return tighten(row.bound, seen, steps=steps, key=key, mesh=mesh, progress=False)
 
-    # Compiling takes most of the time and one core. The hosts of a mesh must keep one order.
-    outcomes = _run_all(run, rows, 2 if mesh is None else 1, progress)
-    results = {label: x for label, x in outcomes.items() if isinstance(x, Result)}
-    truths = {}
-    for target in dict.fromkeys(result.target for result in results.values()):
+    def truth(target: str) -> tuple[float, float | None] | None:
         with contextlib.suppress(ValueError):
-            truths[target] = problem._truth(target, jax.random.fold_in(key, 1))
-    omitted = {label: x for label, x in outcomes.items() if isinstance(x, str)}
-    return Comparison(results, omitted, truths)
+            return problem._truth(target, truth_key)
+
+    # Compiling takes most of the time and one core. The hosts of a mesh must keep one order.
+    workers = _Workers(2 if mesh is None else 1)
+    with progress_bar(len(rows), "compare", progress) as bar:
+        found = workers.map(run, rows, bar.update)
+    outcomes = {row.label: x or "interrupted" for row, x in zip(rows, found, strict=True)}
+    results = {label: x for label, x in outcomes.items() if isinstance(x, Result)}
+    targets = list(dict.fromkeys(result.target for result in results.values()))
+    truths = zip(targets, workers.map(truth, targets), strict=True)
+    shown = [row for row in rows if row.label in results]
+    table = Comparison(
+        results,
+        {label: x for label, x in outcomes.items() if isinstance(x, str)},
+        {target: x for target, x in truths if x is not None},
+        _resolution=_resolution(problem),
+        _per_sample=tuple(row.label for row in shown if row.per_sample),
+        _aliases={alias: row.label for row in rows for alias in row.aliases},
+        _remarks=tuple(dict.fromkeys(note for row in shown for note in notes_of(row))),
+    )
+    if table.under_truth:
+        warnings.warn(table._warning(), stacklevel=4)
+    return table
 
 
-def listed_for(problem: Problem) -> list[Row]:
-    has_view = type(problem).per_sample is not Problem.per_sample
-    return [
-        row
-        for row in CATALOGUE
-        if isinstance(problem, row.only)
-        and applies_to(row.bound, problem)
-        and (has_view or not row.per_sample)
-    ]
+def _resolution(problem: Problem) -> float:
+    """How far rounding may have moved an exact truth that is a sum of gaps of both signs."""
+    gaps = getattr(problem, "gaps", None)
+    return 1e-12 * float(np.abs(gaps).max()) if isinstance(gaps, np.ndarray) else 0.0
 
 
-def _read_rows(bounds: Any) -> list[Row]:
-    if isinstance(bounds, Mapping):
-        rows = [Row(str(label), bound) for label, bound in bounds.items()]
-    else:
-        rows = [Row(_name(b), b) for b in (bounds if isinstance(bounds, Iterable) else [bounds])]
-    for row in rows:
-        check_bound(row.bound)
-    return rows
+class _Workers:
+    """Threads that compute on the caller's device, and are told of its Ctrl-C."""
 
+    def __init__(self, count: int) -> None:
+        self.count, self.stop, self.device = count, threading.Event(), current_device()
 
-def _name(bound: Any) -> str:
-    return " ".join(repr(bound).split()).removesuffix("()")
+    def map(self, job: Callable, items: list, done: Callable[[], Any] = lambda: None) -> list:
+        """`job` of each item, or None for an item that Ctrl-C cut off."""
+        with ThreadPoolExecutor(self.count) as pool:
+            futures = []
+            try:
+                for item in items:
+                    futures.append(pool.submit(contextvars.copy_context().run, self._do, job, item))
+                for future in as_completed(futures):
+                    future.result()
+                    done()
+            except BaseException as error:
+                self.stop.set()
+                pool.shutdown(cancel_futures=True)
+                if not isinstance(error, KeyboardInterrupt):
+                    raise
+        found = [None if future.cancelled() else future.result() for future in futures]
+        return found + [None] * (len(items) - len(found))
 
-
-def _run_all(
-    run: Callable[[Row], Result | str], rows: list[Row], workers: int, progress: bool | None
-) -> dict[str, Result | str]:
-    stop = threading.Event()
-    with (
-        ThreadPoolExecutor(workers, initializer=STOP.set, initargs=(stop,)) as pool,
-        progress_bar(len(rows), "compare", progress) as bar,
-    ):
-        futures = {row.label: pool.submit(run, row) for row in rows}
-        with contextlib.suppress(KeyboardInterrupt):
-            for future in as_completed(futures.values()):
-                if future.exception():
-                    break
-                bar.update()
-        stop.set()
-        pool.shutdown(cancel_futures=True)
-    return {label: "interrupted" if f.cancelled() else f.result() for label, f in futures.items()}
+    def _do(self, job: Callable, item: Any) -> Any:
+        STOP.set(self.stop)
+        with contextlib.suppress(KeyboardInterrupt), jax.default_device(self.device):
+            return job(item)

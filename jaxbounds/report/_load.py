@@ -7,14 +7,15 @@ from .._core import storage
 
 
 def load(path: str | os.PathLike, *, like: Any = None) -> Any:
-    """The :class:`Result` or certificate that ``save(path)`` wrote. No code in the file is run.
+    """The result, comparison or certificate that ``save(path)`` wrote. No code in the file is run.
 
     A file that is cut short, foreign, or of a newer format raises ValueError saying which.
 
     Args:
         path: the file.
-        like: what a file cannot hold: your own bound, a sampled problem with its functions, or
-            the model of a certificate.
+        like: what a file cannot hold: your own bound or prior family, a problem that has your
+            functions, or the model of a certificate. For a comparison, give the problem, your
+            bounds as you gave them to :func:`compare`, or a tuple of both.
 
     >>> import tempfile
     >>> result = jb.tighten(jb.MutualInformation(), jb.examples.finite("mode-erm"))

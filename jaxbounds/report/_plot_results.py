@@ -5,7 +5,7 @@ import numpy as np
 from .._core import read_count
 from ..finite import FiniteProblem
 from ..optimize import Result
-from ._axes import Axes, axes, text
+from ._axes import Axes, axes, legend_above, text
 
 
 def history(result: Result, *, ax: Axes = None) -> Axes:
@@ -26,6 +26,8 @@ def history(result: Result, *, ax: Axes = None) -> Axes:
 def prior(result: Result, *, ax: Axes = None) -> Axes:
     """The learnt prior over finitely many hypotheses, beside the marginal law where it is known.
 
+    The two often look alike, so their ratio is drawn too, against an axis on the right.
+
     >>> result = jb.tighten(jb.Decorrelation(), jb.examples.finite("mode-erm"))
     >>> len(jb.plot.prior(result).patches)
     8
@@ -40,7 +42,16 @@ def prior(result: Result, *, ax: Axes = None) -> Axes:
         ax.bar(np.arange(len(law)) + (place + 0.5) * width - 0.4, law, width, label=label)
     ax.set(xlabel="hypothesis", ylabel="probability")
     ax.locator_params(axis="x", integer=True)
-    ax.legend(frameon=False)
+    handles = list(ax.containers)
+    if "marginal" in laws:
+        ratio = laws["prior"] / np.where(laws["marginal"] > 0, laws["marginal"], np.nan)
+        right = ax.twinx()
+        handles += right.plot(ratio, "k.-", linewidth=0.8, label="prior / marginal")
+        right.set_ylabel("prior / marginal")
+        right.spines["top"].set_visible(False)
+        if np.nanmax(ratio) > 10:
+            right.set_yscale("log", nonpositive="mask")
+    legend_above(ax, handles, [handle.get_label() for handle in handles])
     return ax
 
 

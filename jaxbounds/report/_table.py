@@ -1,28 +1,20 @@
-"""The table of a comparison, for a terminal, a notebook, pandas and LaTeX."""
+"""The table of a comparison: its rows beside the truth, shown and saved."""
 
 import dataclasses
-import html
+import math
+import os
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
-from .._core import shown_above
+from .._core import Figure, html_table, number, replace, storable, storage
+from ..bounds import EXPECTED_GAP, Problem
 from ..optimize import Result
+from ._catalogue import read_rows
+from ._formats import as_latex, as_text
 
-_NUMERIC = ("value", "ratio")
-_LATEX = str.maketrans(
-    {symbol: "\\" + symbol for symbol in "&%$#_{}"}
-    | {
-        "\\": r"\textbackslash{}",
-        "~": r"\textasciitilde{}",
-        "^": r"\textasciicircum{}",
-        "|": r"\textbar{}",
-        "<": r"\textless{}",
-        ">": r"\textgreater{}",
-        # After a row's end, either would be read as an option of that line break.
-        "[": "{[}",
-        "*": "{*}",
-    }
-)
+_NUMERIC = (2, 3)
+# Where a row or the truth is an estimate, the row is marked this many standard errors below it.
+_ERRORS = 5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +28,8 @@ class _Line:
     ratio: float | None
 
 
+@storable("Comparison")
+@dataclasses.dataclass(eq=False, repr=False)
 class Comparison(Mapping[str, Result]):
     """What :func:`compare` returns: a mapping from each row's label to its :class:`Result`.
 
@@ -43,35 +37,57 @@ class Comparison(Mapping[str, Result]):
     the truth.
 
     Attributes:
-        truth: the true value of each target that the problem knows or can estimate.
         omitted: the reason for each row that was left out, by label.
+        best_possible: the value of :func:`best_possible`, if it was asked for.
 
     >>> table = jb.compare(jb.examples.finite("mode-erm"), {"MI": jb.MutualInformation()})
     >>> print(f"{table['MI'].value / table.truth['E gen']:.3f}")
     1.428
     """
 
-    def __init__(
-        self,
-        results: dict[str, Result],
-        omitted: dict[str, str],
-        truths: dict[str, tuple[float, float | None]],
-    ) -> None:
-        targets = [result.target for result in results.values()]
-        order = sorted(results, key=lambda x: (targets.index(results[x].target), results[x].value))
-        self._results = {label: results[label] for label in order}
-        self._truths = truths
-        self.truth = {target: float(value) for target, (value, _) in truths.items()}
-        self.omitted = omitted
+    _results: dict[str, Result]
+    omitted: dict[str, str]
+    # The value for each target, and its standard error if it is an estimate.
+    _truths: dict[str, tuple[float, float | None]]
+    best_possible: float | None = None
+    # The rounding error of an exact truth, beyond a relative one.
+    _resolution: float = 0.0
+    # The labels of the rows that were run on the per-sample view.
+    _per_sample: tuple[str, ...] = ()
+    _aliases: dict[str, str] | None = None
+    _remarks: tuple[str, ...] = ()
+
+    _deferred: ClassVar = ("_results",)
+
+    def __post_init__(self) -> None:
+        targets = [result.target for result in self._results.values()]
+        ranked = sorted(
+            self._results.items(), key=lambda x: (targets.index(x[1].target), x[1].value)
+        )
+        self._results = dict(ranked)
 
     def __getitem__(self, label: str) -> Result:
-        return self._results[label]
+        aliases = {} if label in self._results else self._aliases or {}
+        return self._results[aliases.get(label, label)]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._results)
 
     def __len__(self) -> int:
         return len(self._results)
+
+    @property
+    def truth(self) -> dict[str, float]:
+        """The true value of each target that the problem knows or can estimate."""
+        return {target: float(value) for target, (value, _) in self._truths.items()}
+
+    @property
+    def under_truth(self) -> list[str]:
+        """The labels of the rows that lie under the truth, so that they are not bounds here.
+
+        Where the row or the truth is an estimate, it must lie five standard errors under.
+        """
+        return [label for label, result in self.items() if self._is_under(result)]
 
     def to_pandas(self) -> Any:
         """A DataFrame with a row for each bound, indexed by label. It needs pandas."""
@@ -81,81 +97,114 @@ class Comparison(Mapping[str, Result]):
         rows = [dataclasses.astuple(line) for line in self._lines()]
         frame = pd.DataFrame(rows, columns=pd.Index(columns))
         frame["truth"] = [self.truth.get(target) for target in frame["target"]]
+        frame["under_truth"] = frame["label"].isin(self.under_truth)
         return frame.astype(dict.fromkeys([*columns[3:], "truth"], float)).set_index("label")
 
     def to_latex(self) -> str:
         """A ``tabular`` environment that needs no package. Labels stay text."""
-        header, *rows = self._cells()
-        lines = [
-            " & ".join(cell.translate(_LATEX).replace("+/-", r"$\pm$") for cell in row) + r" \\"
-            for row in (header, *rows)
-        ]
-        columns = "".join("r" if name in _NUMERIC else "l" for name in header)
-        body = [r"\hline", lines[0], r"\hline", *lines[1:], r"\hline"]
-        notes = [f"% {note}" for note in self._notes()]
-        return "\n".join([rf"\begin{{tabular}}{{{columns}}}", *body, r"\end{tabular}", *notes, ""])
+        return as_latex(self._cells(), _NUMERIC, self._notes())
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Write the table, with each row's problem and witness, to one .npz, for :func:`load`."""
+        results = {
+            label: replace(x, bound=x.bound._for_saving(x.params))
+            if hasattr(x.bound, "_for_saving")
+            else x
+            for label, x in self.items()
+        }
+        storage.write(path, replace(self, _results=results))
 
     def __repr__(self) -> str:
-        cells = self._cells()
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        specs = [
-            f"{'>' if n in _NUMERIC else '<'}{w}" for n, w in zip(cells[0], widths, strict=True)
-        ]
-        lines = ["  ".join(map(format, row, specs)).rstrip() for row in cells]
-        return "\n".join([*lines, *self._notes()])
+        return as_text(self._cells(), _NUMERIC, self._notes())
 
     def _repr_html_(self) -> str:
         header, *rows = self._cells()
-        sides = ["right" if name in _NUMERIC else "left" for name in header]
+        return html_table(rows, header=header, notes=self._notes(), right=_NUMERIC)
 
-        def line(tag: str, row: list[str]) -> str:
-            cells = (
-                f'<{tag} style="text-align:{side}">{html.escape(cell)}</{tag}>'
-                for cell, side in zip(row, sides, strict=True)
-            )
-            return f"<tr>{''.join(cells)}</tr>"
+    def _is_under(self, result: Result) -> bool:
+        truth, error = self._truths.get(result.target, (-math.inf, None))
+        own_error = result.standard_error if result.kind == "estimate" else None
+        noise = _ERRORS * math.hypot(error or 0, own_error or 0)
+        return result.value < truth - 1e-9 * abs(truth) - self._resolution - noise
 
-        body = "".join(line("td", row) for row in rows)
-        notes = "".join(f"<div>{html.escape(note)}</div>" for note in self._notes())
-        # The classes stop a notebook from reading dollar signs in a label as mathematics.
+    def _warning(self) -> str:
         return (
-            f'<div class="tex2jax_ignore mathjax_ignore"><table><thead>{line("th", header)}</thead>'
-            f"<tbody>{body}</tbody></table>{notes}</div>"
+            f"Under the truth: {'; '.join(self.under_truth)}. Unless a confidence bound has "
+            "failed by chance, an assumption or a formula is false on this problem."
         )
 
+    def _ratio(self, value: float, target: str) -> float | None:
+        truth = abs(self.truth.get(target, 0))
+        return value / truth if truth > 0 else None
+
     def _lines(self) -> list[_Line]:
-        lines = []
-        for label, x in self.items():
-            truth = abs(self.truth.get(x.target, 0))
-            ratio = x.value / truth if truth > 0 else None
-            lines.append(_Line(label, x.target, x.kind, x.value, x.standard_error, x.delta, ratio))
-        return lines
+        return [
+            _Line(
+                k,
+                x.target,
+                x.kind,
+                x.value,
+                x.standard_error,
+                x.delta,
+                self._ratio(x.value, x.target),
+            )
+            for k, x in self.items()
+        ]
 
     def _cells(self) -> list[list[str]]:
         """The header and the rows as text, with each truth above its bounds."""
-        rows, unseen = [["bound", "bounds", "value", "ratio", "kind"]], dict(self._truths)
-        for line in self._lines():
-            if line.target in unseen:
-                value, error = unseen.pop(line.target)
-                kind = "" if error is None else "estimate"
-                rows.append(["truth", line.target, _number(value, error), "", kind])
-            value = line.value if line.kind == "estimate" else shown_above(line.value, 4)
-            error = line.standard_error if line.kind == "estimate" else None
-            ratio = (
-                "" if line.ratio is None else f"{line.ratio:{'.2f' if line.ratio < 1e4 else '.2g'}}"
-            )
-            kind = line.kind if line.delta is None else f"{line.kind}, delta {line.delta:g}"
-            rows.append([line.label, line.target, _number(value, error), ratio, kind])
+        rows, under = [["bound", "bounds", "value", "ratio", "kind"]], self.under_truth
+        lines = self._lines()
+        limited = [] if self.best_possible is None else [EXPECTED_GAP]
+        for target in dict.fromkeys([*(line.target for line in lines), *limited]):
+            rows += self._references(target)
+            for line in (line for line in lines if line.target == target):
+                kind = line.kind if line.delta is None else f"{line.kind}, delta {line.delta:g}"
+                kind += ", UNDER THE TRUTH" if line.label in under else ""
+                rows.append([line.label, target, number(line, 4), _shown(line.ratio), kind])
         plain = all(row[4] in ("", "bound") for row in rows[1:])
         return [[" ".join(cell.split()) for cell in row[: 4 if plain else 5]] for row in rows]
+
+    def _references(self, target: str) -> Iterator[list[str]]:
+        if target in self._truths:
+            value, error = self._truths[target]
+            shown = number(Figure(value, "estimate", error), 4)
+            yield ["truth", target, shown, "", "" if error is None else "estimate"]
+        if target == EXPECTED_GAP and (least := self.best_possible) is not None:
+            # It is a lower limit, so it is rounded down.
+            shown = number(Figure(-least), 4).removeprefix("-")
+            yield ["best possible", target, shown, _shown(self._ratio(least, target)), ""]
 
     def _notes(self) -> list[str]:
         labels: dict[str, list[str]] = {}
         for label, reason in self.omitted.items():
             labels.setdefault(reason, []).append(label)
-        notes = (f"Left out: {'; '.join(names)}: {reason}" for reason, names in labels.items())
-        return [" ".join(note.split()) for note in notes]
+        notes = [self._warning()] if self.under_truth else []
+        notes += (f"Left out: {'; '.join(names)}: {reason}" for reason, names in labels.items())
+        return [" ".join(note.split()) for note in (*notes, *self._remarks)]
+
+    @staticmethod
+    def _restore(fields: dict[str, Any], like: Any) -> dict[str, Any]:
+        problem, given = None, {}
+        for part in like if isinstance(like, list | tuple) else [like]:
+            if isinstance(part, Problem):
+                problem = part
+            elif isinstance(part, Comparison):
+                given.update(part)
+            elif part is not None:
+                given.update((row.label, row.bound) for row in read_rows(part))
+
+        def restore(label: str, open_like: Any) -> Result:
+            template = given.get(label)
+            if problem is None or isinstance(template, Result):
+                return open_like(template)
+            seen = problem.per_sample() if label in fields["_per_sample"] else problem
+            if template is None:
+                return open_like(seen)
+            return open_like(replace(open_like(None), bound=template, problem=seen))
+
+        return fields | {"_results": {k: restore(k, x) for k, x in fields["_results"].items()}}
 
 
-def _number(value: float, error: float | None) -> str:
-    return f"{value:.4g}" if error is None else f"{value:.4g} +/- {error:.2g}"
+def _shown(ratio: float | None) -> str:
+    return "" if ratio is None else f"{ratio:{'.2f' if ratio < 1e4 else '.2g'}}"
