@@ -43,7 +43,7 @@ from ._precision import (
     to_numpy,
     working_dtype,
 )
-from ._progress import progress_bar
+from ._progress import PROGRESS, progress_bar
 from ._scope import STOP, check_interrupt, one_trace, shared
 from ._trees import replace
 from .storage import Foreign, storable
@@ -51,6 +51,7 @@ from .storage import Foreign, storable
 __all__ = [
     "KINDS",
     "LAW_TOLERANCE",
+    "PROGRESS",
     "STOP",
     "Claim",
     "Figure",

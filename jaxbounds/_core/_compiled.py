@@ -158,14 +158,16 @@ def _is_library(value: Any) -> bool:
         return _package(value) in ("jaxbounds", "builtins", "numpy", "jax")
     if inspect.isfunction(value):
         return _package(value) == "jaxbounds" and "<locals>" not in value.__qualname__
-    if isinstance(value, dict | list | tuple):
+    if isinstance(value, jax.tree_util.PyTreeDef):
+        parts = [value.node_data(), *value.children()]
+    elif isinstance(value, dict | list | tuple):
         parts = value.values() if isinstance(value, dict) else value
     elif dataclasses.is_dataclass(value):
         parts = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
     else:
         return False
-    # optax's containers are the states of its optimizers.
-    known = _package(type(value)) in ("jaxbounds", "builtins", "optax")
+    # optax's containers are the states of its optimizers, and jaxlib's is a tree's structure.
+    known = _package(type(value)) in ("jaxbounds", "builtins", "optax", "jaxlib")
     return known and all(map(_is_library, parts))
 
 

@@ -101,7 +101,12 @@ class BuiltIn(Bound):
         """The bound at `params`, by default at `init`. It is +inf where traced input is invalid."""
         params = read_params(self.init(problem) if params is None else params)
         form = _built_in_form(self, problem)
-        return evaluate(*cast((form, params), working_dtype((form, params))))
+        form, params = cast((form, params), working_dtype((form, params)))
+        value = evaluate(form, params)
+        # Looking at the value waits for the device, so only a form that can explain it does.
+        if type(form).explain is not Form.explain and not is_traced(value) and np.isinf(value):
+            form.explain(params)
+        return value
 
 
 class _OwnForm(Form[Bound, Problem]):

@@ -1,6 +1,6 @@
 """A form: one bound's implementation for one kind of problem."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 import equinox as eqx
@@ -44,6 +44,9 @@ class Form(eqx.Module, Generic[B_co, P_co]):
     shards: ClassVar[bool] = True
     # When it holds, if that differs from what the bound says.
     assumptions: ClassVar[Any] = ""
+    # Whether it bounds E gen from above only, and whether it reads the loss. None says nothing.
+    one_sided: ClassVar[Any] = None
+    reads_loss: ClassVar[Any] = None
 
     def init(self) -> Params:
         return {}
@@ -59,6 +62,17 @@ class Form(eqx.Module, Generic[B_co, P_co]):
     def steps(self) -> int:
         """The default length of a search. It may depend on shapes only."""
         return 1000
+
+    def piece(self) -> int | None:
+        """The steps between two looks at progress and Ctrl-C, if sizes do not show their cost."""
+        return None
+
+    def search_id(self) -> Hashable:
+        """Forms that give the same id, if not None, share one search within a public call."""
+        return None
+
+    def explain(self, params: Params) -> None:
+        """Raise a ValueError if a fault, and not the formula, made a concrete value +inf."""
 
     def objective(self, params: Params, key: Array) -> Array:
         """What the search minimizes: the bound, or a stand-in of about the same value."""

@@ -28,6 +28,7 @@ from ._form import Form, Params, form_of
 from ._problem import Problem
 
 _LOGITS = "prior_logits"
+_SETTINGS = ("learning_rate", "stochastic", "shards", "assumptions", "one_sided", "reads_loss")
 
 
 def prior_logits(family: Any) -> Array:
@@ -145,7 +146,7 @@ class _Form(Form[WithPrior, Problem]):
         return replace(self.emptied, problem=self.problem)
 
     def __getattribute__(self, name: str) -> Any:
-        if name in ("learning_rate", "stochastic", "shards", "assumptions"):
+        if name in _SETTINGS:
             return getattr(self.emptied, name)
         return super().__getattribute__(name)
 

@@ -18,6 +18,8 @@ class Problem(eqx.Module):
 
     # Whether a function of the problem is a mean over draws, which a search may have seen.
     _monte_carlo: ClassVar[bool] = False
+    # Whether `compare` lists only the rows that name this kind in their `only`.
+    _own_rows: ClassVar[bool] = False
 
     def true_gap(self, *, absolute: bool = False) -> Any:
         """The exact E gen, or with `absolute` the exact E abs(gen)."""

@@ -31,6 +31,7 @@ def listed_for(problem: Problem) -> list[Row]:
         row
         for row in CATALOGUE
         if isinstance(problem, row.only)
+        and not (problem._own_rows and object in row.only)
         and applies_to(row.bound, problem)
         and (has_view or not row.per_sample)
     ]
