@@ -5,5 +5,13 @@ from . import _chain, _coupling, _information, _markov  # noqa: F401
 from ._confidence import upper_confidence
 from ._moments import Estimate, Moments, moments_of
 from ._problem import SampledProblem
+from ._samplers import check_sampler
 
-__all__ = ["Estimate", "Moments", "SampledProblem", "moments_of", "upper_confidence"]
+__all__ = [
+    "Estimate",
+    "Moments",
+    "SampledProblem",
+    "check_sampler",
+    "moments_of",
+    "upper_confidence",
+]

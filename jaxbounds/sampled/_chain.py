@@ -26,7 +26,7 @@ from ..measures import (
     safe_log,
     summation_margin,
 )
-from ..transport import _iterate, _ott
+from ..transport import sinkhorn_scalings
 from ._edges import EdgeForm, Edges, law_of
 from ._form import SampledForm
 from ._gaussian_chain import gaussian_chain
@@ -54,9 +54,7 @@ class _Level(NamedTuple):
     def tilt(self, source: Array) -> Array:
         """The log of B for one draw."""
         source, target = source + _BLEND * self.start, matmul(self.start, self.kernel)
-        geometry = _ott()[0](kernel_matrix=self.kernel, epsilon=1.0)
-        start = (source, jnp.ones_like(source))
-        columns = _iterate(geometry, source, target, start, _SINKHORN_STEPS, logs=False)[1]
+        columns = sinkhorn_scalings(source, target, self.kernel, _SINKHORN_STEPS, source)[1]
         return clip_tilt(self.strength * safe_log(columns))
 
     def move(self, sources: Array, metric: Array) -> tuple[Array, Array]:

@@ -10,16 +10,6 @@ from ._sinkhorn import (
     sinkhorn_scalings,
 )
 
-
-# Only until sampled/ calls sinkhorn_scalings.
-def _ott():
-    return (lambda kernel_matrix, epsilon: kernel_matrix,)
-
-
-def _iterate(kernel, source, target, start, iterations, logs):
-    return sinkhorn_scalings(source, target, kernel, iterations, start[0])
-
-
 __all__ = [
     "as_masses",
     "entropic_coupling",
