@@ -27,7 +27,7 @@ from ._inputs import (
 )
 from ._keys import as_key, generator_for, read_key, seed_for
 from ._labels import aligned, labels_of
-from ._limits import block_size, device_memory, refuse_above, refuse_memory
+from ._limits import TooLargeError, block_size, device_memory, refuse_above, refuse_memory
 from ._mesh import flat_mesh, outside_mesh, place
 from ._precision import (
     cast,
@@ -57,6 +57,7 @@ __all__ = [
     "Figure",
     "Flag",
     "Foreign",
+    "TooLargeError",
     "Values",
     "aligned",
     "as_key",

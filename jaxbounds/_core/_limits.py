@@ -11,10 +11,14 @@ _CPU_BLOCK = 2**21
 _ACCELERATOR_SHARE = 1 / 64
 
 
+class TooLargeError(ValueError):
+    """Input past a size limit. `compare` leaves out the row that raises it."""
+
+
 def refuse_above(count: int, limit: int, what: str, hint: str) -> None:
     if count > limit:
         shown = f"{count:,}" if count < 10**18 else f"about 1e{math.log10(count):.0f}"
-        raise ValueError(f"{what} number {shown}, and the limit is {limit:,}: {hint}")
+        raise TooLargeError(f"{what} number {shown}, and the limit is {limit:,}: {hint}")
 
 
 def device_memory() -> int:
@@ -28,7 +32,7 @@ def refuse_memory(needed: float, what: str, hint: str, devices: int = 1) -> None
     """Raise if `needed` bytes cannot fit on so many devices. CPU devices share one memory."""
     held = device_memory() * (1 if current_device().platform == "cpu" else devices)
     if needed > held:
-        raise ValueError(
+        raise TooLargeError(
             f"{what} needs about {needed / 1e9:.3g} GB of memory, and there are "
             f"{held / 1e9:.3g} GB: {hint}"
         )

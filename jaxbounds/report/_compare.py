@@ -15,6 +15,7 @@ from jaxtyping import Array
 
 from .._core import (
     STOP,
+    TooLargeError,
     current_device,
     one_trace,
     outside_mesh,
@@ -85,7 +86,10 @@ def compare_rows(
             bind(row.bound, seen)
         except ValueError as reason:
             return str(reason)
-        return tighten(row.bound, seen, steps=steps, key=key, mesh=mesh, progress=False)
+        try:
+            return tighten(row.bound, seen, steps=steps, key=key, mesh=mesh, progress=False)
+        except TooLargeError as reason:
+            return str(reason)
 
     def truth(target: str) -> tuple[float, float | None] | None:
         with contextlib.suppress(ValueError):
