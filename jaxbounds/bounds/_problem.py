@@ -1,4 +1,17 @@
-"""What every kind of problem offers to the bounds, to `tighten` and to `compare`."""
+"""What every kind of problem offers to the bounds, to `tighten` and to `compare`.
+
+A new kind overrides the hooks whose defaults do not suit it. They are called in this order:
+
+1. `_for_certificate`, first of all in `tighten` and `compare`, on a concrete problem. What it
+   returns is searched on, reported on and saved. A second call must change nothing.
+2. `_valid`, when a form is built on a concrete problem, where it raises ValueError; and again in
+   the compiled bound, where it returns a traced flag and a false one makes the value +inf.
+3. `_without_truth`, whose result is all that a form is given.
+4. `_scenarios` and `_sharded`, only if the caller gave a mesh.
+5. `_truth`, by `compare`, once for each target of its rows. A ValueError leaves that truth out.
+
+`compare` lists the per-sample rows for a kind that overrides `per_sample`.
+"""
 
 from typing import Any, ClassVar, Self
 
