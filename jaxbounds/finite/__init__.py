@@ -13,10 +13,10 @@ from . import (  # noqa: F401
     _wasserstein,
 )
 from ._form import MAX_DENSE
-from ._learners import ERM, Gibbs, RiskLearner
+from ._learners import ERM, Gibbs, RiskLearner, comparable_losses
 from ._problem import FiniteProblem
+from ._rows import ROWS
 from ._supersample import (
-    ROWS,
     ConditionalDecorrelation,
     ConditionalHypothesisInformation,
     ConditionalMutualInformation,
@@ -36,4 +36,5 @@ __all__ = [
     "SelfNormalizedChain",
     "SymmetrizedChain",
     "SymmetrizedCoupling",
+    "comparable_losses",
 ]

@@ -44,7 +44,8 @@ class _Finite(FiniteForm):
         else:
             terms = psi_terms(posterior, log_prior)
         rows = jnp.where(weights > 0, terms.sum(-1), 0)
-        value = self.bound._combine(self.problem.scales.max(), self.problem.n, weights @ rows)
+        scale = self.problem._need("scales").max()
+        value = self.bound._combine(scale, self.problem.n, matmul(weights, rows))
         return round_up(value) * (1 + summation_margin(weights))
 
 
@@ -73,7 +74,13 @@ def best_prior(weights: Array, posterior: Array) -> tuple[Array, Array]:
         power = jnp.where((power > 0.8) & (power < 1.5) & (count > 0), power, 1)
         logs = jnp.log(slopes)
         moves = (logs - jnp.average(logs, weights=prior / power)) / power
-        return prior * jnp.exp(moves), prior, slopes, slopes.max() - prior @ slopes, count + 1
+        return (
+            prior * jnp.exp(moves),
+            prior,
+            slopes,
+            slopes.max() - matmul(prior, slopes),
+            count + 1,
+        )
 
     marginal = matmul(weights, posterior)
     start = (marginal, marginal, marginal, jnp.array(jnp.inf, weights.dtype), 0)

@@ -1,9 +1,9 @@
 """A learner run on every type of sample."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,22 +14,25 @@ from .._core import (
     cast,
     check_distances,
     check_finite,
+    check_interrupt,
     check_law,
     check_shape,
-    eps,
+    compiled,
     float64,
     is_traced,
-    matmul,
+    labels_of,
     namespace,
+    one_trace,
     read,
     read64,
     read_count,
     refuse_above,
+    refuse_memory,
     require,
-    to_numpy,
 )
-from ..measures import normalize
-from ._learners import RiskLearner
+from ..measures import in_one_order, normalize
+from ._learners import RiskLearner, comparable_losses
+from ._offsets import Contrasts, contrasts_of, product, without_exact_offsets
 from ._scales import describe_shortfall, table_scales
 from ._types import count_types, enumerate_types, stirling_terms, type_weights
 
@@ -41,10 +44,20 @@ _BLOCK = 8192
 Learner = RiskLearner | Callable[[Array], Any]
 
 
+@one_trace()
 def enumerate_learner(
     loss: Any, p_z: Any, n: Any, learner: Learner, metric: Any, half_range: bool
 ) -> dict[str, Any]:
-    """The fields of a FiniteProblem: NumPy float64, unless something is traced."""
+    """The fields of a FiniteProblem: NumPy float64, unless one of them depends on a tracer.
+
+    Whatever depends on concrete input alone is computed in NumPy float64, under a trace too.
+    """
+    if not (isinstance(learner, RiskLearner) or callable(learner)) or isinstance(learner, type):
+        raise ValueError("learner must be Gibbs(beta), ERM(), or a function of the counts")
+    loss, p_z = in_one_order(loss=(loss, 1), p_z=(p_z, 0))
+    loss, metric = in_one_order(loss=(loss, 0), metric=(metric, 0, 1))
+    if isinstance(learner, RiskLearner):
+        learner = learner._in_order_of(labels_of(loss), "loss")
     loss, p_z, n = read(loss, "loss", 2), read64(p_z, "p_z", 1), read_count(n, "n")
     hypotheses, symbols = loss.shape
     check_shape(p_z, (symbols,), "p_z", "an entry for each column of loss")
@@ -55,78 +68,102 @@ def enumerate_learner(
         metric = read64(metric, "metric", 2)
         check_shape(metric, (hypotheses, hypotheses), "metric", "hypotheses by hypotheses")
         valid &= check_distances(metric, "metric")
-    if not (isinstance(learner, RiskLearner) or callable(learner)) or isinstance(learner, type):
-        raise ValueError("learner must be Gibbs(beta), ERM(), or a function of the counts")
     _refuse_large(n, hypotheses, symbols)
 
     types = enumerate_types(n, symbols)
-    # A learner's parameters may be traced inside a closure, which only calling it reveals.
-    probe = learner if isinstance(learner, RiskLearner) else learner(jnp.asarray(types[0], float))
-    if is_traced(loss, p_z, metric, probe, jnp.add(0, 0)):
-        fields = _fields(loss, p_z, types, learner, half_range)
-    else:
-        with float64():
-            fields = to_numpy(_fields(loss, p_z, types, learner, half_range))
-
-    valid &= check_law(fields["posterior"], "the learner's output")
+    counts, p_z = types.astype(float), normalize(_widest(p_z))
+    posterior = _posterior(learner, loss, counts)
+    valid &= check_law(posterior, "the learner's output")
+    loss, weights = _widest(loss), type_weights(counts, stirling_terms(types), p_z)
+    contrasts = contrasts_of(loss, p_z, product(weights, posterior))
+    scales, least = _scales(loss, contrasts, p_z, half_range)
     if metric is not None:
-        enough, fields["metric"] = _own_metric(metric, fields["metric"])
+        enough, least = _own_metric(metric, least)
         valid &= enough
-    if is_traced(valid):
-        fields["weights"] = jnp.where(valid, fields["weights"], jnp.nan)
-    return fields | {"posterior": normalize(fields["posterior"]), "sample_size": n}
-
-
-def _refuse_large(n: int, hypotheses: int, symbols: int) -> None:
-    mend = "use a smaller n or fewer symbols, or a SampledProblem"
-    count, what = count_types(n, symbols), f"the types of {n} samples over {symbols} symbols"
-    refuse_above(count, min(MAX_TYPES, MAX_ENTRIES // max(hypotheses, symbols)), what, mend)
-    refuse_above(hypotheses, MAX_HYPOTHESES, "the hypotheses", "use fewer rows of loss")
-
-
-def _fields(
-    loss: Values, p_z: Values, types: np.ndarray, learner: Learner, half_range: bool
-) -> dict[str, Any]:
-    dtype = jnp.result_type(float)
-    # Ties in a float32 table are still ties after it is widened.
-    resolution = max(eps(loss), float(jnp.finfo(dtype).eps))
-    loss, p_z, counts, stirling = (
-        jnp.asarray(x, dtype) for x in (loss, normalize(p_z), types, stirling_terms(types))
-    )
-    weights, gaps = _weights_and_gaps(loss, p_z, counts, stirling)
-    if isinstance(learner, RiskLearner):
-        posterior = _run_built_in(cast(learner, dtype), loss, counts, resolution)
-    else:
-        run = jax.vmap(lambda row: jnp.asarray(learner(row), dtype))
-        posterior = jnp.concatenate(
-            [run(counts[i : i + _BLOCK]) for i in range(0, len(counts), _BLOCK)]
-        )
-        check_shape(posterior[0], loss.shape[:1], "the learner's output", "one for each loss row")
-    scales, metric = table_scales(loss, p_z, half_range)
-    return {
-        "weights": weights,
-        "posterior": posterior,
-        "metric": metric,
-        "n": counts[0].sum(),
+    centred = product(contrasts.over_symbols, p_z)[:, None] - contrasts.over_symbols
+    fields = {
+        "weights": jnp.where(valid, weights, jnp.nan) if is_traced(valid) else weights,
+        "posterior": normalize(posterior),
+        "metric": least,
+        "n": np.array(float(n)),
         "scales": scales,
-        "gaps": gaps,
+        "gaps": product(counts / n, centred.T),
         "loss": loss,
         "p_z": p_z,
         "counts": counts,
+        "_contrasts": namespace(contrasts).stack(contrasts),
     }
+    if is_traced(fields):
+        fields = cast(fields, jnp.result_type(float))
+    return fields | {"sample_size": n}
 
 
-@jax.jit
-def _weights_and_gaps(loss: Array, p_z: Array, counts: Array, stirling: Array) -> tuple:
-    centred = matmul(loss, p_z)[:, None] - loss
-    return type_weights(counts, stirling, p_z), matmul(normalize(counts), centred.T)
+def _refuse_large(n: int, hypotheses: int, symbols: int) -> None:
+    hint = "use a smaller n or fewer symbols, or a SampledProblem"
+    count, what = count_types(n, symbols), f"the types of {n} samples over {symbols} symbols"
+    refuse_above(count, min(MAX_TYPES, MAX_ENTRIES // max(hypotheses, symbols)), what, hint)
+    refuse_above(hypotheses, MAX_HYPOTHESES, "the hypotheses", "use fewer rows of loss")
+    entries = 4 * count * (hypotheses + symbols) + 3 * hypotheses**2
+    refuse_memory(8 * entries, f"enumerating {what} for {hypotheses} hypotheses", hint)
 
 
-@eqx.filter_jit
-def _run_built_in(learner: RiskLearner, loss: Array, counts: Array, resolution: float) -> Array:
-    frequencies = normalize(counts)
-    errors = 4 * resolution * matmul(frequencies, jnp.abs(loss).T)
-    return learner._posterior(matmul(frequencies, loss.T), errors)
+def _widest(values: Values) -> Values:
+    return values.astype(jnp.result_type(float) if is_traced(values) else np.float64)
+
+
+def _posterior(learner: Learner, loss: Values, counts: np.ndarray) -> Values:
+    if isinstance(learner, RiskLearner):
+        tables = comparable_losses(loss.T, _widest(loss).dtype)
+        return learner._posterior(*(product(normalize(counts), table) for table in tables))
+    return _run_own(learner, counts, len(loss))
+
+
+def _run_own(learner: Callable, counts: np.ndarray, hypotheses: int) -> Values:
+    """A user's learner on every type: in float64, unless it is under a transform."""
+
+    def each(rows: Array) -> Array:
+        return jax.vmap(lambda row: jnp.asarray(learner(row), row.dtype))(rows)
+
+    # A learner's parameters may be traced inside a closure, which only calling it reveals.
+    try:
+        traced, run = _closes_over_tracers(each, counts), compiled(each)
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
+        # It reads the value of an array that it computes from constants, which jit forbids.
+        traced, run = is_traced(each(jnp.asarray(counts[:1], float))), each
+    traced |= is_traced(jnp.add(0, 0))
+    # Blocks come in a few sizes, so that several sample sizes share what is compiled.
+    size, blocks = min(_BLOCK, 4 ** -(-len(counts).bit_length() // 2)), []
+    padded = np.pad(counts, ((0, -len(counts) % size), (0, 0)), "edge")
+    with contextlib.nullcontext() if traced else float64():
+        for start in range(0, len(padded), size):
+            check_interrupt()
+            blocks.append(run(jnp.asarray(padded[start : start + size], float)))
+    posterior = (jnp if traced else np).concatenate(blocks)[: len(counts)]
+    check_shape(posterior[0], (hypotheses,), "the learner's output", "one for each loss row")
+    return posterior
+
+
+def _closes_over_tracers(function: Callable, counts: np.ndarray) -> bool:
+    # JAX keeps a trace while its function lives, and with it the dtype that each closed-over
+    # NumPy array was given. With a throwaway function, a later trace in float64 starts afresh.
+    return is_traced(jax.make_jaxpr(lambda rows: function(rows))(counts[:1]).consts)
+
+
+def _scales(loss: Values, contrasts: Contrasts, p_z: Values, half_range: bool) -> tuple:
+    """The scale of each hypothesis' loss, and the metric."""
+    if is_traced(loss):
+        return table_scales(without_exact_offsets(loss, p_z), jnp.asarray(p_z), half_range)
+    if not is_traced(p_z):
+        return table_scales(without_exact_offsets(loss, p_z), p_z, half_range)
+    # The table is narrowed to the law's dtype, which moves a scale by no more than its entries.
+    found = []
+    for which, table in enumerate((contrasts.over_symbols, contrasts.over_both)):
+        narrow = jnp.asarray(table, p_z.dtype)
+        errors = jnp.finfo(p_z.dtype).eps * jnp.abs(narrow).max(-1)
+        if which:
+            errors = (errors[:, None] + errors) * (1 - jnp.eye(len(errors), dtype=p_z.dtype))
+        found.append(table_scales(narrow, p_z, half_range)[which] + errors)
+    return tuple(found)
 
 
 def _own_metric(given: Values, least: Values) -> tuple[Any, Values]:

@@ -1,23 +1,66 @@
 """Learners that see a sample only through the hypotheses' empirical risks."""
 
 import abc
+from typing import Any, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float
 
-from .._core import Values, check_finite, check_law, check_shape, is_traced, read64, storable
-from ..measures import normalize, safe_log
+from .._core import (
+    Values,
+    aligned,
+    check_finite,
+    check_law,
+    check_shape,
+    eps,
+    is_traced,
+    labels_of,
+    namespace,
+    read64,
+    replace,
+    storable,
+)
+from ..measures import normalize
+
+
+def comparable_losses(losses: Values, dtype: Any = None) -> tuple[Values, Values]:
+    """Losses [..., W] less what all hypotheses share, and the rounding error of each.
+
+    The means of the two over a sample are the arguments of a learner's `_posterior`. Pass the
+    losses in the dtype that they came in. The results have `dtype`, by default the same, and
+    concrete losses stay in NumPy.
+    """
+    xp, given = namespace(losses), eps(losses)
+    dtype = np.dtype(dtype or losses.dtype)
+    losses = xp.asarray(losses, max(losses.dtype, dtype, key=lambda each: each.itemsize))
+    # The point of the losses' range that is nearest 0: subtracting it makes no entry larger.
+    shared = xp.clip(0, losses.min(-1, keepdims=True), losses.max(-1, keepdims=True))
+    excess = losses - _constant(shared)
+    # A table written in decimals is off by eps times its size. That counts only up to a multiple
+    # of the excess, so that a large offset cannot turn exact differences into ties.
+    written = 4 * given * xp.minimum(xp.abs(losses), 16 * xp.abs(excess))
+    errors = written + 4 * float(np.finfo(dtype).eps) * xp.abs(excess)
+    return excess.astype(dtype), _constant(errors).astype(dtype)
+
+
+def _constant(values: Values) -> Values:
+    return jax.lax.stop_gradient(values) if is_traced(values) else values
 
 
 class RiskLearner(eqx.Module):
     @abc.abstractmethod
-    def _posterior(
-        self, risks: Float[Array, "... W"], resolution: Float[Array, "... W"]
-    ) -> Float[Array, "... W"]:
-        """The law of the output. `resolution` is the rounding error of each risk."""
+    def _posterior(self, risks: Values, resolution: Values) -> Values:
+        """The law [..., W] of the output, in NumPy if nothing is traced.
+
+        `resolution` is the rounding error of each risk; see `comparable_losses`.
+        """
+
+    def _in_order_of(self, labels: Any, other: str) -> Self:
+        """The learner for hypotheses with these labels (or None), which the argument `other` has."""
+        return self
 
 
 @storable("Gibbs")
@@ -26,7 +69,8 @@ class Gibbs(RiskLearner):
 
     Args:
         beta: the inverse temperature. It multiplies the mean loss, not the sum.
-        prior: a law over the hypotheses; uniform by default.
+        prior: a law over the hypotheses; uniform by default. A pandas Series is matched to a
+            DataFrame of losses by its labels.
 
     >>> problem = jb.FiniteProblem.from_learner(1 - np.eye(2), [0.5, 0.5], 1, jb.learners.Gibbs(1))
     >>> problem.posterior.round(3).tolist()
@@ -35,6 +79,8 @@ class Gibbs(RiskLearner):
 
     beta: Values
     prior: Values | None
+    # The labels of a prior that was a pandas Series.
+    _labels: tuple | None = eqx.field(default=None, static=True, repr=False)
 
     def __init__(self, beta: ArrayLike, *, prior: ArrayLike | None = None) -> None:
         self.beta = read64(beta, "beta", 0)
@@ -42,25 +88,44 @@ class Gibbs(RiskLearner):
         law = None if prior is None else read64(prior, "prior", 1)
         valid = law is None or check_law(law, "prior")
         self.prior = jnp.where(valid, law, jnp.nan) if law is not None and is_traced(law) else law
+        labels = labels_of(prior)
+        self._labels = None if labels is None else tuple(labels.tolist())
 
-    def _posterior(self, risks: Array, resolution: Array) -> Array:
-        logits = -self.beta * (risks - jax.lax.stop_gradient(risks.min(-1, keepdims=True)))
+    def _in_order_of(self, labels: Any, other: str) -> Self:
+        if labels is None or self._labels is None:
+            return self
+        places = np.arange(len(self._labels))
+        index = None if self._labels == tuple(places.tolist()) else list(self._labels)
+        order = aligned(type(labels.to_series())(places, index=index), labels, "prior", other)
+        prior: Any = self.prior
+        return replace(self, prior=prior[order.to_numpy()], _labels=tuple(labels.tolist()))
+
+    def _posterior(self, risks: Values, resolution: Values) -> Values:
+        xp = namespace(self, risks)
+        excess = xp.asarray(risks - _constant(risks.min(-1, keepdims=True)))
+        logits = -xp.asarray(self.beta) * excess
         if self.prior is not None:
             check_shape(self.prior, risks.shape[-1:], "prior", "an entry for each hypothesis")
-            # Adding 0 * prior carries a NaN through.
-            logits += jnp.where(self.prior == 0, -jnp.inf, safe_log(self.prior)) + 0 * self.prior
-        return jax.nn.softmax(logits)
+            own = namespace(self.prior)
+            logs = own.log(own.where(self.prior == 0, 1, self.prior))
+            logits = logits + own.where(self.prior == 0, -own.inf, logs)
+        if xp is jnp:
+            return jax.nn.softmax(logits)
+        return normalize(np.exp(logits - logits.max(-1, keepdims=True)))
 
 
 @storable("ERM")
 class ERM(RiskLearner):
     """Empirical risk minimization. Risks that agree within rounding are ties, split evenly.
 
+    The tolerance follows the differences between the hypotheses' losses, not their size: it is at
+    most 70 ``eps`` of the table's dtype times the excess over the least loss on each sample.
+
     >>> problem = jb.FiniteProblem.from_learner(1 - np.eye(2), [0.5, 0.5], 2, jb.learners.ERM())
     >>> problem.posterior.tolist()
     [[1.0, 0.0], [0.5, 0.5], [0.0, 1.0]]
     """
 
-    def _posterior(self, risks: Array, resolution: Array) -> Array:
+    def _posterior(self, risks: Values, resolution: Values) -> Values:
         best = risks - resolution <= (risks + resolution).min(-1, keepdims=True)
         return normalize(best.astype(risks.dtype))

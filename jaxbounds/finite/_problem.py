@@ -19,7 +19,6 @@ from .._core import (
     check_shape,
     eps,
     is_traced,
-    matmul,
     namespace,
     read64,
     replace,
@@ -28,8 +27,9 @@ from .._core import (
     to_numpy,
 )
 from ..bounds import Problem
-from ..measures import normalize
+from ..measures import in_one_order, normalize
 from ._enumeration import Learner, enumerate_learner
+from ._offsets import Contrasts, contrasts_of, product, refine, widen_loss
 
 
 @storable("FiniteProblem")
@@ -41,6 +41,7 @@ class FiniteProblem(Problem):
         log E exp(t (gen(u, S) - gen(v, S)))  <=  t^2 metric[u, v]^2 / (2 n)
 
     For a learner, gen is the population risk minus the empirical risk; see :meth:`from_learner`.
+    Arguments that have pandas labels are matched by them, in the order of the first.
 
     Args:
         weights: the law of the scenario, shape [S].
@@ -71,6 +72,8 @@ class FiniteProblem(Problem):
     counts: Values | None
     # n again, as a shape: the bounds that enumerate supersamples need it under a trace.
     sample_size: int | None = eqx.field(static=True, repr=False)
+    # The loss table's contrasts [3, W, Z], which keep their digits when jit narrows the leaves.
+    _contrasts: Values | None = eqx.field(default=None, repr=False)
 
     def __init__(
         self,
@@ -82,6 +85,12 @@ class FiniteProblem(Problem):
         scales: ArrayLike | None = None,
         gaps: ArrayLike | None = None,
     ) -> None:
+        weights, posterior, gaps = in_one_order(
+            weights=(weights, 0), posterior=(posterior, 0), gaps=(gaps, 0)
+        )
+        posterior, metric, scales, gaps = in_one_order(
+            posterior=(posterior, 1), metric=(metric, 0, 1), scales=(scales, 0), gaps=(gaps, 1)
+        )
         law, channel = read64(weights, "weights", 1), read64(posterior, "posterior", 2)
         size = channel.shape[1]
         check_shape(channel, (law.size, size), "posterior", "a row for each weight")
@@ -104,7 +113,7 @@ class FiniteProblem(Problem):
         law = normalize(law)
         self.weights = jnp.where(valid, law, jnp.nan) if is_traced(valid) else law
         self.posterior, self.metric, self.scales = normalize(channel), distances, own
-        self.loss = self.p_z = self.counts = self.sample_size = None
+        self.loss = self.p_z = self.counts = self.sample_size = self._contrasts = None
 
     @classmethod
     def from_learner(
@@ -121,6 +130,11 @@ class FiniteProblem(Problem):
 
         Gradients flow to `loss`, `p_z` and the learner's parameters. At most 5 million types are
         enumerated, and at most 1e8 types times the larger of W and Z.
+
+        If `loss` is a DataFrame, then `p_z`, `metric` and a Gibbs learner's prior are matched to
+        it by their labels, where they have any. Beside a plain array they are read by position.
+        An offset in a concrete table costs no accuracy, under `jit` either. A table that is itself
+        an argument of `jit` has been rounded to float32 before this function sees it.
 
         Args:
             loss: the loss of each hypothesis on each symbol, shape [W, Z].
@@ -153,8 +167,8 @@ class FiniteProblem(Problem):
         A bound on its E gen is a bound on this problem's, and is usually much tighter.
         """
         xp = namespace(self)
-        product = matmul if xp is jnp else np.matmul
-        counts, loss, p_z = (xp.asarray(self._need(name)) for name in ("counts", "loss", "p_z"))
+        counts, p_z = (xp.asarray(self._need(name)) for name in ("counts", "p_z"))
+        loss = self._loss_contrasts().over_symbols
         joint = product((counts * xp.asarray(self.weights)[:, None]).T, xp.asarray(self.posterior))
         # A symbol that is never seen gets the marginal.
         seen = joint.sum(1, keepdims=True) > np.finfo(joint.dtype).tiny ** 0.5
@@ -175,6 +189,13 @@ class FiniteProblem(Problem):
             option = f"pass {name}=, or " if name in ("scales", "gaps") else ""
             raise ValueError(f"the problem has no {name}: {option}build it with from_learner")
         return value
+
+    def _loss_contrasts(self) -> Contrasts:
+        """The loss table without its offsets. Bounds read these, never `loss`."""
+        loss, marginal = self._need("loss"), product(self.weights, self.posterior)
+        if self._contrasts is None:
+            return contrasts_of(loss, self.p_z, marginal)
+        return refine(loss, Contrasts(*self._contrasts), self.p_z, marginal)
 
     def _valid(self) -> Flag:
         valid = check_nonnegative(self.metric, "metric") & check_positive(self.n, "n")
@@ -201,6 +222,8 @@ class FiniteProblem(Problem):
         for name in ("metric", "scales"):
             if (scales := getattr(wide, name)) is not None:
                 fields[name] = scales * (1 + 16 * eps(getattr(self, name)))
+        if wide.loss is not None and eps(self.loss) > eps(wide.loss):
+            fields |= widen_loss(wide.loss, to_numpy(self)._loss_contrasts())
         return replace(wide, **fields)
 
     def _scenarios(self) -> int:

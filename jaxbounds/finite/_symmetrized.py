@@ -10,11 +10,12 @@ import numpy as np
 from jaxtyping import Array
 from scipy.special import gammaln
 
-from .._core import Values, matmul, namespace, refuse_above, storable, tiny
+from .._core import Values, compiled, matmul, namespace, refuse_above, storable, tiny
 from ..bounds import INDEPENDENT_SAMPLES, Bound, BuiltIn, Levelled, Params, form_of
 from ..measures import mass_and_entropy, normalize, psi_terms, safe_sqrt
 from ._dense import DenseForm
-from ._form import MAX_DENSE, loss_differences
+from ._form import MAX_DENSE
+from ._offsets import product, row_differences
 from ._problem import FiniteProblem
 from ._types import count_types, enumerate_types, type_index
 
@@ -92,9 +93,12 @@ class SelfNormalizedChain(Levelled):
     assumptions: ClassVar = INDEPENDENT_SAMPLES
 
 
-def _scaled(differences: Values) -> tuple[Values, Values]:
-    """The largest size, and the differences over it, whose squares cannot all underflow."""
-    xp = namespace(differences)
+def _scaled_differences(table: Values) -> tuple[Values, Values]:
+    """The largest difference of two rows, and the differences [Z, W, W] over it.
+
+    In that unit their squares cannot all underflow.
+    """
+    xp, differences = namespace(table), row_differences(table)
     unit = xp.abs(differences).max()
     unit = xp.where(unit > 0, unit, 1)
     return unit, differences / unit
@@ -108,11 +112,13 @@ class _Moments(DenseForm):
     def __init__(self, bound: Bound, problem: FiniteProblem) -> None:
         self.bound, self.problem = bound, problem
         self.refuse_dense(self.levels())
-        differences = loss_differences(problem)
+        contrasts = problem._loss_contrasts()
         if getattr(bound, "sharp", True):
-            law = normalize(problem._need("p_z"))
-            differences = differences - (law[:, None, None] * differences).sum(0)
-        self.unit, differences = _scaled(differences)
+            mean = product(contrasts.over_both, normalize(problem._need("p_z")))
+            table = contrasts.over_both - mean[:, None]
+        else:
+            table = contrasts.over_hypotheses
+        self.unit, differences = _scaled_differences(table)
         self.squares = differences**2
 
     def moments(self) -> tuple[Array, Array]:
@@ -163,10 +169,11 @@ class _Coupling(DenseForm):
     def __init__(self, bound: Bound, problem: FiniteProblem) -> None:
         self.bound, self.problem = bound, problem
         (size, symbols), n = problem._need("loss").shape, problem.sample_size or 1
-        limit, mend = MAX_DENSE // max(size, symbols) ** 2, "SymmetrizedChain needs none"
+        limit, hint = MAX_DENSE // max(size, symbols) ** 2, "SymmetrizedChain needs none"
         what = f"the types of {n} pairs of {symbols} symbols"
-        refuse_above(count_types(n, symbols**2), limit, what, mend)
-        self.unit, differences = _scaled(loss_differences(problem).reshape(symbols, -1))
+        refuse_above(count_types(n, symbols**2), limit, what, hint)
+        self.unit, differences = _scaled_differences(problem._loss_contrasts().over_both)
+        differences = differences.reshape(symbols, -1)
         self.squares = ((differences[:, None] - differences) ** 2).reshape(symbols**2, -1)
         tables = enumerate_types(n, symbols**2).reshape(-1, symbols, symbols)
         samples = tables.sum(2)
@@ -189,7 +196,7 @@ class _Coupling(DenseForm):
         return self.unit * math.sqrt(constant) / self.problem.n * (moved + fixed)
 
 
-@jax.jit
+@compiled
 def _average_over_ghosts(
     weights: Array, p_z: Array, pairs: Array, squares: Array, orderings: Array, scenario: Array
 ) -> tuple[Array, Array]:

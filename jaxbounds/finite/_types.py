@@ -4,9 +4,9 @@ import math
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
-from scipy.special import gammaln, xlogy
+from scipy.special import gammaln, xlog1py, xlogy
 
+from .._core import Values, is_traced
 from ..measures import kl_terms, normalize
 
 
@@ -57,10 +57,17 @@ def stirling_terms(types: np.ndarray) -> np.ndarray:
     return terms - terms.max()
 
 
-def type_weights(types: Array, stirling: Array, law: Array) -> Array:
+def type_weights(types: Values, stirling: Values, law: Values) -> Values:
     """The multinomial probabilities of all types.
 
     Written as a divergence plus Stirling's remainder, the log has no large terms to cancel.
+    Concrete arrays stay in NumPy.
     """
     n = types.sum(-1, keepdims=True)
-    return normalize(jnp.exp(stirling - n[:, 0] * kl_terms(types / n, law).sum(-1)))
+    if is_traced(types, stirling, law):
+        seen = jnp.asarray(types / n, law.dtype)
+        return normalize(jnp.exp(stirling - n[:, 0] * kl_terms(seen, law).sum(-1)))
+    seen = types / n
+    with np.errstate(divide="ignore", over="ignore", invalid="ignore"):
+        terms = np.where(seen > 0, xlog1py(seen, (seen - law) / law), 0) - (seen - law)
+    return normalize(np.exp(stirling - n[:, 0] * terms.sum(-1)))

@@ -26,6 +26,7 @@ from ._kernels import (
     unit_of,
 )
 from ._kl_inverse import kl_inverse, unchecked_kl_inverse
+from ._labels import in_one_order
 from ._log_ratio import log_ratio
 from ._mgf import _log, _scale, enclose_mgf_scale, mgf_scale
 from ._nets import farthest_first, traverse
@@ -40,6 +41,7 @@ from ._orlicz import (
     psi_inverse,
     psi_terms,
 )
+from ._rounding import round_plan, round_to_marginals, with_margin
 from ._safe import negligible, normalize, safe_divide, safe_log, safe_power, safe_sqrt
 from ._subgaussian_tails import decorrelation_tail, default_theta, kl_tail
 
@@ -58,4 +60,6 @@ __all__ = [
     "psi_divergence",
     "psi_divergence_bound",
     "psi_inverse",
+    "round_plan",
+    "with_margin",
 ]

@@ -8,6 +8,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from .._core import Flag, check_law, check_shape, eps, matmul, or_inf, read, tiny, to_jax
+from ._labels import in_one_order
 from ._log_ratio import log_ratio
 from ._safe import negligible, normalize, safe_divide, safe_log, safe_sqrt
 
@@ -45,7 +46,11 @@ def mass_and_entropy(weights: Array, masses: Array) -> tuple[Array, Array]:
 
 def summation_margin(terms: Array) -> float:
     """The relative error allowed for a sum over the first axis and the steps around it."""
-    return (8 + terms.shape[0] ** 0.5 / 2) * eps(terms)
+    return margin_for(terms.shape[0], eps(terms))
+
+
+def margin_for(count: int, resolution: float) -> float:
+    return (8 + count**0.5 / 2) * resolution
 
 
 def information(weights: Array, channel: Array) -> Array:
@@ -54,7 +59,11 @@ def information(weights: Array, channel: Array) -> Array:
 
 
 def read_laws(**named: ArrayLike) -> tuple[Flag, tuple[Array, ...]]:
-    """The arguments as normalized laws along their last axes, and whether they were valid."""
+    """The arguments as normalized laws along their last axes, and whether they were valid.
+
+    They are laws on one space: where they have labels, all are put in the order of the first.
+    """
+    named = dict(zip(named, in_one_order(**{k: (v, -1) for k, v in named.items()}), strict=True))
     arrays, valid = [], True
     for name, value in named.items():
         arrays.append(read(value, name))
@@ -62,6 +71,15 @@ def read_laws(**named: ArrayLike) -> tuple[Flag, tuple[Array, ...]]:
             raise ValueError(f"{name} must be an array of probabilities, but is a single number")
         valid &= check_law(arrays[-1], name)
     return valid, tuple(normalize(array) for array in to_jax(*arrays))
+
+
+def _read_channel(weights: ArrayLike, **channels: ArrayLike) -> tuple[Flag, tuple[Array, ...]]:
+    """The law of X, then laws of Y: each is one law, or has a row for each value of X."""
+    rows = {name: (value, -2) for name, value in channels.items()}
+    weights, *ordered = in_one_order(weights=(weights, 0), **rows)
+    valid, law = read_laws(weights=read(weights, "weights", 1))
+    lawful, arrays = read_laws(**dict(zip(channels, ordered, strict=True)))
+    return valid & lawful, to_jax(*law, *arrays)
 
 
 def _average(weights: Array, values: Array) -> Array:
@@ -74,6 +92,7 @@ def kl_divergence(law: ArrayLike, reference: ArrayLike) -> Float[Array, "..."]:
     >>> print(f"{jb.measures.kl_divergence([0, 0.4, 0.6, 0], [0.25] * 4):.4f}")
     0.7133
     """
+    law, reference = in_one_order(law=(law, -2), reference=(reference, -2))
     valid, (p, q) = read_laws(law=law, reference=reference)
     check_shape(q, (*q.shape[:-1], p.shape[-1]), "reference", "one entry for each of law's")
     return or_inf(valid, kl_terms(p, q).sum(-1))
@@ -102,9 +121,7 @@ def conditional_divergence(
     >>> print(f"{jb.measures.conditional_divergence([0.5, 0.5], np.eye(2), [0.5, 0.5]):.4f}")
     0.6931
     """
-    valid, (w, p, q) = read_laws(
-        weights=read(weights, "weights", 1), channel=channel, reference=reference
-    )
+    valid, (w, p, q) = _read_channel(weights, channel=channel, reference=reference)
     check_shape(p, (w.size, p.shape[-1]), "channel", "a row for each weight")
     check_shape(q, p.shape[-q.ndim :], "reference", "that of channel, or of one row")
     return or_inf(valid, _average(w, kl_terms(p, q).sum(-1)))
@@ -116,7 +133,7 @@ def mutual_information(weights: ArrayLike, channel: ArrayLike) -> Float[Array, "
     >>> print(f"{jb.measures.mutual_information([0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]]):.4f}")
     0.3681
     """
-    valid, (w, p) = read_laws(weights=read(weights, "weights", 1), channel=channel)
+    valid, (w, p) = _read_channel(weights, channel=channel)
     check_shape(p, (w.size, p.shape[-1]), "channel", "a row for each weight")
     return or_inf(valid, _mutual_information(w, p))
 
@@ -133,7 +150,7 @@ def conditional_mutual_information(weights: ArrayLike, channel: ArrayLike) -> Fl
     0.6931
     """
     joint = read(weights, "weights", 2)
-    valid, (w, p) = read_laws(weights=joint.ravel(), channel=channel)
+    valid, (w, p) = _read_channel(joint.ravel(), channel=channel)
     check_shape(p, (*joint.shape, p.shape[-1]), "channel", "a row for each weight")
     w = w.reshape(joint.shape)
     given = safe_divide(w, w.sum(1, keepdims=True))

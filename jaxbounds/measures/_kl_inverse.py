@@ -5,7 +5,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
-from .._core import eps, or_inf, read, require, round_up, tiny, to_jax
+from .._core import compiled, eps, or_inf, read, require, round_up, tiny, to_jax
+from ._labels import in_one_order
 
 
 def kl_inverse(q: ArrayLike, budget: ArrayLike) -> Array:
@@ -33,14 +34,16 @@ def kl_inverse(q: ArrayLike, budget: ArrayLike) -> Array:
         >>> print(f"{jb.pacbayes.kl_inverse(0.0, 0.02):.6f}")  # 1 - exp(-0.02)
         0.019801
     """
+    q, budget = in_one_order(q=(q, -1), budget=(budget, -1))
+    q, budget = in_one_order(q=(q, -2), budget=(budget, -2))
     mean, nats = read(q, "q"), read(budget, "budget")
-    in_range, affordable = (mean >= 0) & (mean <= 1), nats >= 0
+    in_range, nonnegative = (mean >= 0) & (mean <= 1), nats >= 0
     require(in_range, "q must lie in [0, 1], and not be NaN")
-    require(affordable, "budget must not be negative or NaN")
-    return or_inf(in_range & affordable, unchecked_kl_inverse(*to_jax(mean, nats)))
+    require(nonnegative, "budget must not be negative or NaN")
+    return or_inf(in_range & nonnegative, unchecked_kl_inverse(*to_jax(mean, nats)))
 
 
-@jax.jit
+@compiled
 def unchecked_kl_inverse(q: Array, budget: Array) -> Array:
     """`kl_inverse` for arrays of one dtype that are known to be in range. NaN stays NaN."""
     return _inverse(*jnp.broadcast_arrays(q, budget))

@@ -13,6 +13,7 @@ from .._core import (
     check_finite,
     check_nonnegative,
     check_shape,
+    compiled,
     or_inf,
     read,
     require,
@@ -21,6 +22,7 @@ from .._core import (
     to_jax,
 )
 from ._divergences import read_laws
+from ._labels import in_one_order
 from ._safe import safe_log, safe_power, safe_sqrt
 
 # A variable of MGF scale s has psi_2 norm at most this times s, with equality for a Gaussian.
@@ -39,7 +41,7 @@ def log_one_plus_ratio(mass: Array, log_reference: Array) -> Array:
 
 
 def psi_terms(mass: Array, log_reference: Array) -> Array:
-    """mass * psi_2^-1(mass / reference), the integrand of the paper's bounds."""
+    """mass * psi_2^-1(mass / reference), the integrand of the decorrelation bounds."""
     return mass * safe_sqrt(log_one_plus_ratio(mass, log_reference))
 
 
@@ -78,6 +80,7 @@ def orlicz_norm(values: ArrayLike, weights: ArrayLike, p: ArrayLike = 2.0) -> Fl
     >>> print(f"{jb.measures.orlicz_norm([-1, 1], [0.5, 0.5]):.4f}")
     1.2011
     """
+    values, weights = in_one_order(values=(values, -1), weights=(weights, 0))
     (valid, order), points = _read_order(p), read(values, "values")
     lawful, (law,) = read_laws(weights=read(weights, "weights", 1))
     check_shape(points, (*points.shape[:-1], law.size), "values", "one for each weight")
@@ -85,7 +88,7 @@ def orlicz_norm(values: ArrayLike, weights: ArrayLike, p: ArrayLike = 2.0) -> Fl
     return or_inf(valid, _orlicz_norm(*to_jax(points, law), jnp.asarray(order, law.dtype)))
 
 
-@jax.jit
+@compiled
 def _orlicz_norm(values: Array, weights: Array, p: Array) -> Array:
     sizes = jnp.where(weights > 0, jnp.abs(values), 0)
     unit = jax.lax.stop_gradient(sizes.max(-1, keepdims=True))
@@ -121,6 +124,7 @@ def psi_divergence(law: ArrayLike, reference: ArrayLike, p: ArrayLike = 2.0) -> 
     >>> print(f"{jb.measures.psi_divergence([1, 0], [0.5, 0.5]):.4f}")
     1.0481
     """
+    law, reference = in_one_order(law=(law, -2), reference=(reference, -2))
     (valid, order), (lawful, (mu, nu)) = _read_order(p), read_laws(law=law, reference=reference)
     check_shape(nu, (*nu.shape[:-1], mu.shape[-1]), "reference", "one entry for each of law's")
     return or_inf(valid & lawful, _psi_mean(mu, nu, 1.0, jnp.asarray(order, mu.dtype)))
@@ -129,9 +133,9 @@ def psi_divergence(law: ArrayLike, reference: ArrayLike, p: ArrayLike = 2.0) -> 
 def psi_divergence_bound(
     kl: ArrayLike, p: ArrayLike = 2.0, *, sharp: bool = True
 ) -> Float[Array, "..."]:
-    """Proposition 1: :func:`psi_divergence` is at most (kl + log 2)^(1/p).
+    """A bound on :func:`psi_divergence` from the relative entropy: (kl + log 2)^(1/p).
 
-    `sharp=False` gives the paper's (kl + 1)^(1/p).
+    `sharp=False` gives (kl + 1)^(1/p), as in Chu and Raginsky (2023), Proposition 1.
 
     >>> print(f"{jb.measures.psi_divergence_bound(np.log(2)):.4f}")
     1.1774
@@ -147,6 +151,7 @@ def _read_lemma(
     law: ArrayLike, reference: ArrayLike, f: ArrayLike, g: ArrayLike, p: ArrayLike
 ) -> tuple[Flag, tuple[Array, ...]]:
     valid, order = _read_order(p)
+    law, reference, f, g = in_one_order(law=(law, 0), reference=(reference, 0), f=(f, 0), g=(g, 0))
     lawful, (mu, nu) = read_laws(law=read(law, "law", 1), reference=reference)
     named = {"reference": nu, "f": read(f, "f"), "g": read(g, "g")}
     for name, array in named.items():
@@ -165,7 +170,9 @@ def decorrelation(
     *,
     sharp: bool = True,
 ) -> Float[Array, ""]:
-    """The decorrelation lemma (Lemma 1, equation 4). For f, g >= 0 and r = law / reference::
+    """The decorrelation lemma of Chu and Raginsky (2023), Lemma 1, equation 4.
+
+    For f, g >= 0 and r = law / reference, with <m, f> the mean of f under m::
 
         <law, f g>  <=  <law, f psi_p^-1(r)> + <reference, f psi_p(g)>
 
@@ -189,7 +196,7 @@ def log_decorrelation(
     *,
     sharp: bool = True,
 ) -> Float[Array, ""]:
-    """The lemma's form for tails (equation 5), in which g enters through a logarithm.
+    """The form of :func:`decorrelation` for tails: Chu and Raginsky (2023), equation 5.
 
     With r = law / reference, L = (log <reference, exp g^p>)^(1/p) and
     T = <law, f psi_p^-1(r)> + <law, f> L, the paper's inequality (`sharp=False`) is::

@@ -27,7 +27,7 @@ def default_theta(delta: Array, expected_kl: Array | float = 0.0) -> Array:
 def kl_tail(kl: Array, scale: Array, n: Array, delta: Array, theta: Array) -> Array:
     """scale sqrt(2 (kl - log(1 - theta) / 2 + log(1 / delta)) / (theta n)), for 0 < theta < 1.
 
-    Theta may not be tuned on the data, unless a union bound pays for the values tried.
+    Theta may not be tuned on the data, unless a union bound covers the values tried.
     """
     budget = jnp.maximum(kl, 0) - jnp.log1p(-theta) / 2 - jnp.log(delta)
     # The wider margin is for XLA's log1p, which can be off by 120 eps.
@@ -37,8 +37,9 @@ def kl_tail(kl: Array, scale: Array, n: Array, delta: Array, theta: Array) -> Ar
 def decorrelation_tail(
     information: Array, scale: Array, n: Array, delta: Array, *, sharp: bool = True
 ) -> Array:
-    """Theorem 6: scale sqrt(C / n) (information + 1 + sqrt(log(2 / delta))).
+    """scale sqrt(C / n) (information + 1 + sqrt(log(2 / delta))).
 
+    This is Chu and Raginsky (2023), Theorem 6.
     `information` is the posterior mean of sqrt(log(1 + posterior / prior)), or anything above it,
     such as sqrt(KL + log 2). C is 8/3, or the printed 24 if not `sharp`.
     """

@@ -6,15 +6,11 @@ from typing import Any
 
 from .. import bounds, circle, finite, gaussian, suprema, tails
 from ..bounds import Bound, Problem, Row, applies_to, check_bound
-from ..finite import SelfNormalizedChain, SymmetrizedChain, SymmetrizedCoupling
 
 Bounds = Mapping[str, Bound] | Iterable[Bound]
 
 CATALOGUE: tuple[Row, ...] = (
     *bounds.ROWS,
-    Row("Self-normalized chain", SelfNormalizedChain(levels=2)),
-    Row("Symmetrized coupling (Theorem 3)", SymmetrizedCoupling()),
-    Row("Symmetrized chain (Theorem 4)", SymmetrizedChain(levels=2)),
     *finite.ROWS,
     *gaussian.ROWS,
     *circle.ROWS,

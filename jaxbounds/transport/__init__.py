@@ -1,7 +1,7 @@
 """Couplings with exact marginals. This is the only package that imports ott."""
 
+from ..measures import round_to_marginals
 from ._chains import as_masses, mend_couplings
-from ._rounding import round_to_marginals
 from ._sinkhorn import (
     entropic_coupling,
     optimal_coupling,

@@ -5,8 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._core import matmul
-from ..measures import negligible, safe_divide
-from ._rounding import round_to_marginals
+from ..measures import negligible, round_to_marginals, safe_divide
 
 
 def as_masses(entries: Array) -> Array:

@@ -16,8 +16,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._core import matmul, tiny
-from ..measures import negligible
-from ._rounding import round_to_marginals
+from ..measures import negligible, round_to_marginals
 
 # A pair with kernel 0 is put this far below the others, in logs, which keeps gradients finite.
 _FORBIDDEN = 100.0

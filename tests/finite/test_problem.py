@@ -1,6 +1,7 @@
 import itertools
 import math
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +11,7 @@ from scipy.special import logsumexp, softmax
 
 import jaxbounds as jb
 from jaxbounds.finite._types import enumerate_types, type_index
-from tests.finite.cases import N, ordinary, with_zeros
+from tests.finite.cases import N, ordinary, quick_jit, with_zeros
 
 LOSS, P_Z = ordinary().loss, ordinary().p_z
 
@@ -150,3 +151,86 @@ def test_a_bad_law_under_a_trace_gives_infinity():
 
     values = jax.vmap(value)(jnp.array([[0.5, 0.5], [0.5, 0.6]]))
     np.testing.assert_allclose(values, [np.sqrt(2 * np.log(2)), np.inf], rtol=1e-5)
+
+
+def test_erm_keeps_exact_differences_beside_an_offset():
+    def gap(table):
+        return jb.FiniteProblem.from_learner(table, [0.5, 0.5], 12, jb.learners.ERM()).true_gap()
+
+    # The gap is the mean of abs(k / 12 - 1 / 2) over the heads k of 12 fair tosses.
+    exact = sum(math.comb(12, k) * abs(k / 12 - 0.5) for k in range(13)) / 2**12
+    for offset in (1e6, -1e6, [1e6, 0]):
+        table = np.float32(np.add(offset, 1 - np.eye(2)))
+        assert gap(table) == pytest.approx(exact, rel=1e-9)
+    assert gap(1e15 + 1 - np.eye(2)) == pytest.approx(exact, rel=1e-9)
+    assert quick_jit(gap)(np.float32(1e6 + 1 - np.eye(2))) == pytest.approx(exact, rel=1e-5)
+
+
+@pytest.mark.parametrize("offset", [1e9, [1e9, 0, -1e7]], ids=["shared", "for each symbol"])
+def test_a_concrete_table_keeps_its_digits_when_the_rest_is_traced(offset):
+    def made(beta, p_z):
+        learner = jb.learners.Gibbs(beta)
+        return jb.FiniteProblem.from_learner(LOSS + offset, p_z, N, learner, half_range=True)
+
+    clean = build(half_range=True)
+    both, one = quick_jit(lambda beta, p_z: (made(beta, p_z), made(beta, P_Z)))(6.0, P_Z)
+    for problem in (both, one):
+        assert problem.loss.dtype == np.float32
+        np.testing.assert_allclose(problem.posterior, clean.posterior, rtol=1e-4)
+        np.testing.assert_allclose(problem.metric, clean.metric, rtol=1e-5)
+        # This is what tighten is given.
+        table = problem._for_certificate().loss
+        differences = (np.diff(np.diff(x, axis=0)) for x in (table, LOSS))
+        np.testing.assert_allclose(*differences, atol=1e-5)
+    if np.ndim(offset) == 0:
+        np.testing.assert_allclose(both.scales, clean.scales, rtol=1e-5)
+
+
+def test_a_table_that_is_replaced_is_the_one_that_bounds_read():
+    edited = eqx.tree_at(lambda p: p.loss, ordinary(), 2 * LOSS + 5)
+    bound = jb.ConditionalMutualInformation()
+    assert bound(edited) == pytest.approx(2 * bound(ordinary()), rel=1e-6)
+
+
+def test_labels_are_matched_and_not_read_by_position():
+    rows, columns, prior = list("abcd"), list("xyz"), np.array([0.1, 0.2, 0.3, 0.4])
+    metric = 2 * ordinary().metric
+    clean = build(learner=jb.learners.Gibbs(6, prior=prior), metric=metric)
+    table = pd.DataFrame(LOSS, rows, columns)
+    counted = pd.Series(list("zzyyyxxxxx")).value_counts(normalize=True, ascending=True)
+    shuffled = pd.DataFrame(metric, rows, rows).iloc[::-1, [1, 0, 3, 2]]
+    learner = jb.learners.Gibbs(6, prior=pd.Series(prior, rows)[::-1])
+    given = build(table, counted, learner=learner, metric=shuffled)
+    raw = jb.FiniteProblem(
+        pd.Series(clean.weights),
+        pd.DataFrame(clean.posterior, columns=rows)[::-1],
+        shuffled,
+        N,
+        scales=pd.Series(clean.scales, rows)[::-1],
+        gaps=pd.DataFrame(clean.gaps, columns=rows).iloc[::-1, ::-1],
+    )
+    for name in ("weights", "posterior", "metric", "scales", "gaps"):
+        for problem in (given, raw):
+            np.testing.assert_allclose(getattr(problem, name), getattr(clean, name), atol=1e-14)
+    with pytest.raises(ValueError, match="labels of p_z"):
+        build(table, counted.rename({"x": "w"}))
+    with pytest.raises(ValueError, match="labels of prior"):
+        build(table.set_axis(list("efgh")), learner=learner)
+    with pytest.raises(ValueError, match="loss has masked"):
+        build(np.ma.masked_greater(LOSS, 0.5))
+
+
+def test_a_learner_of_your_own_runs_in_float64_and_is_never_stale():
+    settings = {"beta": 1.0}
+
+    def learner(counts):
+        return jax.nn.softmax(-settings["beta"] * jnp.asarray(LOSS) @ counts / N)
+
+    build(learner=learner)
+    settings["beta"] = 6.0
+    np.testing.assert_allclose(build(learner=learner).posterior, ordinary().posterior, rtol=1e-12)
+
+
+def test_a_learner_may_read_the_values_of_its_constants():
+    problem = build(learner=lambda counts: jnp.ones(4) / float(jnp.ones(4).sum()))
+    np.testing.assert_array_equal(problem.posterior, 0.25)

@@ -15,7 +15,7 @@ from ...bounds import ABSOLUTE_GAP, INDEPENDENT_SAMPLES, BuiltIn, Decorrelation,
 from ...measures import logits_of, negligible, normalize, psi_terms, safe_sqrt
 from .._problem import FiniteProblem
 from .._types import count_types
-from ._form import SupersampleForm, in_dtype_of, mend_for, shape_of
+from ._form import SupersampleForm, hint_for, in_dtype_of, shape_of
 from ._types import enumerate_supersamples
 
 # Types of supersamples with their masks, times hypotheses.
@@ -67,7 +67,7 @@ def _within_limit(problem: FiniteProblem) -> tuple[int, int]:
         count_types(n, symbols**2),
         MAX_MASKED_ENTRIES // max(hypotheses, 4),
         f"the types of masked supersamples of {n} pairs over {symbols} symbols",
-        f"pass relaxed=True, or {mend_for(n)}",
+        f"pass relaxed=True, or {hint_for(n)}",
     )
     return n, symbols
 

@@ -24,7 +24,7 @@ def shape_of(problem: FiniteProblem) -> tuple[int, int, int]:
     return problem._need("sample_size"), hypotheses, symbols
 
 
-def mend_for(n: int) -> str:
+def hint_for(n: int) -> str:
     return "use per_sample(), a smaller n or fewer symbols" if n > 1 else "use fewer symbols"
 
 
@@ -36,7 +36,7 @@ def in_dtype_of(problem: FiniteProblem, tables: Any) -> Any:
 
 class SupersampleForm(FiniteForm):
     tables: Supersamples
-    # Each split's differences of losses [M, W], taken before any cast so an offset is harmless.
+    # Each split's differences of losses [M, W].
     differences: Values
 
     def __init__(self, bound: Any, problem: FiniteProblem) -> None:
@@ -45,11 +45,11 @@ class SupersampleForm(FiniteForm):
             count_supersamples(n, symbols),
             min(MAX_SUPERSAMPLES, MAX_ENTRIES // hypotheses),
             f"the types of supersamples of {n} pairs over {symbols} symbols",
-            mend_for(n),
+            hint_for(n),
         )
         self.bound, self.problem = bound, problem
         self.tables = in_dtype_of(problem, enumerate_supersamples(n, symbols))
-        (first, second), loss = self.tables.pairs.T, problem._need("loss").T
+        (first, second), loss = self.tables.pairs.T, problem._loss_contrasts().over_symbols.T
         self.differences = loss[first] - loss[second]
 
     def squares(self) -> tuple[Array, Array]:

@@ -6,7 +6,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from ..._core import cast, or_inf, storable
+from ..._core import cast, compiled, or_inf, storable
 from ...bounds import (
     ABSOLUTE_GAP,
     EXPECTED_GAP,
@@ -75,7 +75,7 @@ class ConditionalHypothesisInformation(BuiltIn):
         return ABSOLUTE_GAP if self.absolute else EXPECTED_GAP
 
 
-@eqx.filter_jit
+@compiled
 def _information(form: SupersampleForm) -> Array:
     return or_inf(form.problem._valid(), form.rounded(form.information()))
 

@@ -19,7 +19,7 @@ import numpy as np
 from jaxtyping import Array
 from scipy import sparse
 
-from ..._core import Values, eps, tiny
+from ..._core import Values, eps, matmul, tiny
 from ...measures import kl_terms, normalize, safe_divide
 from .._types import count_types, enumerate_types, stirling_terms, type_index, type_weights
 
@@ -77,7 +77,7 @@ class Supersamples(eqx.Module):
         layer_weights = type_weights(
             jnp.asarray(enumerate_types(n, 2), p_z.dtype),
             self.layer_stirling,
-            normalize(jnp.stack([p_z @ p_z, masses.sum()])),
+            normalize(jnp.stack([matmul(p_z, p_z), masses.sum()])),
         )
 
         @jax.checkpoint
