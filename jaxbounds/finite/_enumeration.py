@@ -29,6 +29,7 @@ from .._core import (
     refuse_above,
     refuse_memory,
     require,
+    to_numpy,
 )
 from ..measures import in_one_order, normalize
 from ._learners import RiskLearner, comparable_losses
@@ -50,7 +51,7 @@ def enumerate_learner(
 ) -> dict[str, Any]:
     """The fields of a FiniteProblem: NumPy float64, unless one of them depends on a tracer.
 
-    Whatever depends on concrete input alone is computed in NumPy float64, under a trace too.
+    The empirical risks of a concrete table are formed in NumPy float64, under a trace too.
     """
     if not (isinstance(learner, RiskLearner) or callable(learner)) or isinstance(learner, type):
         raise ValueError("learner must be Gibbs(beta), ERM(), or a function of the counts")
@@ -107,6 +108,10 @@ def _refuse_large(n: int, hypotheses: int, symbols: int) -> None:
     refuse_memory(8 * entries, f"enumerating {what} for {hypotheses} hypotheses", hint)
 
 
+def _under_jit() -> bool:
+    return is_traced(jax.device_put(0))
+
+
 def _widest(values: Values) -> Values:
     return values.astype(jnp.result_type(float) if is_traced(values) else np.float64)
 
@@ -130,7 +135,7 @@ def _run_own(learner: Callable, counts: np.ndarray, hypotheses: int) -> Values:
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
         # It reads the value of an array that it computes from constants, which jit forbids.
         traced, run = is_traced(each(jnp.asarray(counts[:1], float))), each
-    traced |= is_traced(jnp.add(0, 0))
+    traced |= _under_jit()
     # Blocks come in a few sizes, so that several sample sizes share what is compiled.
     size, blocks = min(_BLOCK, 4 ** -(-len(counts).bit_length() // 2)), []
     padded = np.pad(counts, ((0, -len(counts) % size), (0, 0)), "edge")
@@ -153,9 +158,11 @@ def _scales(loss: Values, contrasts: Contrasts, p_z: Values, half_range: bool) -
     """The scale of each hypothesis' loss, and the metric."""
     if is_traced(loss):
         return table_scales(without_exact_offsets(loss, p_z), jnp.asarray(p_z), half_range)
-    if not is_traced(p_z):
-        return table_scales(without_exact_offsets(loss, p_z), p_z, half_range)
-    # The table is narrowed to the law's dtype, which moves a scale by no more than its entries.
+    if not (is_traced(p_z) or _under_jit()):
+        with float64():
+            return to_numpy(table_scales(without_exact_offsets(loss, p_z), p_z, half_range))
+    # Under a trace the table is narrowed, which moves a scale by no more than its entries.
+    p_z = jnp.asarray(p_z, float)
     found = []
     for which, table in enumerate((contrasts.over_symbols, contrasts.over_both)):
         narrow = jnp.asarray(table, p_z.dtype)

@@ -59,7 +59,7 @@ class RiskLearner(eqx.Module):
         """
 
     def _in_order_of(self, labels: Any, other: str) -> Self:
-        """The learner for hypotheses with these labels (or None), which the argument `other` has."""
+        """The learner for hypotheses with `labels` (or None), those of the argument `other`."""
         return self
 
 

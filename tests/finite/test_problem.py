@@ -189,7 +189,7 @@ def test_a_concrete_table_keeps_its_digits_when_the_rest_is_traced(offset):
 def test_a_table_that_is_replaced_is_the_one_that_bounds_read():
     edited = eqx.tree_at(lambda p: p.loss, ordinary(), 2 * LOSS + 5)
     bound = jb.ConditionalMutualInformation()
-    assert bound(edited) == pytest.approx(2 * bound(ordinary()), rel=1e-6)
+    assert bound(edited) == pytest.approx(2 * float(bound(ordinary())), rel=1e-6)
 
 
 def test_labels_are_matched_and_not_read_by_position():
