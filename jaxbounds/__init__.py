@@ -16,6 +16,7 @@ from .bounds import (
     Wasserstein,
 )
 from .finite import (
+    BestPossible,
     ConditionalDecorrelation,
     ConditionalHypothesisInformation,
     ConditionalMutualInformation,
@@ -23,6 +24,7 @@ from .finite import (
     SelfNormalizedChain,
     SymmetrizedChain,
     SymmetrizedCoupling,
+    best_possible,
 )
 from .gaussian import GaussianProblem
 from .optimize import Result, search, tighten
@@ -30,6 +32,7 @@ from .report import Comparison, compare, load
 from .sampled import SampledProblem
 
 __all__ = [
+    "BestPossible",
     "Bound",
     "Chain",
     "Comparison",
@@ -53,6 +56,7 @@ __all__ = [
     "SymmetrizedChain",
     "SymmetrizedCoupling",
     "Wasserstein",
+    "best_possible",
     "compare",
     "concentration",
     "examples",

@@ -12,6 +12,7 @@ from . import (  # noqa: F401
     _stochastic_chain,
     _wasserstein,
 )
+from ._best_possible import BestPossible, best_possible
 from ._form import MAX_DENSE
 from ._learners import ERM, Gibbs, RiskLearner, comparable_losses
 from ._problem import FiniteProblem
@@ -27,6 +28,7 @@ __all__ = [
     "ERM",
     "MAX_DENSE",
     "ROWS",
+    "BestPossible",
     "ConditionalDecorrelation",
     "ConditionalHypothesisInformation",
     "ConditionalMutualInformation",
@@ -36,5 +38,6 @@ __all__ = [
     "SelfNormalizedChain",
     "SymmetrizedChain",
     "SymmetrizedCoupling",
+    "best_possible",
     "comparable_losses",
 ]
