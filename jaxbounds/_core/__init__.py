@@ -3,6 +3,8 @@
 from . import storage
 from ._claims import KINDS, Claim, Figure, number, statement
 from ._compiled import compiled
+from ._derivatives import first_order
+from ._effort import LOOP_TRIPS
 from ._html import html_table
 from ._inputs import (
     LAW_TOLERANCE,
@@ -24,6 +26,7 @@ from ._inputs import (
     refuse_missing,
     require,
     to_jax,
+    under_trace,
 )
 from ._keys import as_key, generator_for, read_key, seed_for
 from ._labels import aligned, labels_of
@@ -51,6 +54,7 @@ from .storage import Foreign, storable
 __all__ = [
     "KINDS",
     "LAW_TOLERANCE",
+    "LOOP_TRIPS",
     "PROGRESS",
     "STOP",
     "Claim",
@@ -75,6 +79,7 @@ __all__ = [
     "current_device",
     "device_memory",
     "eps",
+    "first_order",
     "flat_mesh",
     "float64",
     "generator_for",
@@ -110,5 +115,6 @@ __all__ = [
     "tiny",
     "to_jax",
     "to_numpy",
+    "under_trace",
     "working_dtype",
 ]

@@ -23,7 +23,8 @@ import numpy as np
 from jax.extend.core import Jaxpr
 from jax.sharding import Mesh
 
-from ._inputs import is_traced
+from ._effort import compiler_options, count_entries, count_equations
+from ._inputs import is_traced, under_trace
 from ._scope import shared
 
 _Args = ParamSpec("_Args")
@@ -35,37 +36,58 @@ MAX_EQUATIONS = 60_000
 _PLAIN = (type(None), bool, int, float, str, bytes, enum.Enum, np.dtype, Mesh, jax.Device)
 
 
+class _Program:
+    """A function under jit, optimized or not as its work requires."""
+
+    def __init__(self, function: Callable, jaxpr: Jaxpr, **settings: Any) -> None:
+        self.size = 20 + count_equations(jaxpr)
+        self._work = count_entries(jaxpr) / self.size
+        self._jit = functools.partial(jax.jit, function, **settings)
+        self._built: dict[bool, Any] = {}
+
+    def for_runs(self, runs: float | None) -> Any:
+        options = None if runs is None else compiler_options(runs * self._work)
+        if (optimized := options is None) not in self._built:
+            self._built[optimized] = self._jit(compiler_options=options)
+        return self._built[optimized]
+
+
 class _Programs:
-    """Jitted functions by key. Dropping one frees its executables."""
+    """Programs by key. Dropping one frees its executables."""
 
     def __init__(self) -> None:
-        self._kept: collections.OrderedDict[Hashable, tuple[Any, int]] = collections.OrderedDict()
+        self._kept: collections.OrderedDict[Hashable, _Program] = collections.OrderedDict()
         self._lock = threading.Lock()
         self.made = 0
 
-    def get(self, key: Hashable, make: Callable[[], tuple[Any, int]]) -> Any:
+    def get(self, key: Hashable, make: Callable[[], _Program]) -> _Program:
         with self._lock:
             if key in self._kept:
                 self._kept.move_to_end(key)
-                return self._kept[key][0]
-        entry = make()
+                return self._kept[key]
+        made = make()
         with self._lock:
-            program = self._kept.setdefault(key, entry)[0]
+            program = self._kept.setdefault(key, made)
             self.made += 1
-            total = sum(size for _, size in self._kept.values())
+            total = sum(kept.size for kept in self._kept.values())
             while total > MAX_EQUATIONS and len(self._kept) > 1:
-                total -= self._kept.popitem(last=False)[1][1]
+                total -= self._kept.popitem(last=False)[1].size
         return program
 
 
 PROGRAMS = _Programs()
 
 
-def compiled(function: Callable[_Args, _Out]) -> Callable[_Args, _Out]:
+def compiled(
+    function: Callable[_Args, _Out], *, runs: float | None = None
+) -> Callable[_Args, _Out]:
     """`function` under jit, with its array arguments traced and all others static.
 
     Where the arguments hold a user's code, or `function` is not at the top of one of the library's
     files, it is traced again at each call, or once within `one_trace`.
+
+    `runs` is about how often the program will run. Given that, one with little work to do is built
+    without XLA's optimizations, which would take longer than they save.
     """
     body: Callable[..., Any] = function
 
@@ -85,14 +107,16 @@ def compiled(function: Callable[_Args, _Out]) -> Callable[_Args, _Out]:
         flat.__name__ = flat.__qualname__ = getattr(function, "__name__", "compiled")
         shapes = tuple((x.shape, x.dtype, getattr(x, "weak_type", False)) for x in arrays)
         key = (function, structure, tuple(map(_identity, static)), shapes, _settings())
+        # Only the outermost jit takes compiler options.
+        expected = None if runs is None or under_trace(arrays) else runs
         if _is_library((function, args, kwargs)):
-            program = PROGRAMS.get(key, lambda: _weighed(jax.jit(flat), arrays))
+            program = PROGRAMS.get(key, lambda: _by_arguments(flat, arrays)).for_runs(expected)
         elif is_traced(arrays):
             # A caller's transform may use derivative rules, which a lowered program does not show.
             program = jax.jit(flat)
         else:
             # The entry holds `static`, so that no identity in its key is given to another object.
-            program = shared(key, lambda: (_by_content(flat, arrays), static))[0]
+            program = shared(key, lambda: (_by_content(flat, arrays), static))[0](expected)
         found, others = program(*arrays)
         return eqx.combine(found, others.value)
 
@@ -117,19 +141,16 @@ def _identity(leaf: Any) -> Hashable:
     return (type(leaf), leaf) if _is_library(leaf) and isinstance(leaf, Hashable) else id(leaf)
 
 
-def _weighed(program: Any, arrays: list) -> tuple[Any, int]:
+def _by_arguments(flat: Callable, arrays: list) -> _Program:
     # The call that follows reuses this trace.
-    return program, 20 + _equations(program.trace(*arrays).jaxpr.jaxpr)
-
-
-def _equations(jaxpr: Jaxpr) -> int:
-    inner = (x for eqn in jaxpr.eqns for x in jax.tree.leaves(eqn.params))
-    bodies = (getattr(x, "jaxpr", x) for x in inner)
-    return len(jaxpr.eqns) + sum(_equations(x) for x in bodies if isinstance(x, Jaxpr))
+    return _Program(flat, jax.jit(flat).trace(*arrays).jaxpr.jaxpr)
 
 
 def _by_content(flat: Callable, arrays: list) -> Callable:
-    """`flat` as it traces now. The arrays that it closes over become arguments of the program."""
+    """`flat` as it traces now, as a function of the number of runs that gives the program.
+
+    The arrays that it closes over become arguments of the program.
+    """
     closed, shapes = jax.make_jaxpr(flat, return_shape=True)(*arrays)
     jaxpr, structure = closed.jaxpr, jax.tree.structure(shapes)
     constants = [x if isinstance(x, jax.Array) else np.array(x) for x in closed.consts]
@@ -139,15 +160,20 @@ def _by_content(flat: Callable, arrays: list) -> Callable:
 
     run.__name__ = run.__qualname__ = flat.__name__
     # With the unused arguments kept, the text shows which argument each operation reads.
-    fresh = program = jax.jit(run, keep_unused=True)
+    fresh = program = _Program(run, jaxpr, keep_unused=True)
     if not is_traced(constants):
-        text = fresh.lower(constants, *arrays).as_text()
+        text = fresh.for_runs(None).lower(constants, *arrays).as_text()
         # The text does not say which function a callback calls.
         if "callback" not in text:
             interface = tuple(str(x.aval) for x in (*jaxpr.invars, *jaxpr.outvars))
             key = (hashlib.sha256(text.encode()).digest(), len(constants), interface, _settings())
-            program = PROGRAMS.get(key, lambda: (fresh, 20 + _equations(jaxpr)))
-    return lambda *arrays: jax.tree.unflatten(structure, program(constants, *arrays))
+            program = PROGRAMS.get(key, lambda: fresh)
+
+    def for_runs(runs: float | None) -> Callable:
+        chosen = program.for_runs(None if is_traced(constants) else runs)
+        return lambda *arrays: jax.tree.unflatten(structure, chosen(constants, *arrays))
+
+    return for_runs
 
 
 def _is_library(value: Any) -> bool:

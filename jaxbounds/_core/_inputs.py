@@ -28,6 +28,11 @@ def is_traced(*trees: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
+def under_trace(*trees: Any) -> bool:
+    """Whether a tree is traced, or a caller's jit is tracing this code. It compiles nothing."""
+    return is_traced(*trees) or is_traced(jax.device_put(np.int32(0)))
+
+
 def namespace(*trees: Any) -> Any:
     """NumPy for concrete arrays, which keeps them concrete in a caller's jit, else jax.numpy."""
     return jnp if is_traced(*trees) else np

@@ -13,6 +13,7 @@ from .._core import (
     KINDS,
     Figure,
     cast,
+    first_order,
     is_floating,
     is_traced,
     one_trace,
@@ -94,7 +95,9 @@ class BuiltIn(Bound):
     def init(self, problem: Problem) -> Params:
         """A pytree of parameters to start from."""
         form = _built_in_form(self, problem)
-        return initial(cast(form, working_dtype(form)))
+        params = initial(cast(form, working_dtype(form)))
+        # A form that needs no search starts at its minimizer.
+        return first_order(params, form) if form.solved else params
 
     @one_trace()
     def __call__(self, problem: Problem, params: Params = None) -> Float[Array, ""]:

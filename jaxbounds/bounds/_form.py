@@ -1,6 +1,7 @@
 """A form: one bound's implementation for one kind of problem."""
 
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 import equinox as eqx
@@ -47,6 +48,10 @@ class Form(eqx.Module, Generic[B_co, P_co]):
     # Whether it bounds E gen from above only, and whether it reads the loss. None says nothing.
     one_sided: ClassVar[Any] = None
     reads_loss: ClassVar[Any] = None
+    # For each parameter that has an axis of scenarios, that axis. None finds them by their shapes.
+    scenario_axes: ClassVar[Any] = None
+    # Parameters that are tuples of like arrays, and that `objective` also takes as one array.
+    stacked: ClassVar[tuple[str, ...]] = ()
 
     def init(self) -> Params:
         return {}
@@ -66,6 +71,14 @@ class Form(eqx.Module, Generic[B_co, P_co]):
     def piece(self) -> int | None:
         """The steps between two looks at progress and Ctrl-C, if sizes do not show their cost."""
         return None
+
+    def padded_scenarios(self) -> int | None:
+        """The count to which `problem._padded` fills the scenarios, so that sizes share code."""
+        return None
+
+    def memory(self, searching: bool) -> int:
+        """About how many numbers are held at once, in a search or for one value. 0 if unknown."""
+        return 0
 
     def search_id(self) -> Hashable:
         """Forms that give the same id, if not None, share one search within a public call."""
@@ -119,7 +132,7 @@ def form_of(bound: type, problem: type) -> Callable[[_FormClass], _FormClass]:
     return register
 
 
-@compiled
+@partial(compiled, runs=10)
 def evaluate(form: Form, params: Params) -> Array:
     form.check(params)
     value = jnp.asarray(form(params))
@@ -129,7 +142,7 @@ def evaluate(form: Form, params: Params) -> Array:
     return or_inf(form.problem._valid(), value)
 
 
-@compiled
+@partial(compiled, runs=10)
 def initial(form: Form) -> Params:
     # The start is a point to search from, so no gradient flows through its choice.
     arrays, rest = eqx.partition(form, eqx.is_array)

@@ -28,7 +28,10 @@ from ._form import Form, Params, form_of
 from ._problem import Problem
 
 _LOGITS = "prior_logits"
-_SETTINGS = ("learning_rate", "stochastic", "shards", "assumptions", "one_sided", "reads_loss")
+_SETTINGS = (
+    *("learning_rate", "stochastic", "shards", "assumptions", "one_sided", "reads_loss"),
+    *("scenario_axes", "stacked"),
+)
 
 
 def prior_logits(family: Any) -> Array:
@@ -171,6 +174,12 @@ class _Form(Form[WithPrior, Problem]):
 
     def steps(self) -> int:
         return self.inner.steps()
+
+    def padded_scenarios(self) -> int | None:
+        return self.inner.padded_scenarios()
+
+    def memory(self, searching: bool) -> int:
+        return self.inner.memory(searching)
 
     def __call__(self, params: Params) -> Array:
         return self.inner(self._inner(params))

@@ -52,6 +52,10 @@ class Problem(eqx.Module):
         """The length of the leading axis that a mesh divides, or 0 if there is none."""
         return 0
 
+    def _padded(self, scenarios: int) -> Self:
+        """The same problem, filled to so many scenarios with ones of no weight."""
+        return self
+
     def _sharded(self, mesh: Any) -> Self:
         """The same problem, made ready to be spread over the mesh."""
         return self
