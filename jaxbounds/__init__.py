@@ -27,7 +27,7 @@ from .finite import (
     best_possible,
 )
 from .gaussian import GaussianProblem
-from .optimize import Result, search, tighten
+from .optimize import Result, search, sweep, tighten
 from .report import Comparison, compare, load
 from .sampled import SampledProblem
 
@@ -67,6 +67,7 @@ __all__ = [
     "plot",
     "search",
     "suprema",
+    "sweep",
     "tails",
     "tighten",
 ]

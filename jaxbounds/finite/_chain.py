@@ -4,13 +4,13 @@ from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
-from .._core import matmul, round_up
+from .._core import block_size, matmul, round_up
 from ..bounds import Chain, Params, form_of, steps_within
 from ..measures import (
     clip_tilt,
-    donsker_varadhan,
     initial_kernels,
     level_widths,
     log_kernels,
@@ -20,63 +20,95 @@ from ..measures import (
     tilted_coupling,
 )
 from ..transport import sinkhorn_potentials
-from ._chain_statistics import chain_statistics
+from ._chain_statistics import Rows
+from ._chain_value import Moves, chain_shares, chain_value
 from ._form import FiniteForm
 from ._problem import FiniteProblem
 
 
 @form_of(Chain, FiniteProblem)
-class _Finite(FiniteForm):
+class _Finite(FiniteForm[Chain]):
     learning_rate: ClassVar = 0.05
     shards: ClassVar = True
+    stacked: ClassVar = ("log_tilts",)
 
     def init(self) -> Params:
         moves, marginal = self.bound.levels - 1, self.marginal()
         params = initial_kernels(self.problem.metric, marginal, level_widths(moves))
         tilts = (jnp.zeros_like(self.problem.posterior),) * moves
-        if self.bound.sinkhorn:
-            tilts = self._sinkhorn_tilts(params, marginal)
+        if self.bound.sinkhorn and moves:
+            tilts = tuple(self._sinkhorn_tilts(params, marginal))
         return params | {"log_tilts": tilts, "prior_logits": logits_of(marginal + 1e-3)}
 
-    def _sinkhorn_tilts(self, params: Params, marginal: Array) -> tuple[Array, ...]:
+    def _sinkhorn_tilts(self, params: Params, marginal: Array) -> Array:
         """Tilts whose plans step along the mixtures of the posterior and the marginal."""
-        posterior, tilts = self.laws()[1], []
+        posterior = self.laws()[1]
         logs = jax.nn.log_softmax(log_kernels(params, self.problem.metric))
-        for k, kernel in enumerate(logs):
 
-            def potential(row: Array, k: int = k, kernel: Array = kernel) -> Array:
+        def level(inputs: tuple[Array, Array]) -> Array:
+            k, kernel = inputs
+
+            def potential(row: Array) -> Array:
                 source, target = (row + (marginal - row) * j / len(logs) for j in (k, k + 1))
                 target = target + 1e-3 / len(target)
                 g = sinkhorn_potentials(source, target / target.sum(), kernel, 30)[1]
-                return clip_tilt(g - g @ target)
+                return clip_tilt(g - matmul(g, target))
 
-            tilts.append(jax.lax.map(potential, posterior, batch_size=1 + 2**20 // kernel.size))
-        return tuple(tilts)
+            return jax.lax.map(potential, posterior, batch_size=block_size(2 * kernel.size))
+
+        return jax.lax.map(level, (jnp.arange(len(logs), dtype=logs.dtype), logs))
+
+    def check(self, params: Params) -> None:
+        # These are the shapes of `init`, which would take longer to trace than the bound does.
+        moves, shape = self.bound.levels - 1, self.problem.posterior.shape
+        wanted = {
+            "log_kernels": (moves, *self.problem.metric.shape),
+            "log_tilts": (shape,) * moves,
+            "log_widths": (moves,),
+            "prior_logits": shape[1:],
+        }
+        if (given := jax.tree.map(np.shape, params)) != wanted:
+            raise ValueError(f"params must have the shapes of init, {wanted}, but has {given}")
 
     def steps(self) -> int:
         return steps_within(self.bound.levels * self.problem.posterior.size, 3000, 2e9)
 
+    def scenario_entries(self) -> int:
+        return self.bound.levels * len(self.problem.metric)
+
+    def memory(self, searching: bool) -> int:
+        moves = self.bound.levels - 1
+        tilts, kernels = moves * self.problem.posterior.size, moves * self.problem.metric.size
+        return 12 * tilts + 16 * kernels if searching else 2 * tilts + 4 * kernels
+
     def _kernels(self, params: Params) -> Array:
         return row_kernels(log_kernels(params, self.problem.metric))
 
-    def shares(self, params: Params) -> Array:
-        metric, n = self.problem.metric, self.problem.n
-        edges, ends = chain_statistics(
-            self.laws()[0], self.problem.posterior, self._kernels(params), params["log_tilts"]
-        )
-        moving = donsker_varadhan(metric, *edges, n).sum((1, 2))
-        # Against an independent prior, the edges from u all have u's divergence.
-        closing = donsker_varadhan(matmul(metric, self.prior(params)), *ends, n).sum()
-        underflow = negligible(metric) * metric.max() / jnp.sqrt(n)
-        return round_up(jnp.append(moving, closing + underflow))
+    def _parts(self, params: Params) -> tuple[Rows, Moves]:
+        (weights, posterior), metric = self.laws(), self.problem.metric
+        tilts = jnp.asarray(params["log_tilts"], posterior.dtype).reshape(-1, *posterior.shape)
+        moves = Moves(self._kernels(params), metric, matmul(metric, self.prior(params)))
+        return Rows(weights, posterior, tilts), moves
+
+    def _underflow(self) -> Array:
+        """A margin for the terms that are too small for the dtype."""
+        return negligible(self.problem.metric) * self.problem.metric.max()
 
     def __call__(self, params: Params) -> Array:
-        return self.shares(params).sum()
+        total = chain_value(*self._parts(params)) + self._underflow()
+        return round_up(total / jnp.sqrt(self.problem.n))
+
+    def shares(self, params: Params) -> Array:
+        shares = chain_shares(*self._parts(params)).at[-1].add(self._underflow())
+        return round_up(shares / jnp.sqrt(self.problem.n))
 
     def couplings(self, params: Params) -> Array:
         self.refuse_dense(self.bound.levels, on_request=True)
-        source, plans = self.laws()[1], []
-        for kernel, log_tilt in zip(self._kernels(params), params["log_tilts"], strict=True):
-            plans.append(tilted_coupling(source, kernel, log_tilt))
-            source = plans[-1].sum(1)
-        return jnp.stack([*plans, source[:, :, None] * self.prior(params)])
+        rows, moves = self._parts(params)
+
+        def level(source: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
+            plan = tilted_coupling(source, *inputs)
+            return plan.sum(1), plan
+
+        end, plans = jax.lax.scan(level, rows.posterior, (moves.kernels, rows.log_tilts))
+        return jnp.concatenate([plans, end[None, :, :, None] * self.prior(params)])

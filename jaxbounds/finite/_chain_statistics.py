@@ -5,120 +5,159 @@ A = F / (B K^T), its coupling is A[s, u] K[u, v] B[s, v], and the next level sta
 Sums over s of the coupling and of its x log x then factor, so no [S, W, W] array is formed.
 """
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float
 
-from .._core import matmul, tiny
+from .._core import block_size, matmul, tiny
 from ..measures import (
     clip_tilt,
     kl_terms,
     log_ratio,
     mass_and_entropy,
     negligible,
-    normalize,
     safe_divide,
     summation_margin,
 )
-from ._products import cross_product, tall_product
+from ._products import cross_product
 
-# Past this many entries of the posterior, scenarios go through in blocks of about _BLOCK entries.
+# On a CPU, past this many entries of the posterior, scenarios go through in blocks of _BLOCK.
 _WHOLE = 2**21
 _BLOCK = 2**19
+# The bytes that an entry of a block takes, in all its arrays.
+_ENTRY = 8
 
-# The mass and the entropy of each edge [K - 1, W, W], then of each hypothesis at the chain's end.
-Statistics = tuple[tuple[Array, Array], tuple[Array, Array]]
+
+class Rows(NamedTuple):
+    """What a chain has for each scenario. The posterior's rows sum to 1."""
+
+    weights: Float[Array, " S"]
+    posterior: Float[Array, "S W"]
+    log_tilts: Float[Array, "K S W"]
 
 
-def chain_statistics(
-    weights: Float[Array, " S"],
-    posterior: Float[Array, "S W"],
-    kernels: Float[Array, "K W W"],
-    log_tilts: Sequence[Float[Array, "S W"]],
-) -> Statistics:
-    scenarios, size = posterior.shape
-    if scenarios * size <= _WHOLE:
-        return _statistics(weights, posterior, kernels, log_tilts)
-    blocks = -(-scenarios // max(_BLOCK // size, 4 * size))
+class Flow(NamedTuple):
+    """Each level's A and B K^T, and the law that the last level ends at."""
 
-    def split(array: Array, mode: str) -> Array:
-        # Every blocks-th scenario forms a block, so that each block spans all of a mesh's devices.
-        padding = [(0, -scenarios % blocks)] + [(0, 0)] * (array.ndim - 1)
-        return jnp.pad(array, padding, mode).reshape(-1, blocks, *array.shape[1:]).swapaxes(0, 1)
+    scalings: Float[Array, "K S W"]
+    totals: Float[Array, "K S W"]
+    end: Float[Array, "S W"]
+
+
+class Events(NamedTuple):
+    """The probabilities m of events, and m D(P(S | event) || P(S)) with its rounding margin."""
+
+    mass: Array
+    entropy: Array
+
+
+class Statistics(NamedTuple):
+    # Each edge [K, W, W], divided by its entry of the kernel.
+    edges: Events
+    # Each hypothesis [W], at the end of the last level.
+    ends: Events
+
+
+def over_levels(step: Callable, start: Any, levels: Any, reverse: bool = False) -> Any:
+    """A scan, so that compiling takes no longer for many levels. One or two are written out."""
+    few = len(jax.tree.leaves(levels)[0]) in (1, 2)
+    return jax.lax.scan(step, start, levels, reverse=reverse, unroll=few)
+
+
+def flow_of(rows: Rows, kernels: Float[Array, "K W W"]) -> Flow:
+    def move(source: Array, level: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+        kernel, tilt = level[0], jnp.exp(clip_tilt(level[1]))
+        # The kernel's rows sum to 1 and the tilt is clipped, so no total is near 0.
+        totals = matmul(tilt, kernel.T)
+        scaling = source / totals
+        return matmul(scaling, kernel) * tilt, (scaling, totals)
+
+    end, levels = over_levels(move, rows.posterior, (kernels, rows.log_tilts))
+    return Flow(*levels, end)
+
+
+def chain_statistics(rows: Rows, kernels: Float[Array, "K W W"]) -> tuple[Statistics, Flow | None]:
+    """The statistics, and the flow too if the scenarios were few enough to be taken at once."""
+    blocks = count_blocks(rows)
+    if blocks == 1:
+        flow = flow_of(rows, kernels)
+        return _statistics(rows, flow), flow
 
     @jax.checkpoint
-    def absorb(seen: tuple, block: tuple) -> tuple[tuple, None]:
-        share = block[0].sum()
-        found = _statistics(safe_divide(block[0], share), block[1], kernels, block[2])
-        pairs = zip(seen[1], found, strict=True)
-        return (seen[0] + share, tuple(_merge(seen[0], a, share, b) for a, b in pairs)), None
+    def absorb(seen: tuple, block: Rows) -> tuple[tuple, None]:
+        share = block.weights.sum()
+        block = block._replace(weights=safe_divide(block.weights, share))
+        pairs = zip(seen[1], _statistics(block, flow_of(block, kernels)), strict=True)
+        merged = Statistics(*(_merge(seen[0], a, share, b) for a, b in pairs))
+        return (seen[0] + share, merged), None
 
-    edges, ends = jnp.zeros_like(kernels), jnp.zeros_like(posterior[0])
-    start = (jnp.zeros_like(weights[0]), ((edges, edges), (ends, ends)))
-    tilts = [split(tilt, "constant") for tilt in log_tilts]
-    rows = (split(weights, "constant"), split(posterior + tiny(posterior), "edge"), tilts)
-    return jax.lax.scan(absorb, start, rows)[0][1]
+    edges, ends = jnp.zeros_like(kernels), jnp.zeros_like(rows.posterior[0])
+    start = (jnp.zeros_like(rows.weights[0]), Statistics(Events(edges, edges), Events(ends, ends)))
+    return jax.lax.scan(absorb, start, in_blocks(rows, blocks))[0][1], None
 
 
-def _merge(weight: Array, first: tuple, other_weight: Array, second: tuple) -> tuple:
+def count_blocks(rows: Rows) -> int:
+    scenarios, size = rows.posterior.shape
+    if scenarios * size <= block_size(_ENTRY, on_cpu=_ENTRY * _WHOLE):
+        return 1
+    return -(-scenarios // max(block_size(_ENTRY * size, on_cpu=_ENTRY * _BLOCK), 4 * size))
+
+
+def in_blocks(rows: Rows, blocks: int) -> Rows:
+    """The rows with a leading axis of blocks, filled up with scenarios of no weight."""
+
+    def split(array: Array, axis: int) -> Array:
+        # Every blocks-th scenario forms a block, so that each block spans all of a mesh's devices.
+        before, scenarios, after = array.shape[:axis], array.shape[axis], array.shape[axis + 1 :]
+        padding = [(0, -scenarios % blocks * (i == axis)) for i in range(array.ndim)]
+        shape = (*before, -(-scenarios // blocks), blocks, *after)
+        return jnp.moveaxis(jnp.pad(array, padding).reshape(shape), axis + 1, 0)
+
+    return Rows(split(rows.weights, 0), split(rows.posterior, 0), split(rows.log_tilts, 1))
+
+
+def from_blocks(rows: Rows, scenarios: int) -> Rows:
+    """The inverse of `in_blocks`."""
+
+    def join(array: Array, axis: int) -> Array:
+        moved = jax.lax.collapse(jnp.moveaxis(array, 0, axis + 1), axis, axis + 2)
+        return jax.lax.slice_in_dim(moved, 0, scenarios, axis=axis)
+
+    return Rows(join(rows.weights, 0), join(rows.posterior, 0), join(rows.log_tilts, 1))
+
+
+def _merge(weight: Array, first: Events, other_weight: Array, second: Events) -> Events:
     """The statistics of two groups of scenarios: the entropy within them, plus that between."""
     total = weight + other_weight
     parts = [(safe_divide(weight, total), *first), (safe_divide(other_weight, total), *second)]
     mass = sum(share * mean for share, mean, _ in parts) + tiny(total)
     entropy = sum(share * (within + kl_terms(mean, mass)) for share, mean, within in parts)
-    return mass, entropy * (1 + summation_margin(total[None]))
+    return Events(jnp.asarray(mass), jnp.asarray(entropy) * (1 + summation_margin(total[None])))
 
 
-def _statistics(
-    weights: Array, posterior: Array, kernels: Array, log_tilts: Sequence[Array]
-) -> Statistics:
-    source, masses, entropies = normalize(posterior), [], []
-    for kernel, log_tilt in zip(kernels, log_tilts, strict=True):
-        source, mass, entropy = _level(weights, source, kernel, clip_tilt(log_tilt))
-        masses.append(mass)
-        entropies.append(entropy)
-    edges = (jnp.stack(masses), jnp.stack(entropies)) if masses else (kernels, kernels)
-    return edges, mass_and_entropy(weights, source)
+def _statistics(rows: Rows, flow: Flow) -> Statistics:
+    def level(_: None, inputs: tuple[Array, Array]) -> tuple[None, Events]:
+        return None, _edges(rows.weights, inputs[0], clip_tilt(inputs[1]))
+
+    edges = over_levels(level, None, (flow.scalings, rows.log_tilts))[1]
+    return Statistics(edges, Events(*mass_and_entropy(rows.weights, flow.end)))
 
 
-def _level(weights: Array, source: Array, kernel: Array, log_tilt: Array) -> tuple[Array, ...]:
-    """The law that the level ends at, and its edges' masses and entropies."""
+def _edges(weights: Array, scaling: Array, log_tilt: Array) -> Events:
     tilt = jnp.exp(log_tilt)
-    scaling = safe_divide(source, tall_product(tilt, kernel.T))
     # Dividing each column by its mean centres the logs, so that less cancels in the entropy.
-    centre = jax.lax.stop_gradient(matmul(weights, scaling)) + negligible(source)
-    weighted, weighted_logs = _weighted(weights[:, None], scaling, centre)
-    # One wide product in place of two leaves the gradient one tall array fewer to hold.
-    moment, logs = jnp.hsplit(cross_product(weighted, jnp.hstack([tilt, tilt * log_tilt])), 2)
-    logs += cross_product(weighted_logs, tilt)
+    centre = jax.lax.stop_gradient(matmul(weights, scaling)) + negligible(scaling)
+    weighted = weights[:, None] * (scaling * (1 / centre))
+    moment = cross_product(weighted, tilt)
+    logs = cross_product(weighted, tilt * log_tilt)
+    logs += cross_product(weighted * log_ratio(scaling, centre), tilt)
     mixed = moment * log_ratio(moment, jnp.ones_like(centre))
     # By Jensen's inequality the negative terms of `logs` total at most `negative`.
-    ratios = (1 + matmul(weights, jax.lax.stop_gradient(tilt))) / (moment + negligible(source))
-    negative = 2 * moment * jax.lax.stop_gradient(jnp.log1p(ratios))
+    ratios = (1 + matmul(weights, tilt)) / (moment + negligible(scaling))
+    negative = 2 * moment * jax.lax.stop_gradient(log_ratio(1 + ratios, jnp.ones_like(centre)))
     size = logs + 2 * negative + jnp.abs(mixed) + moment
     entropy = jnp.maximum(logs - mixed, 0) + summation_margin(weights) * size
-    factor = kernel * centre[:, None]
-    return tall_product(scaling, kernel) * tilt, factor * moment, factor * entropy
-
-
-@jax.custom_jvp
-def _weighted(weights: Array, values: Array, centre: Array) -> tuple[Array, Array]:
-    """p x and p x log x, for x = values / centre. The centre is a constant."""
-    weighted = weights * (values * (1 / centre))
-    return weighted, weighted * log_ratio(values, centre)
-
-
-@partial(_weighted.defjvp, symbolic_zeros=True)
-def _weighted_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
-    (weights, values, centre), logs = primals, log_ratio(*primals[1:])
-    weighted = weights * (values * (1 / centre))
-    first = second = jnp.zeros_like(weighted)
-    if not isinstance(tangents[0], SymbolicZero):
-        first = tangents[0] * (values * (1 / centre))
-    if not isinstance(tangents[1], SymbolicZero):
-        second = weights * (1 / centre) * tangents[1]
-    return (weighted, weighted * logs), (first + second, (first + second) * logs + second)
+    return Events(centre[:, None] * moment, centre[:, None] * entropy)

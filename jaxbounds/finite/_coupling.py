@@ -9,7 +9,7 @@ from ._problem import FiniteProblem
 
 
 @form_of(Coupling, FiniteProblem)
-class _Finite(DenseForm):
+class _Finite(DenseForm[Coupling]):
     def level_costs(self, plans: Array, params: Params) -> Array:
         edges = mass_and_entropy(self.laws()[0], plans[0])
         return donsker_varadhan(self.problem.metric, *edges, self.problem.n).sum()[None]

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._core import eps, matmul, round_up
-from ..bounds import Params, steps_within
+from .._core import Values, eps, matmul, round_up
+from ..bounds import B_co, Params, steps_within
 from ..measures import (
     initial_kernels,
     level_widths,
@@ -26,7 +26,7 @@ from ._form import FiniteForm
 _SINKHORN_STEPS = 30
 
 
-class DenseForm(FiniteForm):
+class DenseForm(FiniteForm[B_co]):
     """Tilted levels as in `Chain`, closed by a Sinkhorn plan to the prior."""
 
     learning_rate: ClassVar = 0.1
@@ -50,7 +50,7 @@ class DenseForm(FiniteForm):
         # Plans that move as little as they can. For a learner that ignores the data this is exact.
         return [self._start(jnp.full(self.levels(), 1e-6), 0.0)]
 
-    def _start(self, widths: Array, smoothing: float) -> Params:
+    def _start(self, widths: Values, smoothing: float) -> Params:
         marginal, metric = self.marginal(), self.problem.metric
         params = initial_kernels(metric, marginal, widths) | {
             "log_tilts": (jnp.zeros_like(self.problem.posterior),) * (self.levels() - 1),
@@ -62,6 +62,13 @@ class DenseForm(FiniteForm):
 
     def steps(self) -> int:
         return steps_within(math.prod(self._shape()), 600, 1e8)
+
+    def scenario_entries(self) -> int:
+        return self.levels() * self.problem.metric.size
+
+    def padded_scenarios(self) -> int | None:
+        # Forms that need no search choose their number of iterations by their size.
+        return None if self.solved else super().padded_scenarios()
 
     def _shape(self) -> tuple[int, ...]:
         return (self.levels(), *self.problem.posterior.shape, len(self.problem.metric))
@@ -106,11 +113,8 @@ class DenseForm(FiniteForm):
         costs = self.level_costs(self.couplings(params), params)
         return round_up(costs * (1 + summation_margin(self.problem.weights)) + self.leak())
 
-    def __call__(self, params: Params) -> Array:
-        return self.shares(params).sum()
-
     def leak(self) -> Array:
-        """The price of one level's marginals being exact only within rounding.
+        """The margin for one level's marginals being exact only within rounding.
 
         Stray mass gains at most the largest of the W^2 subgaussian increments.
         """

@@ -5,25 +5,48 @@ from typing import ClassVar
 import jax
 from jaxtyping import Array
 
-from .._core import Values, matmul, refuse_above
-from ..bounds import Form, Params
+from .._core import Values, matmul, refuse_above, refuse_memory
+from ..bounds import B_co, Form, Params
 from ..measures import normalize
 from ._problem import FiniteProblem
 
 # Entries of all couplings together: in a bound that forms them, and when a user asks for them.
 MAX_DENSE = 20_000_000
 MAX_REQUESTED = 500_000_000
+# Scenarios are padded to a power of two while a step touches at most _SMALL entries, and to the
+# next of four sizes in each doubling up to _LARGE. Past that, compiling matters little.
+_SMALL, _LARGE = 2**14, 2**18
+# The fewest scenarios are padded to _FEW, if a step then touches at most _TINY entries.
+_FEW, _TINY = 32, 2**12
 
 
-class FiniteForm(Form):
+class FiniteForm(Form[B_co, FiniteProblem]):
     # The problem's optional fields that the form reads.
     needs: ClassVar[tuple[str, ...]] = ()
     # A form that indexes the scenarios by their types cannot take added ones.
     shards: ClassVar = False
+    scenario_axes: ClassVar = {"log_tilts": 0, "couplings": 1}
 
     def __check_init__(self) -> None:
         for name in self.needs:
             self.problem._need(name)
+        if numbers := self.memory(searching=False):
+            hint = "use fewer levels, hypotheses or scenarios"
+            refuse_memory(4 * numbers, self.bound._name(), hint, jax.device_count())
+
+    def scenario_entries(self) -> int:
+        """The entries that one scenario adds to the form's largest arrays."""
+        return len(self.problem.metric)
+
+    def padded_scenarios(self) -> int | None:
+        scenarios, each = len(self.problem.weights), self.scenario_entries()
+        if not self.shards or scenarios * each > _LARGE:
+            return None
+        if scenarios <= _FEW and _FEW * each <= _TINY:
+            return _FEW
+        power = 1 << (scenarios - 1).bit_length()
+        stride = power if power * each <= _SMALL else max(power // 8, 1)
+        return -(-scenarios // stride) * stride
 
     def laws(self) -> tuple[Array, Array]:
         """The weights and the posterior, with exact totals."""

@@ -230,13 +230,18 @@ class FiniteProblem(Problem):
         return len(self.weights)
 
     def _sharded(self, mesh: Any) -> Self:
-        extra = -len(self.weights) % mesh.size
+        padded = self._padded(len(self.weights) + -len(self.weights) % mesh.size)
+        return replace(padded, sample_size=self.sample_size)
+
+    def _padded(self, scenarios: int) -> Self:
+        extra = scenarios - len(self.weights)
         rows = {
             name: np.pad(table, ((0, extra), (0, 0)), "edge")
             for name in ("posterior", "gaps", "counts")
             if extra and (table := getattr(self, name)) is not None
         }
-        return replace(self, weights=np.pad(self.weights, (0, extra)), **rows)
+        # The scenarios are no longer the types of a sample size.
+        return replace(self, weights=np.pad(self.weights, (0, extra)), sample_size=None, **rows)
 
     def _without_truth(self) -> Self:
         return replace(self, gaps=None)

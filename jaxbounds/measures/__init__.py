@@ -16,6 +16,7 @@ from ._divergences import (
 )
 from ._enclosure import cumulants, enclose_scale
 from ._kernels import (
+    TILT_LIMIT,
     clip_tilt,
     initial_kernels,
     level_widths,

@@ -2,23 +2,25 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
-from .._core import matmul, tiny
+from .._core import Values, matmul, tiny
+from ._log_ratio import log_ratio
 from ._safe import negligible, normalize
 
 # Log tilts are clipped here, so that no scaling overflows in float32.
 TILT_LIMIT = 20.0
 
 
-def level_widths(count: int) -> Array:
+def level_widths(count: int) -> np.ndarray:
     """Fractions of the posterior's spread, from fine to the whole of it."""
-    return jnp.geomspace(1, 0.1, count)[::-1]
+    return np.geomspace(1, 0.1, count)[::-1]
 
 
-def initial_kernels(metric: Array, marginal: Array, fractions: Array) -> dict[str, Array]:
+def initial_kernels(metric: Array, marginal: Array, fractions: Values) -> dict[str, Array]:
     """Gaussian kernels on the metric, each as wide as a fraction of the posterior's spread."""
-    spread = jnp.sqrt(marginal @ matmul(jnp.square(metric / unit_of(metric)), marginal))
+    spread = jnp.sqrt(matmul(marginal, matmul(jnp.square(metric / unit_of(metric)), marginal)))
     spread = unit_of(metric) * jnp.where(spread > 1e-6, spread, 1)
     # Hypotheses that are never chosen stay reachable: they may be good stepping stones.
     preference = jnp.log(marginal + 1 / len(marginal))
@@ -37,7 +39,7 @@ def log_kernels(params: dict[str, Array], metric: Array) -> Float[Array, "K W W"
     widths = jnp.exp(params["log_widths"])[:, None, None] + 1e-6 * unit_of(metric)
     squares = jnp.square(metric / widths)
     # Far pairs decay as a power, not as a Gaussian, so that their gradients do not vanish.
-    return params["log_kernels"] - 4 * jnp.log1p(squares / 4)
+    return params["log_kernels"] - 4 * log_ratio(1 + squares / 4, jnp.ones((), squares.dtype))
 
 
 def row_kernels(logs: Array) -> Float[Array, "K W W"]:

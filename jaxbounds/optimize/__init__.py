@@ -1,7 +1,9 @@
 """The search for a bound's best parameters, and the certified result."""
 
+from .._core import read_key
 from ._result import Result
-from ._search import read_key, search
-from ._tighten import STOP, tighten
+from ._search import search
+from ._sweep import sweep
+from ._tighten import tighten
 
-__all__ = ["STOP", "Result", "read_key", "search", "tighten"]
+__all__ = ["Result", "read_key", "search", "sweep", "tighten"]

@@ -1,118 +1,163 @@
 """The one optax loop. It is pure, and can be run in pieces."""
 
-from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jaxtyping import Array
+
+from .._core import Values
+from ..bounds import Form, Params
+from ._optimizers import transformation
+from ._params import Layout
 
 # Points of the history that are kept.
 HISTORY = 256
 # A search has stalled when a window of steps improves it by less than this fraction.
 _TOLERANCE = 1e-5
 _WINDOW = 100
+# So many steps in which a user's optimizer only gathers gradients count as one of the window.
+_IDLE = 100
 
 
 class Loop(eqx.Module):
     """How to search.
 
     Without an optimizer it runs Adam, on the objective divided by its first value so that no unit
-    matters, with a step size that falls along a cosine. A stall skips a fifth of that descent,
-    since a smaller step may still gain. With the user's optimizer a stall ends the search.
+    matters, with a step size that falls along a cosine. After a stall that schedule jumps ahead by
+    a fifth, since a smaller step may still gain. With the user's optimizer a stall ends the search.
     """
 
-    steps: Array
+    steps: Values
+    layout: Layout
     optimizer: optax.GradientTransformation | None = eqx.field(static=True)
-    learning_rate: float = eqx.field(static=True)
-    stochastic: bool = eqx.field(static=True)
-
-    def transformation(self) -> Any:
-        if self.optimizer is None:
-            return optax.with_extra_args_support(optax.adam(1.0, b2=0.99, eps=1e-12))
-        return optax.with_extra_args_support(self.optimizer)
 
 
 class State(eqx.Module):
-    params: Any
+    point: Any
     optimizer_state: Any
     best: Any
     best_value: Array
     step: Array
-    # How much of the schedule is spent, in steps.
+    # How much of the schedule is used, in steps.
     spent: Array
-    # The best value when the current window opened.
+    # How much of the current window is used, and the best value when it opened.
+    window: Array
     window_value: Array
     unit: Array
     history: Array
+    # For a user's optimizer: whether the last step moved the point, whether any step reached a
+    # finite value, and whether any gradient was not 0.
+    moved: Array
+    arrived: Array
+    sloped: Array
 
 
-def begin(loop: Loop, params: Any) -> State:
-    dtype = jnp.result_type(*jax.tree.leaves(params))
-    unknown, zero = jnp.array(jnp.inf, dtype), jnp.zeros((), jnp.int32)
-    history = jnp.full(HISTORY, jnp.nan, dtype)
-    optimizer_state = loop.transformation().init(params)
-    return State(params, optimizer_state, params, unknown, zero, zero, unknown, unknown, history)
+def make_loop(form: Form, params: Params, optimizer: Any, steps: int, join: bool = True) -> Loop:
+    layout = Layout(form, params, rearrange=optimizer is None, join=join)
+    return Loop(np.asarray(steps, np.int32), layout, optimizer)
 
 
-def finished(loop: Loop, state: State) -> Array:
-    return state.spent > loop.steps
+def begin(loop: Loop, params: Params) -> State:
+    point = loop.layout.point(params)
+    dtype = jnp.result_type(*jax.tree.leaves(point))
+    unknown, zero, no = jnp.array(jnp.inf, dtype), jnp.zeros((), jnp.int32), jnp.zeros((), bool)
+    return State(
+        point=point,
+        optimizer_state=transformation(loop.optimizer, point).init(point),
+        best=point,
+        best_value=unknown,
+        step=zero,
+        spent=zero,
+        window=zero,
+        window_value=unknown,
+        unit=unknown,
+        history=jnp.full(HISTORY, jnp.nan, dtype),
+        moved=no,
+        arrived=no,
+        sloped=no,
+    )
 
 
 def history_stride(steps: Any) -> Any:
     return steps // HISTORY + 1
 
 
-def advance(
-    loop: Loop, objective: Callable[[Any, Array], Array], state: State, key: Array, until: Any
-) -> State:
+def advance(loop: Loop, form: Form, state: State, key: Array, until: Any) -> State:
     """The state at step `until`, or at the search's end if that comes first."""
+    own = loop.optimizer is not None
+    stride, skip = history_stride(loop.steps), loop.steps if own else loop.steps // 5
 
     def step(state: State) -> State:
-        def value_of(params: Any) -> Array:
-            return objective(params, jax.random.fold_in(key, state.step))
+        def value_of(point: Any) -> Array:
+            drawn = jax.random.fold_in(key, state.step) if form.stochastic else key
+            return form.objective(loop.layout.for_objective(point), drawn)
 
-        value, grad = jax.value_and_grad(value_of)(state.params)
+        value, grad = jax.value_and_grad(value_of)(state.point)
         value = value.astype(state.unit.dtype)
         finite = jnp.isfinite(value)
         unit = jnp.where(jnp.isfinite(state.unit) | ~(value > 0), state.unit, value)
         # Noisy values cannot rank iterates, so the last finite one stands as the best.
-        better = finite & (loop.stochastic | (value < state.best_value))
-        best = jax.tree.map(lambda new, old: jnp.where(better, new, old), state.params, state.best)
+        better = finite & (form.stochastic | (value < state.best_value))
+        best = jax.tree.map(lambda new, old: jnp.where(better, new, old), state.point, state.best)
         best_value = jnp.where(better, value, state.best_value)
 
-        divisor = unit if loop.optimizer is None else 1
-        grad = jax.tree.map(lambda g: jnp.where(jnp.isfinite(g), g / divisor, 0), grad)
-        updates, optimizer_state = loop.transformation().update(
-            grad, state.optimizer_state, state.params, value=value, grad=grad, value_fn=value_of
-        )
-        rate = _rate(loop, state).astype(value.dtype) if loop.optimizer is None else 1
-        params = jax.tree.map(
+        grad = jax.tree.map(lambda g: jnp.where(jnp.isfinite(g), g if own else g / unit, 0), grad)
+        updates, optimizer_state = _update(loop, state, value, grad, value_of)
+        rate = 1 if own else form.learning_rate * _descent(loop, state).astype(value.dtype)
+        point = jax.tree.map(
             lambda p, update, b: jnp.where(finite, p + rate * update, b).astype(p.dtype),
-            *(state.params, updates, best),
+            *(state.point, updates, best),
         )
 
-        closes = (state.step + 1) % _WINDOW == 0
+        moved, arrived, sloped, used = state.moved, state.arrived, state.sloped, _IDLE
+        if own:
+            arrived |= finite & moved
+            moved = finite & _any(jax.tree.map(jnp.not_equal, point, state.point))
+            sloped |= (slope := _any(grad))
+            used = jnp.where(finite & slope & ~moved, 1, _IDLE)
+        closes = state.window + used >= _WINDOW * _IDLE
         gain = state.window_value - best_value
-        stalled = closes & ~(gain > _TOLERANCE * jnp.abs(best_value)) & (not loop.stochastic)
-        skip = loop.steps // 5 if loop.optimizer is None else loop.steps
+        stalled = closes & ~(gain > _TOLERANCE * jnp.abs(best_value)) & (not form.stochastic)
         return State(
-            params,
-            optimizer_state,
-            best,
-            best_value,
-            state.step + 1,
-            state.spent + 1 + jnp.where(stalled, skip, 0),
-            jnp.where(closes, best_value, state.window_value),
-            unit,
-            state.history.at[state.step // history_stride(loop.steps)].set(best_value),
+            point=point,
+            optimizer_state=optimizer_state,
+            best=best,
+            best_value=best_value,
+            step=state.step + 1,
+            spent=state.spent + 1 + jnp.where(stalled, skip, 0),
+            window=jnp.where(closes, 0, state.window + used),
+            window_value=jnp.where(closes, best_value, state.window_value),
+            unit=unit,
+            history=jax.lax.dynamic_update_index_in_dim(
+                state.history, best_value, jax.lax.div(state.step, stride), 0
+            ),
+            moved=moved,
+            arrived=arrived,
+            sloped=sloped,
         )
 
-    return jax.lax.while_loop(lambda s: (s.step < until) & ~finished(loop, s), step, state)
+    return jax.lax.while_loop(lambda s: (s.step < until) & (s.spent <= loop.steps), step, state)
 
 
-def _rate(loop: Loop, state: State) -> Array:
-    descent = (1 + jnp.cos(jnp.pi * state.spent / (loop.steps + 1))) / 2
-    return loop.learning_rate * descent
+def _update(loop: Loop, state: State, value: Array, grad: Any, value_of: Any) -> tuple[Any, Any]:
+    update = transformation(loop.optimizer, state.point).update
+    try:
+        extras = {"value": value, "grad": grad, "value_fn": value_of}
+        return update(grad, state.optimizer_state, state.point, **extras)
+    except (AttributeError, TypeError, ValueError) as error:
+        raise ValueError(
+            "optimizer must work from the gradient, the parameters and the extra arguments value, "
+            f"grad and value_fn, but it raised: {error}"
+        ) from error
+
+
+def _any(tree: Any) -> Array:
+    return jnp.any(jnp.stack([jnp.any(leaf) for leaf in jax.tree.leaves(tree)]))
+
+
+def _descent(loop: Loop, state: State) -> Array:
+    return (1 + jnp.cos(jnp.pi * state.spent / (loop.steps + 1))) / 2

@@ -1,67 +1,77 @@
-"""Spreading a problem's scenarios, and the parameters that belong to them, over a mesh."""
+"""Moving a form and its parameters to the devices, with the scenarios padded and divided."""
 
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh
 
-from .._core import cast, is_floating, to_numpy
+from .._core import is_floating, place, replace, to_numpy
 from ..bounds import Form, Params, bind
 
 
 class Placement:
     """Moves a form and its parameters from the host to the devices, and parameters back.
 
-    On a mesh the scenarios are padded with ones of no weight, until the devices divide them.
-    The padding never leaves this class.
+    The scenarios are padded with ones of no weight: to one of a few sizes, so that problems share
+    compiled code, and on a mesh until the devices divide them. The padding never leaves this class.
     """
 
-    def __init__(self, form: Form, mesh: Mesh | None) -> None:
-        if not (mesh is None or isinstance(mesh, Mesh)):
-            raise ValueError(f"mesh must be a jax.sharding.Mesh, but is {mesh!r:.60}")
-        self._form, self._mesh, self._padding = form, None, None
-        if mesh is None or not form.shards:
-            return
-        # One automatic axis, whatever the user's mesh has, lets the compiler place the rest.
-        self._mesh = Mesh(mesh.devices.ravel(), ("scenarios",))
-        self._form = bind(form.bound, form.problem._sharded(self._mesh))
-        self._rows = self._form.problem._scenarios()
-        self._padding = self._rows - form.problem._scenarios()
-        shapes = [eqx.filter_eval_shape(type(f).init, f) for f in (form, self._form)]
-        self._padded = jax.tree.map(lambda a, b: np.shape(a) != np.shape(b), *shapes)
+    def __init__(self, form: Form, mesh: Mesh | None = None, *, pad: bool = True) -> None:
+        self.mesh = mesh if form.shards else None
+        self._form = form
+        if pad and (scenarios := form.padded_scenarios()):
+            self._form = replace(form, problem=form.problem._padded(scenarios))
+        if self.mesh is not None:
+            self._form = bind(form.bound, self._form.problem._sharded(self.mesh))
+        self._given, self._rows = form.problem._scenarios(), self._form.problem._scenarios()
+        self._axes = form.scenario_axes
+        if self._axes is None and self._rows != self._given:
+            shapes = [eqx.filter_eval_shape(type(f).init, f) for f in (form, self._form)]
+            self._axes = jax.tree.map(_changed_axis, *shapes)
 
     def form(self, dtype: Any) -> Form:
         return self._put(self._form, dtype)
 
     def params(self, params: Params, dtype: Any) -> Params:
-        def pad(leaf: np.ndarray) -> np.ndarray:
-            return np.pad(leaf, [(0, self._padding or 0)] + [(0, 0)] * (leaf.ndim - 1))
+        def pad(leaf: np.ndarray, axis: int) -> np.ndarray:
+            extra = self._rows - self._given
+            return np.pad(leaf, [(0, extra * (i == axis)) for i in range(leaf.ndim)])
 
-        return self._put(self._on_padded(pad, params), dtype)
+        return self._put(self._along_scenarios(pad, params), dtype)
 
     def fetch(self, params: Params) -> Params:
-        params = self._on_padded(lambda leaf: leaf[: -(self._padding or 0)], to_numpy(params))
-        return jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), params)
+        """The parameters in NumPy float64."""
+        cut = self._along_scenarios(
+            lambda x, axis: x.take(range(self._given), axis), to_numpy(params)
+        )
+        return jax.tree.map(lambda x: np.asarray(x, np.float64) if is_floating(x) else x, cut)
 
-    def _on_padded(self, change: Any, params: Params) -> Params:
-        if not self._padding:
+    def _along_scenarios(self, change: Callable, params: Params) -> Params:
+        def apply(axis: int, part: Any) -> Any:
+            return part if axis < 0 else jax.tree.map(lambda x: change(x, axis), part)
+
+        if self._rows == self._given:
             return params
-        return jax.tree.map(lambda x, padded: change(x) if padded else x, params, self._padded)
+        if self._form.scenario_axes is None:
+            return jax.tree.map(apply, self._axes, params)
+        return {name: apply(self._axes.get(name, -1), part) for name, part in params.items()}
 
     def _put(self, tree: Any, dtype: Any) -> Any:
-        mesh = self._mesh
-        if mesh is None:
-            return cast(tree, dtype)
-
         def put(leaf: Any) -> Any:
             if not is_floating(leaf):
                 return leaf
-            spec = PartitionSpec("scenarios" if leaf.shape[:1] == (self._rows,) else None)
-            sharding = NamedSharding(mesh, spec if leaf.ndim else PartitionSpec())
-            return jax.make_array_from_callback(
-                leaf.shape, sharding, lambda index: np.asarray(leaf[index], dtype)
-            )
+            if not (isinstance(leaf, jax.Array) and leaf.dtype == dtype and self.mesh is None):
+                # Casting on the host compiles nothing. What overflows only spoils a search.
+                with np.errstate(over="ignore"):
+                    leaf = np.asarray(to_numpy(leaf), dtype)
+            return place(leaf, self.mesh, lambda x: len(x) == self._rows > 0)
 
         return jax.tree.map(put, tree)
+
+
+def _changed_axis(before: Any, after: Any) -> int:
+    shapes = (getattr(leaf, "shape", ()) for leaf in (before, after))
+    return next((i for i, (a, b) in enumerate(zip(*shapes, strict=True)) if a != b), -1)

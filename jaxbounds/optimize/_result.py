@@ -1,6 +1,9 @@
 """What `tighten` returns: a value with its witness."""
 
 import dataclasses
+import functools
+import math
+import numbers
 import os
 from typing import Any
 
@@ -8,8 +11,29 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from .._core import cast, float64, shown_above, storage, to_numpy
-from ..bounds import Bound, Form, Params, Problem, bind, read_params
+from .._core import (
+    Foreign,
+    compiled,
+    float64,
+    is_floating,
+    one_trace,
+    outside_mesh,
+    statement,
+    storage,
+    to_numpy,
+)
+from ..bounds import (
+    ABSOLUTE_GAP,
+    EXPECTED_GAP,
+    Bound,
+    Form,
+    Params,
+    Problem,
+    WithPrior,
+    bind,
+    read_params,
+)
+from ._placement import Placement
 
 
 @storage.storable("Result")
@@ -30,6 +54,8 @@ class Result:
         steps: the steps that were taken.
         history: the search's best value so far, at up to 256 evenly spaced steps. On a sampled
             problem these are single minibatches.
+        one_sided, reads_loss: on a :class:`TrainingProblem`, whether only E gen is bounded and not
+            its size, and whether the bound uses the loss itself and not only its range. Else None.
 
     >>> result = jb.tighten(jb.Chain(), jb.examples.finite("mode-erm").per_sample())
     >>> result.couplings().shape, result.verify() == result.value
@@ -50,6 +76,8 @@ class Result:
     history: np.ndarray
     # The key of the draws that were reported on.
     _key: Any
+    one_sided: bool | None = None
+    reads_loss: bool | None = None
 
     @property
     def prior(self) -> Any:
@@ -70,59 +98,106 @@ class Result:
     def verify(self) -> float:
         """The value, computed again from the problem and the witness.
 
-        Raises ValueError if `value` claims more than the witness shows.
+        Raises ValueError if `value`, `kind`, `delta`, `standard_error` or `target` claims more
+        than the witness shows.
         """
-        with float64():
-            value = self._form().certify(self._params(), self._key).value
-        # Another machine rounds differently, and roots magnify that.
-        if not value <= self.value + 1e-6 * abs(self.value):
-            raise ValueError(f"value is {self.value!r}, but its witness gives {value!r}")
+        with one_trace(), outside_mesh(), float64():
+            form, params = self._form(), read_params(self.params)
+            form.check(params)
+            # Padding adds to the rounding margin, so a value found without it is checked without.
+            for pad in (True, False) if form.padded_scenarios() else (False,):
+                placement = Placement(form, pad=pad)
+                placed = placement.params(to_numpy(params), np.float64)
+                figure = placement.form(np.float64).certify(placed, self._key)
+                value = math.inf if math.isnan(figure.value) else figure.value
+                if _covers(self.value, value):
+                    break
+        target, error = self.bound.target, figure.standard_error
+        supported = {
+            "value": _covers(self.value, value),
+            "kind": self.kind == figure.kind,
+            "delta": self.delta == figure.delta or _is_between(figure.delta, self.delta, 1),
+            "standard_error": error is None
+            or math.isnan(error)
+            or _covers(self.standard_error, error),
+            "target": self.target == target
+            or (self.target, target) == (EXPECTED_GAP, ABSOLUTE_GAP),
+        }
+        for name, holds in supported.items():
+            if not holds:
+                shown = target if name == "target" else getattr(figure, name)
+                raise ValueError(
+                    f"{name} is {getattr(self, name)!r}, but its witness gives {shown!r}"
+                )
         return value
 
     def save(self, path: str | os.PathLike) -> None:
         """Write the problem, the witness and the value to one .npz, for :func:`load`."""
-        storage.write(path, self)
+        bound = (
+            self.bound if isinstance(self.bound, Foreign) else self.bound._for_saving(self.params)
+        )
+        storage.write(path, dataclasses.replace(self, bound=bound))
 
     def __repr__(self) -> str:
-        claim = f"{self.target} <= {shown_above(self.value, 6):.6g}"
-        if self.kind == "estimate":
-            error = "" if self.standard_error is None else f" +/- {self.standard_error:.2g}"
-            claim = f"{self.value:.6g}{error}, an estimate of a bound on {self.target}"
-        elif self.delta is not None:
-            claim += f" with probability {1 - self.delta:.10g}"
-        name = self.bound.name if isinstance(self.bound, storage.Foreign) else None
+        claim = statement(self, self.target, of_bound=True)
+        name = self.bound.name if isinstance(self.bound, Foreign) else self.bound._name()
+        sides = {True: "one-sided", False: "two-sided"}.get(self.one_sided)
+        loss = {True: "reads the loss", False: "any loss in the range"}.get(self.reads_loss)
         search = f"{self.status} after {self.steps} steps" if self.steps else self.status
-        return f"<Result of {name or type(self.bound).__name__}: {claim} ({search})>"
+        notes = filter(None, (", ".join(filter(None, (sides, loss))), search))
+        return f"<Result of {name}: {claim} ({'; '.join(notes)})>"
 
     def _form(self) -> Form:
-        for part in (self.bound, self.problem):
-            if isinstance(part, storage.Foreign):
+        for part in (self.bound, self.problem, *jax.tree.leaves(self.params)):
+            if isinstance(part, Foreign):
                 raise ValueError(f"a file cannot hold your {part.name}: load it with like=")
-        return cast(bind(self.bound, self.problem), np.float64)
-
-    def _params(self) -> Params:
-        return cast(read_params(self.params), np.float64)
+        return bind(self.bound, self.problem)
 
     def _ask(self, name: str) -> Any:
-        with float64():
-            return to_numpy(_call(self._form(), name, self._params()))
+        with one_trace(), outside_mesh(), float64():
+            placement = Placement(self._form(), pad=False)
+            params = placement.params(read_params(self.params), np.float64)
+            return to_numpy(_call(placement.form(np.float64), name, params))
 
     @staticmethod
     def _restore(fields: dict[str, Any], like: Any) -> dict[str, Any]:
         for name, kind in (("bound", Bound), ("problem", Problem)):
             template = getattr(like, name) if isinstance(like, Result) else like
-            if isinstance(fields[name], storage.Foreign) and isinstance(template, kind):
+            template = template.bound if isinstance(template, WithPrior) else template
+            if isinstance(fields[name], Foreign) and isinstance(template, kind):
                 fields[name] = fields[name].fill(template)
-        # Parameters in a user's own container take its structure from the bound's init.
-        stored = jax.tree.leaves(fields["params"])
-        foreign = [isinstance(leaf, storage.Foreign) for leaf in stored]
-        if any(foreign) and isinstance(fields["bound"], Bound):
-            arrays = [x.arrays if own else x for x, own in zip(stored, foreign, strict=True)]
-            structure = jax.tree.structure(fields["bound"].init(fields["problem"]))
-            fields["params"] = jax.tree.unflatten(structure, jax.tree.leaves(arrays))
+        fields["params"] = _restored(fields["params"], fields["bound"], fields["problem"])
         return fields
 
 
-@eqx.filter_jit
+def _restored(params: Params, bound: Any, problem: Any) -> Params:
+    """Parameters in a user's own containers, which take their structure from the bound."""
+    if isinstance(bound, WithPrior) and isinstance(params, dict) and "prior" in params:
+        # The learnt arrays are stored in the order of the family's.
+        family = jax.tree.structure(eqx.filter(bound.family, is_floating))
+        stored = (getattr(x, "arrays", x) for x in jax.tree.leaves(params["prior"]))
+        params = params | {"prior": jax.tree.unflatten(family, jax.tree.leaves([*stored]))}
+    if not any(isinstance(leaf, Foreign) for leaf in jax.tree.leaves(params)):
+        return params
+    if any(isinstance(x, Foreign) for x in (bound, getattr(bound, "bound", None), problem)):
+        return params
+
+    def fill(stored: Any, template: Any) -> Any:
+        return stored.fill(template) if isinstance(stored, Foreign) else stored
+
+    with float64():
+        return jax.tree.map(fill, params, to_numpy(read_params(bound.init(problem))))
+
+
+def _covers(claimed: Any, shown: float) -> bool:
+    # Another machine rounds differently, and roots magnify that.
+    return isinstance(claimed, numbers.Real) and shown <= claimed + 1e-6 * abs(claimed)
+
+
+def _is_between(low: float | None, value: Any, high: float) -> bool:
+    return low is not None and isinstance(value, numbers.Real) and low <= float(value) < high
+
+
+@functools.partial(compiled, runs=3)
 def _call(form: Form, name: str, params: Params) -> Any:
     return getattr(form, name)(params)

@@ -1,25 +1,35 @@
 """The search alone, as a pure function."""
 
-import numbers
 from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
 from jaxtyping import Array
 
-from .._core import cast, read_count
-from ..bounds import Bound, Form, Params, Problem, bind, initial, read_params, working_dtype
-from ._loop import Loop, State, advance, begin
+from .._core import (
+    LOOP_TRIPS,
+    cast,
+    compiled,
+    first_order,
+    is_floating,
+    one_trace,
+    read_count,
+    read_key,
+    working_dtype,
+)
+from ..bounds import Bound, Form, Params, Problem, bind, read_params
+from ._loop import Loop, advance, begin, make_loop
+from ._optimizers import Optimizer, read_optimizer
+from ._params import first_point, is_whole, overlay
 
 
+@one_trace()
 def search(
     bound: Bound,
     problem: Problem,
     *,
-    optimizer: optax.GradientTransformation | None = None,
+    optimizer: Optimizer | None = None,
     steps: int | None = None,
     start: Params = None,
     key: Array | int | None = None,
@@ -29,7 +39,8 @@ def search(
     It can be jitted, and vmapped over a batch of problems. It works in its inputs' dtype and
     certifies nothing: ``bound(problem, params)`` gives the bound. No gradient flows through the
     search, so the gradient of that value is the one at fixed parameters, which at a minimum is
-    the gradient of the tightened bound. The options are those of :func:`tighten`.
+    the gradient of the tightened bound. That does not hold for second derivatives, so they raise
+    ValueError. The options are those of :func:`tighten`.
 
     >>> def tightened(beta):
     ...     learner, bound = jb.learners.Gibbs(beta), jb.Chain(levels=2)
@@ -38,50 +49,39 @@ def search(
     >>> [f"{value:.2f}" for value in jax.vmap(tightened)(jnp.array([0.5, 1.0]))]
     ['0.12', '0.23']
     """
-    form = bind(bound, problem)
+    moving, own = bind(bound, problem), read_optimizer(optimizer)
     given = None if start is None else read_params(start)
-    form, given = cast((form, given), working_dtype((form, given)))
-    form, given = jax.tree.map(
-        lambda x: jax.lax.stop_gradient(x) if eqx.is_array(x) else x, (form, given)
+    dtype = working_dtype((moving, given))
+    form, params = jax.tree.map(
+        lambda x: jax.lax.stop_gradient(x) if is_floating(x) else x, cast((moving, given), dtype)
     )
-    params = first_point(form) if given is None else given
-    form.check(params)
-    length = search_length(form, params, steps, optimizer is None and start is None)
+    whole = start is not None and is_whole(form, params)
+    if not whole:
+        params = cast(overlay(params, first_point(form)) if params else first_point(form), dtype)
+        form.check(params)
+    length = search_length(form, params, steps, own is None and start is None)
     if length == 0:
-        return params
-    loop = make_loop(form, optimizer, length)
-    return run(loop, form, begin(loop, params), read_key(key), np.int32(length + 1)).best
-
-
-def first_point(form: Form) -> Params:
-    # A user's init may return plain numbers.
-    return jax.tree.map(
-        lambda x: x if isinstance(x, jax.Array) else jnp.asarray(x, working_dtype(form)),
-        initial(form),
+        # A form that needs no search starts at its minimizer.
+        return first_order(params, moving) if form.solved and not whole else params
+    run = compiled(_whole_search, runs=expected_runs(form, length))
+    return first_order(
+        run(make_loop(form, params, own, length), form, params, read_key(key)), moving
     )
 
 
 def search_length(form: Form, params: Params, steps: int | None, by_default: bool) -> int:
     if steps is None:
         steps = 0 if form.solved and by_default else form.steps()
-    return read_count(steps, "steps", 0) if jax.tree.leaves(params) else 0
+    steps = read_count(steps, "steps", 0)
+    # The loop counts in 32 bits, and its schedule may jump past the end.
+    return min(steps, 2**30 - 2**8) if jax.tree.leaves(eqx.filter(params, is_floating)) else 0
 
 
-def make_loop(form: Form, optimizer: Any, steps: int) -> Loop:
-    if not (optimizer is None or isinstance(optimizer, optax.GradientTransformation)):
-        raise ValueError(f"optimizer must be like optax.adam(0.1), but is {optimizer!r:.60}")
-    return Loop(jnp.asarray(np.int32(steps)), optimizer, form.learning_rate, form.stochastic)
+def expected_runs(form: Form, steps: int) -> float:
+    """The `runs` of a loop. A short search shares the code of a default one."""
+    return max(steps, form.steps()) / LOOP_TRIPS
 
 
-def read_key(key: Any) -> Array:
-    if key is None or isinstance(key, numbers.Integral):
-        return jax.random.key(int(key or 0))
-    try:
-        return jax.random.wrap_key_data(jax.random.key_data(key), impl=jax.random.key_impl(key))
-    except TypeError:
-        raise ValueError(f"key must be a JAX random key or a seed, but is {key!r:.60}") from None
-
-
-@eqx.filter_jit
-def run(loop: Loop, form: Form, state: State, key: Array, until: Any) -> State:
-    return advance(loop, form.objective, state, key, until)
+def _whole_search(loop: Loop, form: Form, params: Params, key: Any) -> Params:
+    state = advance(loop, form, begin(loop, params), key, loop.steps + np.int32(1))
+    return loop.layout.params(state.best)

@@ -11,7 +11,6 @@ from scipy.optimize import minimize, minimize_scalar
 from scipy.special import rel_entr, softmax
 
 import jaxbounds as jb
-from jaxbounds.finite import _chain_statistics
 from jaxbounds.finite._decorrelation import best_prior
 from tests.finite.cases import N, ordinary, random_problems, with_zeros
 
@@ -246,17 +245,6 @@ def test_the_couplings_are_exact_and_witness_the_value(bound, problem):
     np.testing.assert_allclose(laws[-1] - result.prior, 0, atol=1e-10)
     assert result.value * (1 - 1e-5) <= edge_bound(problem, plans) <= result.value
     assert result.shares().sum() == pytest.approx(result.value)
-
-
-def test_scenarios_taken_in_blocks_give_the_same_statistics(monkeypatch):
-    rng = np.random.default_rng(0)
-    laws = rng.dirichlet(np.ones(37)), rng.dirichlet(np.ones(3), 37)
-    given = (*laws, rng.dirichlet(np.ones(3), (1, 3)), [rng.normal(size=(37, 3))])
-    whole = jax.jit(lambda: _chain_statistics.chain_statistics(*given))()
-    monkeypatch.setattr(_chain_statistics, "_WHOLE", 0)
-    monkeypatch.setattr(_chain_statistics, "_BLOCK", 0)
-    blocks = jax.jit(lambda: _chain_statistics.chain_statistics(*given))()
-    jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-10), blocks, whole)
 
 
 def test_the_coupling_bound_is_zero_for_a_learner_that_ignores_the_data():

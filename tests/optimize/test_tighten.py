@@ -1,3 +1,4 @@
+import itertools
 from typing import ClassVar
 
 import jax
@@ -7,7 +8,7 @@ import optax
 import pytest
 
 import jaxbounds as jb
-from jaxbounds.optimize import _tighten
+from jaxbounds.optimize import _descent
 from tests.finite.cases import ordinary, random_problems, stack
 
 CHAIN = jb.Chain(levels=2)
@@ -23,6 +24,16 @@ class Bowl(jb.Bound):
 
     def __call__(self, problem, params):
         return jnp.where(params["x"] > 2.5, jnp.nan, 1 + (params["x"] - 2) ** 2)
+
+
+def interrupt_at(piece, monkeypatch):
+    calls = itertools.count(1)
+
+    def check():
+        if next(calls) == piece:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(_descent, "check_interrupt", check)
 
 
 @pytest.mark.parametrize(
@@ -95,15 +106,7 @@ def test_the_best_finite_iterate_is_kept_and_the_start_is_one_of_them():
 
 
 def test_an_interrupted_search_is_certified_and_can_go_on(monkeypatch):
-    run, calls = _tighten.run, []
-
-    def interrupted(*arguments):
-        calls.append(1)
-        if len(calls) == 2:
-            raise KeyboardInterrupt
-        return run(*arguments)
-
-    monkeypatch.setattr(_tighten, "run", interrupted)
+    interrupt_at(2, monkeypatch)
     result = jb.tighten(CHAIN, ordinary())
     assert result.status == "interrupted" and 0 < result.steps < 3000
     assert result.verify() == result.value < jb.tighten(CHAIN, ordinary(), steps=0).value

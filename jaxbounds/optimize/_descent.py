@@ -1,0 +1,112 @@
+"""Running the loop from the host, in pieces, so that it can show progress and be interrupted."""
+
+import dataclasses
+import warnings
+from typing import Any
+
+import numpy as np
+from jaxtyping import Array
+
+from .._core import block_size, check_interrupt, compiled, current_device, to_numpy
+from ..bounds import Form, Params
+from ._loop import Loop, State, advance, begin, history_stride, make_loop
+from ._params import count
+from ._search import expected_runs
+
+# Entries touched on a CPU between two looks at the progress bar and at Ctrl-C.
+_PIECE = 2**23
+# An accelerator is idle during each look, so it takes at least so many steps between them.
+_LEAST_ON_ACCELERATOR = 16
+
+
+@dataclasses.dataclass
+class Outcome:
+    """What a search found, the main descent's point last, and how that descent went."""
+
+    found: list[Params] = dataclasses.field(default_factory=list)
+    status: str = "completed"
+    steps: int = 0
+    history: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0))
+
+
+class Descent:
+    """One search. Its form and starts are on the devices, and the points that it finds are not."""
+
+    def __init__(self, form: Form, optimizer: Any, key: Array, steps: int, join: bool) -> None:
+        self._form, self._optimizer, self._key = form, optimizer, key
+        self._steps, self._join = steps, join
+        self._advance = compiled(advance, runs=expected_runs(form, steps))
+        self._last: tuple[Loop, State] | None = None
+
+    def explore(self, starts: list, bar: Any) -> Outcome:
+        """A short trial from each start, then a search from the best start.
+
+        Each start is a function that gives its parameters, so that a device holds one at a time.
+        """
+        found, values, interrupted = [], [], False
+        try:
+            for start in starts if len(starts) > 1 else []:
+                values.append(self._descend(start, self._steps // 10 + 1, None))
+                found += self._outcome().found
+            self._descend(starts[int(np.argmin(values)) if values else 0], self._steps, bar)
+            self._warn_if_stuck()
+        except KeyboardInterrupt:
+            interrupted = True
+        last = self._outcome()
+        status = "interrupted" if interrupted else last.status
+        return dataclasses.replace(last, found=found + last.found, status=status)
+
+    def _descend(self, start: Any, steps: int, bar: Any) -> float:
+        self._last, params = None, start()
+        loop = make_loop(self._form, params, self._optimizer, steps, self._join)
+        piece, state = self._piece(params), _begin(loop, params)
+        del params
+        step, spent, value = 0, 0, np.inf
+        while spent <= steps:
+            check_interrupt()
+            state = self._advance(loop, self._form, state, self._key, np.int32(step + piece))
+            before, (step, spent, value) = (
+                spent,
+                to_numpy((state.step, state.spent, state.best_value)),
+            )
+            self._last = loop, state
+            if bar is not None:
+                bar.set_postfix_str(f"{value:.6g}", refresh=False)
+                bar.update(int(min(spent, steps) - before))
+        return float(value)
+
+    def _piece(self, params: Params) -> int:
+        # The pieces depend on sizes alone, since all hosts of a mesh must cut them alike.
+        fitting = block_size(8 * count((self._form, params)), on_cpu=8 * _PIECE)
+        least = 1 if current_device().platform == "cpu" else _LEAST_ON_ACCELERATOR
+        return self._form.piece() or min(max(fitting, least), 20 if self._form.stochastic else 200)
+
+    def _outcome(self) -> Outcome:
+        if self._last is None:
+            return Outcome()
+        loop, state = self._last
+        best, step, history, layout = to_numpy((state.best, state.step, state.history, loop.layout))
+        # The last step only evaluates the point that the one before it reached.
+        taken, steps = int(step) - 1, int(loop.steps)
+        history = np.asarray(history, np.float64)[: taken // history_stride(steps) + 1]
+        status = "stalled" if taken + 1 < steps or self._stuck() else "completed"
+        return Outcome([layout.params(best)], status, taken, history)
+
+    def _stuck(self) -> bool:
+        if self._last is None:
+            return False
+        sloped, arrived = to_numpy((self._last[1].sloped, self._last[1].arrived))
+        return bool(sloped and not arrived)
+
+    def _warn_if_stuck(self) -> None:
+        if self._stuck():
+            warnings.warn(
+                "every step of the optimizer was dropped: it did not move the parameters, or moved "
+                "them to where the bound is not finite. The result is the bound at the start. "
+                "Check its learning rate, and that steps covers its first update",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+
+_begin = compiled(begin, runs=3)
