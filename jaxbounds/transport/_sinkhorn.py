@@ -146,7 +146,13 @@ def optimal_coupling(
     def stage(carry: tuple, sharpness: Array) -> tuple[tuple, None]:
         f, g, best, least = carry
         log_kernel = -cost / unit * sharpness
-        f, g = sinkhorn_potentials(source, target, log_kernel, iterations, (f, g))
+        # One step in logs brings the scalings near 1. The rest are products, which are far faster.
+        f, g = sinkhorn_potentials(source, target, log_kernel, 1, (f, g))
+        f, g = f - log_source, g - log_target
+        logs = jnp.minimum(f[:, None] + log_kernel + g, 1 - log_target)
+        kernel = jnp.exp(logs) + negligible(logs) ** 0.5
+        rows, columns = sinkhorn_scalings(source, target, kernel, iterations, _floored(source))
+        f, g = f + jnp.log(rows), g + jnp.log(columns)
         plan = round_to_marginals(_plan(f, g, log_kernel), source, target)
         total = jnp.sum(plan * cost)
         # Potentials double with the sharpness; the part that only carries the mass does not.
