@@ -1,4 +1,4 @@
-"""Theorem 1 and Corollary 1: the decorrelation lemma applied to the posterior and a prior."""
+"""The decorrelation lemma applied to the posterior and a prior."""
 
 import math
 from typing import ClassVar
@@ -14,7 +14,9 @@ from ._bound import ABSOLUTE_GAP, BuiltIn
 
 @storable("Decorrelation")
 class Decorrelation(BuiltIn):
-    """Theorem 1. For any prior Q, with r = dP(W | S) / dQ and sigma the largest scale::
+    """The decorrelation bound of Chu and Raginsky (2023), Theorem 1.
+
+    For any prior Q, with r = dP(W | S) / dQ and sigma the largest scale::
 
         E|gen|  <=  sqrt(8 sigma^2 / (3 n)) (E sqrt(log(1 + r)) + 1)
 
@@ -23,9 +25,9 @@ class Decorrelation(BuiltIn):
 
     Args:
         sharp: False gives the paper's constants: 12 for 8/3, and sqrt(24 sigma^2 (D + 4) / n)
-            in Corollary 1.
-        relaxed: Corollary 1, in which sqrt(D + log 2) replaces the mean, with D = E log r. At the
-            best prior D is the mutual information.
+            if `relaxed`.
+        relaxed: their Corollary 1, in which sqrt(D + log 2) replaces the mean, with D = E log r. At
+            the best prior D is the mutual information.
 
     Parameters: ``prior_logits`` [W].
 

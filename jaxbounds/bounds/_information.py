@@ -11,11 +11,12 @@ from ._bound import ABSOLUTE_GAP, EXPECTED_GAP, BuiltIn
 
 @storable("MutualInformation")
 class MutualInformation(BuiltIn):
-    """Xu and Raginsky's bound, with sigma the largest scale::
+    """The bound of Xu and Raginsky (2017), with sigma the largest scale::
 
         |E gen|  <=  sigma sqrt(2 I(W; S) / n)
 
-    On ``problem.per_sample()`` it is the bound of Bu, Zou and Veeravalli. It has no parameters.
+    On ``problem.per_sample()`` it is the bound of Bu, Zou and Veeravalli (2020). It has no
+    parameters.
 
     >>> print(f"{jb.MutualInformation()(jb.examples.finite('mode-erm')):.3f}")
     0.213
@@ -26,7 +27,7 @@ class MutualInformation(BuiltIn):
 
 @storable("HypothesisInformation")
 class HypothesisInformation(BuiltIn):
-    """Each hypothesis pays with its own scale, for its own D_w = D(P(S | w) || P(S))::
+    """A term for each hypothesis, with its own scale and its own D_w = D(P(S | w) || P(S))::
 
         |E gen|  <=  sum_w P(w) sigma_w sqrt(2 D_w / n)
 

@@ -1,4 +1,4 @@
-"""Theorem 5: the decorrelation lemma on each level of a chain."""
+"""The decorrelation lemma on each level of a chain."""
 
 from typing import ClassVar
 
@@ -11,11 +11,14 @@ from ._chain import Levelled
 
 @storable("OrliczChain")
 class OrliczChain(Levelled):
-    """Theorem 5. For any chain of couplings F_k and any reference laws rho_k on pairs::
+    """The chain of Chu and Raginsky (2023), Theorem 5.
+
+    For any chain of couplings F_k and any reference laws rho_k on pairs of hypotheses::
 
         |E gen|  <=  n^(-1/2) sum_k ( E <F_k, d sqrt(log(1 + F_k / rho_k))> + <rho_k, d> )
 
-    Here d = sqrt(8/3) metric, which bounds the psi_2 norm of each increment.
+    Here <F, f> is the mean of f under F, and d = sqrt(8/3) metric, which bounds the psi_2 (Orlicz)
+    norm of each increment.
 
     Args:
         levels: the number of couplings.

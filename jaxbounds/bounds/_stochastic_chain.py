@@ -1,4 +1,4 @@
-"""Corollary 4: a Markov chain of ever noisier copies of the hypothesis."""
+"""A Markov chain of ever noisier copies of the hypothesis."""
 
 from typing import ClassVar
 
@@ -11,7 +11,9 @@ from ._chain import Levelled
 
 @storable("StochasticChain")
 class StochasticChain(Levelled):
-    """Corollary 4. For a Markov chain S, W = W_0, W_1, ..., W_K whose end ignores the data::
+    """The stochastic chain of Chu and Raginsky (2023), Corollary 4.
+
+    For a Markov chain S, W = W_0, W_1, ..., W_K whose end ignores the data::
 
         |E gen|  <=  n^(-1/2) sum_k E[ d(W_k, W_(k+1)) sqrt(D(P(S | W_k) || P(S)) + log 2) ]
 
@@ -20,9 +22,9 @@ class StochasticChain(Levelled):
 
     Args:
         levels: the number of steps.
-        sharp: False gives the paper's sqrt(2 / n) and sqrt(D) + 1 (equation 15).
-        relaxed: equation 16, in which each term is sqrt(E d^2 (I(W_k; S) + log 2)), or as printed
-            sqrt(E d^2) (sqrt(I(W_k; S)) + 2).
+        sharp: False gives the paper's sqrt(2 / n) and sqrt(D) + 1 (its equation 15).
+        relaxed: its equation 16, in which each term is sqrt(E d^2 (I(W_k; S) + log 2)), or as
+            printed sqrt(E d^2) (sqrt(I(W_k; S)) + 2).
 
     Parameters on a finite problem: those of :class:`Chain` without the tilts.
 

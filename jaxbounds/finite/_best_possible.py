@@ -4,10 +4,9 @@ import dataclasses
 import os
 from typing import ClassVar
 
-import jax
 import numpy as np
 
-from .._core import float64, is_traced, refuse_above, shown_above, storable, storage
+from .._core import float64, refuse_above, shown_above, storable, storage, under_trace
 from ..measures import normalize
 from ._interior_point import maximize
 from ._problem import FiniteProblem
@@ -77,7 +76,7 @@ def best_possible(problem: FiniteProblem) -> BestPossible:
     """
     if not isinstance(problem, FiniteProblem):
         raise ValueError(f"problem must be a FiniteProblem, but is {problem!r:.60}")
-    if is_traced(problem, jax.device_put(0)):
+    if under_trace(problem):
         raise ValueError("best_possible cannot run under jit, vmap or grad")
     refuse_above(len(problem.metric), MAX_HYPOTHESES, "the hypotheses", "use fewer of them")
     problem = problem._without_truth()._for_certificate()

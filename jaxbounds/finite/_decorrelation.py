@@ -25,7 +25,7 @@ _MAX_ITERATIONS = 200
 
 
 @form_of(Decorrelation, FiniteProblem)
-class _Finite(FiniteForm):
+class _Finite(FiniteForm[Decorrelation]):
     solved: ClassVar = True
     needs: ClassVar = ("scales",)
     shards: ClassVar = True

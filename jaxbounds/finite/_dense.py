@@ -20,7 +20,7 @@ from ..measures import (
     summation_margin,
     tilted_coupling,
 )
-from ..transport import mend_couplings, scaled_coupling
+from ..transport import round_chain, scaled_coupling
 from ._form import FiniteForm
 
 _SINKHORN_STEPS = 30
@@ -85,7 +85,7 @@ class DenseForm(FiniteForm[B_co]):
     def couplings(self, params: Params) -> Array:
         weights, source = self.laws()
         if "couplings" in params:
-            return mend_couplings(params["couplings"], weights, source)
+            return round_chain(params["couplings"], weights, source)
         logs, plans = log_kernels(params, self.problem.metric), []
         for kernel, log_tilt in zip(row_kernels(logs[:-1]), params["log_tilts"], strict=True):
             plans.append(tilted_coupling(source, kernel, log_tilt))

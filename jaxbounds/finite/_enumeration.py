@@ -30,6 +30,7 @@ from .._core import (
     refuse_memory,
     require,
     to_numpy,
+    under_trace,
 )
 from ..measures import in_one_order, normalize
 from ._learners import RiskLearner, comparable_losses
@@ -108,10 +109,6 @@ def _refuse_large(n: int, hypotheses: int, symbols: int) -> None:
     refuse_memory(8 * entries, f"enumerating {what} for {hypotheses} hypotheses", hint)
 
 
-def _under_jit() -> bool:
-    return is_traced(jax.device_put(0))
-
-
 def _widest(values: Values) -> Values:
     return values.astype(jnp.result_type(float) if is_traced(values) else np.float64)
 
@@ -131,11 +128,14 @@ def _run_own(learner: Callable, counts: np.ndarray, hypotheses: int) -> Values:
 
     # A learner's parameters may be traced inside a closure, which only calling it reveals.
     try:
-        traced, run = _closes_over_tracers(each, counts), compiled(each)
+        traced, run = (
+            _closes_over_tracers(each, counts),
+            compiled(each, runs=1 + len(counts) / _BLOCK),
+        )
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
         # It reads the value of an array that it computes from constants, which jit forbids.
         traced, run = is_traced(each(jnp.asarray(counts[:1], float))), each
-    traced |= _under_jit()
+    traced |= under_trace()
     # Blocks come in a few sizes, so that several sample sizes share what is compiled.
     size, blocks = min(_BLOCK, 4 ** -(-len(counts).bit_length() // 2)), []
     padded = np.pad(counts, ((0, -len(counts) % size), (0, 0)), "edge")
@@ -158,7 +158,7 @@ def _scales(loss: Values, contrasts: Contrasts, p_z: Values, half_range: bool) -
     """The scale of each hypothesis' loss, and the metric."""
     if is_traced(loss):
         return table_scales(without_exact_offsets(loss, p_z), jnp.asarray(p_z), half_range)
-    if not (is_traced(p_z) or _under_jit()):
+    if not under_trace(p_z):
         with float64():
             return to_numpy(table_scales(without_exact_offsets(loss, p_z), p_z, half_range))
     # Under a trace the table is narrowed, which moves a scale by no more than its entries.

@@ -5,7 +5,7 @@ from typing import ClassVar
 import jax
 from jaxtyping import Array
 
-from .._core import Values, matmul, refuse_above, refuse_memory
+from .._core import matmul, refuse_above, refuse_memory
 from ..bounds import B_co, Form, Params
 from ..measures import normalize
 from ._problem import FiniteProblem
@@ -66,11 +66,3 @@ class FiniteForm(Form[B_co, FiniteProblem]):
         mend = "tighten(Chain(), problem) works without forming them"
         limit = MAX_REQUESTED if on_request else MAX_DENSE
         refuse_above(entries, limit, "the couplings' entries", mend)
-
-
-def loss_differences(problem: FiniteProblem) -> Values:
-    """loss[u, z] - loss[v, z] as [Z, W, W], taken before any cast so that an offset is harmless."""
-    loss = problem._need("loss").T
-    mend = "Chain needs only the metric"
-    refuse_above(loss.size * loss.shape[1], MAX_DENSE, "the differences of losses", mend)
-    return loss[:, :, None] - loss[:, None, :]

@@ -13,7 +13,7 @@ from ._problem import FiniteProblem
 from ._wasserstein import OptimalPlans
 
 
-class _Free(DenseForm):
+class _Free(DenseForm[GeodesicChain]):
     def level_costs(self, plans: Array, params: Params) -> Array:
         unit = unit_of(self.problem.metric)
         metric = self.problem.metric / unit
@@ -27,9 +27,9 @@ class _Free(DenseForm):
         return ORLICZ_PER_SCALE * unit / jnp.sqrt(self.problem.n) * self.mean(costs)
 
 
-class _Optimal(OptimalPlans, _Free):
-    def cost(self) -> Array:
-        return jnp.square(self.problem.metric / unit_of(self.problem.metric))
+class _Optimal(OptimalPlans[GeodesicChain], _Free):
+    def best_plans(self) -> Array:
+        return self.plans_under(jnp.square(self.problem.metric / unit_of(self.problem.metric)))
 
 
 @form_of(GeodesicChain, FiniteProblem)

@@ -19,17 +19,17 @@ from ._problem import FiniteProblem
 
 
 @form_of(MutualInformation, FiniteProblem)
-class _Mutual(FiniteForm):
+class _Mutual(FiniteForm[MutualInformation]):
     needs: ClassVar = ("scales",)
     shards: ClassVar = True
 
     def __call__(self, params: Params) -> Array:
         root = safe_sqrt(2 * information(*self.laws()) / self.problem.n)
-        return round_up(self.problem.scales.max() * root)
+        return round_up(self.problem._need("scales").max() * root)
 
 
 @form_of(HypothesisInformation, FiniteProblem)
-class _PerHypothesis(FiniteForm):
+class _PerHypothesis(FiniteForm[HypothesisInformation]):
     needs: ClassVar = ("scales",)
     shards: ClassVar = True
 
@@ -37,4 +37,6 @@ class _PerHypothesis(FiniteForm):
         mass, entropy = mass_and_entropy(*self.laws())
         if self.bound.absolute:
             entropy = mass * absolute_divergence(safe_divide(entropy, mass))
-        return round_up(donsker_varadhan(self.problem.scales, mass, entropy, self.problem.n).sum())
+        return round_up(
+            donsker_varadhan(self.problem._need("scales"), mass, entropy, self.problem.n).sum()
+        )

@@ -90,7 +90,10 @@ def _references(loss: Values, p_z: Values, marginal: Values) -> tuple[Values, Va
     A traced index would narrow a concrete table, so there the one nearest the median stands in.
     """
     symbol, hypothesis = (namespace(law).argmax(law) for law in (p_z, marginal))
-    if not is_traced(loss) and is_traced(symbol, hypothesis):
+    if is_traced(loss):
+        # All uses must see one choice, though XLA may compute a near tie twice.
+        return jax.lax.optimization_barrier((symbol, hypothesis))
+    if is_traced(symbol, hypothesis):
         spread = loss - np.median(loss, 1, keepdims=True)
         if is_traced(symbol):
             symbol = np.abs(spread).max(0).argmin()

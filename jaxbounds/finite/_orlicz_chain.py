@@ -12,7 +12,7 @@ from ._problem import FiniteProblem
 
 
 @form_of(OrliczChain, FiniteProblem)
-class _Finite(DenseForm):
+class _Finite(DenseForm[OrliczChain]):
     referenced: ClassVar = True
 
     def level_costs(self, plans: Array, params: Params) -> Array:

@@ -133,7 +133,7 @@ class FiniteProblem(Problem):
 
         If `loss` is a DataFrame, then `p_z`, `metric` and a Gibbs learner's prior are matched to
         it by their labels, where they have any. Beside a plain array they are read by position.
-        An offset in a concrete table costs no accuracy, under `jit` either. A table that is itself
+        An offset in a concrete table loses no accuracy, under `jit` either. A table that is itself
         an argument of `jit` has been rounded to float32 before this function sees it.
 
         Args:

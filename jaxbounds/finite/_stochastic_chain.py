@@ -1,6 +1,7 @@
 """`StochasticChain` on finite problems."""
 
 import math
+from collections.abc import Callable
 from typing import ClassVar
 
 import jax.numpy as jnp
@@ -20,12 +21,13 @@ from ..measures import (
     safe_sqrt,
     unit_of,
 )
+from ._chain_statistics import over_levels
 from ._form import FiniteForm
 from ._problem import FiniteProblem
 
 
 @form_of(StochasticChain, FiniteProblem)
-class _Finite(FiniteForm):
+class _Finite(FiniteForm[StochasticChain]):
     shards: ClassVar = True
 
     def init(self) -> Params:
@@ -36,37 +38,41 @@ class _Finite(FiniteForm):
     def steps(self) -> int:
         return steps_within(self.bound.levels * self.problem.posterior.size, 1000, 5e8)
 
-    def _steps(self, params: Params) -> list[tuple[Array, Array]]:
-        """The law that each level starts from, and its transition matrix."""
+    def memory(self, searching: bool) -> int:
+        laws, kernels = self.problem.posterior.size, self.bound.levels * self.problem.metric.size
+        return 3 * self.bound.levels * laws + 12 * kernels if searching else 3 * (laws + kernels)
+
+    def _each_level(self, params: Params, visit: Callable[[Array, Array], Array]) -> Array:
+        """`visit` of the law that each level starts from and of its transition matrix, stacked."""
         metric = self.problem.metric
-        closing = jnp.broadcast_to(self.prior(params), metric.shape)
-        source, steps = self.laws()[1], []
-        for kernel in [*row_kernels(log_kernels(params, metric)), closing]:
-            steps.append((source, kernel))
-            source = matmul(source, kernel)
-        return steps
+        closing = jnp.broadcast_to(self.prior(params), (1, *metric.shape))
+        kernels = jnp.concatenate([row_kernels(log_kernels(params, metric)), closing])
+
+        def level(source: Array, kernel: Array) -> tuple[Array, Array]:
+            return matmul(source, kernel), visit(source, kernel)
+
+        return over_levels(level, self.laws()[1], kernels)[1]
 
     def shares(self, params: Params) -> Array:
         unit, sharp = unit_of(self.problem.metric), self.bound.sharp
-        metric, costs = self.problem.metric / unit, []
-        for source, kernel in self._steps(params):
-            mass, entropy = mass_and_entropy(self.laws()[0], source)
+        weights, metric = self.laws()[0], self.problem.metric / unit
+
+        def cost(source: Array, kernel: Array) -> Array:
+            mass, entropy = mass_and_entropy(weights, source)
             if self.bound.relaxed:
                 length = safe_sqrt(jnp.sum(mass[:, None] * kernel * metric**2))
-                mass, entropy = 1.0, entropy.sum()
+                mass, entropy = jnp.ones_like(length), entropy.sum()
             else:
                 length = safe_sqrt(mass) * jnp.sum(kernel * metric, 1)
             if sharp:
                 root = safe_sqrt(entropy + math.log(2) * mass)
             else:
                 root = safe_sqrt(entropy) + (2 if self.bound.relaxed else safe_sqrt(mass))
-            costs.append(jnp.sum(length * root) + negligible(metric) * metric.max())
-        factor = ORLICZ_PER_SCALE * unit * jnp.sqrt((1 if sharp else 2) / self.problem.n)
-        return round_up(factor * jnp.stack(costs))
+            return jnp.sum(length * root) + negligible(metric) * metric.max()
 
-    def __call__(self, params: Params) -> Array:
-        return self.shares(params).sum()
+        factor = ORLICZ_PER_SCALE * unit * jnp.sqrt((1 if sharp else 2) / self.problem.n)
+        return round_up(factor * self._each_level(params, cost))
 
     def couplings(self, params: Params) -> Array:
         self.refuse_dense(self.bound.levels, on_request=True)
-        return jnp.stack([source[:, :, None] * kernel for source, kernel in self._steps(params)])
+        return self._each_level(params, lambda source, kernel: source[:, :, None] * kernel)

@@ -1,6 +1,7 @@
-"""Theorems 3 and 4: chains that need no subgaussian scale, by way of a ghost sample."""
+"""Chains that need no subgaussian scale, by way of a ghost sample."""
 
 import math
+from functools import partial
 from typing import ClassVar
 
 import equinox as eqx
@@ -11,7 +12,7 @@ from jaxtyping import Array
 from scipy.special import gammaln
 
 from .._core import Values, compiled, matmul, namespace, refuse_above, storable, tiny
-from ..bounds import INDEPENDENT_SAMPLES, Bound, BuiltIn, Levelled, Params, form_of
+from ..bounds import INDEPENDENT_SAMPLES, B_co, BuiltIn, Levelled, Params, form_of
 from ..measures import mass_and_entropy, normalize, psi_terms, safe_sqrt
 from ._dense import DenseForm
 from ._form import MAX_DENSE
@@ -22,11 +23,14 @@ from ._types import count_types, enumerate_types, type_index
 
 @storable("SymmetrizedCoupling")
 class SymmetrizedCoupling(BuiltIn):
-    """Theorem 3. For any coupling F of the posterior and a prior, and any law rho on pairs::
+    """One coupling, with no subgaussian scale: Chu and Raginsky (2023), Theorem 3.
+
+    For any coupling F of the posterior and a prior, and any law rho on pairs of hypotheses::
 
         |E gen|  <=  sqrt(8/3) / n  E[ <F, sigma sqrt(log(1 + F / rho))> + <rho, sigma> ]
 
-    With h = loss(u, .) - loss(v, .) and a ghost sample Z', sigma^2 = sum_i (h(Z'_i) - h(Z_i))^2.
+    Here <F, f> is the mean of f under F. With h = loss(u, .) - loss(v, .) and a ghost sample Z' (a
+    second, independent sample), sigma^2 = sum_i (h(Z'_i) - h(Z_i))^2.
     The types of n pairs of symbols are enumerated, so n and Z must be small.
 
     Args:
@@ -46,7 +50,10 @@ class SymmetrizedCoupling(BuiltIn):
 
 @storable("SymmetrizedChain")
 class SymmetrizedChain(Levelled):
-    """Theorem 4, and with one level Corollary 3. For any chain F_k and any laws rho_k on pairs::
+    """A chain with no subgaussian scale: Chu and Raginsky (2023), Theorem 4.
+
+    With one level it is their Corollary 3. For any chain of couplings F_k and any laws rho_k on
+    pairs of hypotheses::
 
         |E gen|  <=  sqrt(8 / (3 n)) sum_k E[ <F_k, sqrt((V + V_S) log(1 + F_k / rho_k))>
                                               + <rho_k, sqrt(2 V)> ]
@@ -104,12 +111,12 @@ def _scaled_differences(table: Values) -> tuple[Values, Values]:
     return unit, differences / unit
 
 
-class _Moments(DenseForm):
+class _Moments(DenseForm[B_co]):
     # The squares [Z, W, W] of the loss differences, centred unless the form is the printed one.
     squares: Values
     unit: Values
 
-    def __init__(self, bound: Bound, problem: FiniteProblem) -> None:
+    def __init__(self, bound: B_co, problem: FiniteProblem) -> None:
         self.bound, self.problem = bound, problem
         self.refuse_dense(self.levels())
         contrasts = problem._loss_contrasts()
@@ -124,12 +131,12 @@ class _Moments(DenseForm):
     def moments(self) -> tuple[Array, Array]:
         """The mean of the squares under the law [W, W], and over each sample [S, W, W]."""
         flat, shape = self.squares.reshape(len(self.squares), -1), self.squares.shape[1:]
-        law, samples = normalize(self.problem.p_z), normalize(self.problem.counts)
+        law, samples = (normalize(self.problem._need(name)) for name in ("p_z", "counts"))
         return matmul(law, flat).reshape(shape), matmul(samples, flat).reshape(-1, *shape)
 
 
 @form_of(SymmetrizedChain, FiniteProblem)
-class _Chain(_Moments):
+class _Chain(_Moments[SymmetrizedChain]):
     referenced: ClassVar = True
 
     def level_costs(self, plans: Array, params: Params) -> Array:
@@ -144,7 +151,7 @@ class _Chain(_Moments):
 
 
 @form_of(SelfNormalizedChain, FiniteProblem)
-class _SelfNormalized(_Moments):
+class _SelfNormalized(_Moments[SelfNormalizedChain]):
     def level_costs(self, plans: Array, params: Params) -> Array:
         entropy = jax.vmap(mass_and_entropy, (None, 0))(self.laws()[0], plans)[1]
         spread = self.mean(plans * sum(self.moments()))
@@ -153,7 +160,7 @@ class _SelfNormalized(_Moments):
 
 
 @form_of(SymmetrizedCoupling, FiniteProblem)
-class _Coupling(DenseForm):
+class _Coupling(DenseForm[SymmetrizedCoupling]):
     # The squared change of each loss difference between two symbols, [Z * Z, W * W].
     squares: Values
     unit: Values
@@ -166,7 +173,7 @@ class _Coupling(DenseForm):
     referenced: ClassVar = True
     shards: ClassVar = False
 
-    def __init__(self, bound: Bound, problem: FiniteProblem) -> None:
+    def __init__(self, bound: SymmetrizedCoupling, problem: FiniteProblem) -> None:
         self.bound, self.problem = bound, problem
         (size, symbols), n = problem._need("loss").shape, problem.sample_size or 1
         limit, hint = MAX_DENSE // max(size, symbols) ** 2, "SymmetrizedChain needs none"
@@ -180,7 +187,7 @@ class _Coupling(DenseForm):
         orderings = gammaln(samples + 1).sum(1) - gammaln(tables + 1).sum((1, 2))
         self.pairs = tables.reshape(len(tables), -1).astype(float)
         self.pair_weights, sigma = _average_over_ghosts(
-            *(problem.weights, problem.p_z, self.pairs, self.squares),
+            *(problem.weights, problem._need("p_z"), self.pairs, self.squares),
             *(orderings, type_index(samples, n).astype(np.int32)),
         )
         self.sigma = sigma.reshape(-1, size, size)
@@ -196,7 +203,7 @@ class _Coupling(DenseForm):
         return self.unit * math.sqrt(constant) / self.problem.n * (moved + fixed)
 
 
-@compiled
+@partial(compiled, runs=1)
 def _average_over_ghosts(
     weights: Array, p_z: Array, pairs: Array, squares: Array, orderings: Array, scenario: Array
 ) -> tuple[Array, Array]:

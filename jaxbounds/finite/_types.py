@@ -22,7 +22,7 @@ def enumerate_types(n: int, symbols: int) -> np.ndarray:
     types = np.empty((count_types(n, symbols), symbols), dtype=np.int32)
     left = np.array([n])
     for symbol in range(symbols - 1):
-        # Each prefix with `left` to spend branches into the counts 0..left.
+        # Each prefix with `left` samples left branches into the counts 0..left.
         firsts = np.cumsum(left + 1) - (left + 1)
         counts = np.arange(firsts[-1] + left[-1] + 1) - np.repeat(firsts, left + 1)
         left = np.repeat(left, left + 1) - counts

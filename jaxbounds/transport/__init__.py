@@ -1,7 +1,7 @@
 """Couplings with exact marginals. This is the only package that imports ott."""
 
 from ..measures import round_to_marginals
-from ._chains import as_masses, mend_couplings
+from ._chains import as_masses, round_chain
 from ._sinkhorn import (
     entropic_coupling,
     optimal_coupling,
@@ -13,8 +13,8 @@ from ._sinkhorn import (
 __all__ = [
     "as_masses",
     "entropic_coupling",
-    "mend_couplings",
     "optimal_coupling",
+    "round_chain",
     "round_to_marginals",
     "scaled_coupling",
     "sinkhorn_potentials",

@@ -13,7 +13,7 @@ def as_masses(entries: Array) -> Array:
     return jnp.where(entries > 1, 1, jnp.maximum(entries, 0))
 
 
-def mend_couplings(
+def round_chain(
     couplings: Float[Array, "K S W W"], weights: Array, posterior: Array
 ) -> Float[Array, "K S W W"]:
     """A valid chain near a user's couplings; one that is valid already is left as it is."""

@@ -12,7 +12,7 @@ from scipy.special import rel_entr, softmax
 
 import jaxbounds as jb
 from jaxbounds.finite._decorrelation import best_prior
-from tests.finite.cases import N, ordinary, random_problems, with_zeros
+from tests.finite.cases import N, ordinary, with_zeros
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -259,12 +259,29 @@ def test_the_coupling_bound_is_zero_for_a_learner_that_ignores_the_data():
     assert jb.tighten(jb.Coupling(), blind).value < 1e-7
 
 
-def test_wasserstein_is_the_transport_distance_from_above():
-    for problem in random_problems()[:6]:
-        cost = abs(problem.loss[:, None] - problem.loss).max(-1)
-        marginal = mean(problem, problem.posterior)
-        exact = mean(problem, np.array([ot.emd2(row, marginal, cost) for row in problem.posterior]))
-        assert exact <= jb.Wasserstein()(problem) <= 1.002 * exact + 1e-5 * cost.max()
+def test_wasserstein_is_the_transport_distance_after_the_best_shifts():
+    """With three hypotheses, a grid over two shifts finds the least distance."""
+
+    def exact(problem, shifts):
+        table = problem.loss + np.array(shifts)[:, None]
+        cost, marginal = abs(table[:, None] - table).max(-1), mean(problem, problem.posterior)
+        return mean(problem, np.array([ot.emd2(row, marginal, cost) for row in problem.posterior]))
+
+    gains = []
+    for seed in range(3):
+        loss = np.random.default_rng(seed).random((3, 3)) + [[0], [0.3], [0.1]]
+        problem = jb.FiniteProblem.from_learner(loss, [0.5, 0.3, 0.2], 1, jb.learners.Gibbs(3))
+        grid = itertools.product(np.linspace(-1, 1, 9), repeat=2)
+        start = min(grid, key=lambda c: exact(problem, [0, *c]))  # noqa: B023
+        least = minimize(lambda c: exact(problem, [0, *c]), start, method="Nelder-Mead").fun  # noqa: B023
+        result, unshifted = jb.tighten(jb.Wasserstein(), problem), exact(problem, [0, 0, 0])
+        assert 0.9995 * least <= result.value <= 1.002 * min(least, unshifted)
+        gains.append(unshifted / result.value)
+    assert max(gains) > 1.2
+    plans = result.couplings()
+    np.testing.assert_allclose(plans[0].sum(2), problem.posterior, atol=1e-14)
+    np.testing.assert_allclose(plans[0].sum(1) - result.prior, 0, atol=1e-14)
+    assert jb.Wasserstein()(problem, {"couplings": plans}) == pytest.approx(result.value, rel=1e-4)
 
 
 def test_the_partition_chain_on_two_clusters():
@@ -280,7 +297,7 @@ def test_the_partition_chain_on_two_clusters():
 
 @pytest.mark.parametrize(
     "name, whole, per_sample, wasserstein",
-    [("mean-erm", 12.865, 6.439, 1.386), ("median-gibbs", 2.606, 2.033, 1.000)],
+    [("mean-erm", 12.865, 6.439, 1.000), ("median-gibbs", 2.606, 2.033, 1.000)],
 )
 def test_the_textbook_bounds_on_named_problems(name, whole, per_sample, wasserstein):
     problem = jb.examples.finite(name)

@@ -32,7 +32,7 @@ def test_wasserstein_would_be_false_under_the_mgf_metric():
     assert jb.tighten(jb.Wasserstein(), problem).value >= problem.true_gap()
 
 
-def test_couplings_whose_totals_overflow_are_still_mended():
+def test_couplings_whose_totals_overflow_are_still_rounded():
     def value(bound, problem, shape, entry):
         return bound(problem, {"couplings": np.full(shape, entry, np.float32)})
 

@@ -1,4 +1,4 @@
-"""Theorem 2 and Corollary 2: the decorrelation lemma, given the supersample."""
+"""The decorrelation lemma, given the supersample."""
 
 import math
 from functools import lru_cache
@@ -26,8 +26,9 @@ _MAX_ITERATIONS = 50
 
 @storable("ConditionalDecorrelation")
 class ConditionalDecorrelation(BuiltIn):
-    """Theorem 2. The prior Q may see the supersample, but not the mask that picks the sample.
+    """Decorrelation given a supersample: Chu and Raginsky (2023), Theorem 2.
 
+    The prior Q may see the supersample, but not the mask that picks the sample.
     With r = dP(W | S) / dQ(W | supersample), and Delta as in
     :class:`ConditionalMutualInformation`::
 
@@ -38,8 +39,8 @@ class ConditionalDecorrelation(BuiltIn):
 
     Args:
         sharp: False gives the paper's constants: 12 for 8/3, and
-            sqrt(24 E[Delta^2] (I + 4) / n) in Corollary 2.
-        relaxed: Corollary 2, sqrt(8 E[Delta^2] / (3 n)) (sqrt(I + log 2) + 1), where I is the
+            sqrt(24 E[Delta^2] (I + 4) / n) if `relaxed`.
+        relaxed: their Corollary 2, sqrt(8 E[Delta^2] / (3 n)) (sqrt(I + log 2) + 1), where I is the
             conditional mutual information. It has no parameters, and the wider limits of
             :class:`ConditionalMutualInformation`.
 
@@ -93,7 +94,7 @@ def _enumerate_masks(n: int, symbols: int) -> _Masks:
     return _Masks(row, column, law.data, place)
 
 
-class _Theorem(SupersampleForm):
+class _Theorem(SupersampleForm[ConditionalDecorrelation]):
     masks: _Masks
 
     solved: ClassVar = True
@@ -118,7 +119,7 @@ class _Theorem(SupersampleForm):
         return unit * jnp.append(layers, 0)[self.masks.places]
 
     def init(self) -> Params:
-        # The fixed point of Theorem 1's best prior, run in every supersample at once.
+        # The fixed point of `Decorrelation`'s best prior, run in every supersample at once.
         posterior = self.laws()[1][self.masks.samples]
         floor, goal = 4 * negligible(posterior), max(_GAP, 32 * eps(posterior))
 
@@ -140,18 +141,18 @@ class _Theorem(SupersampleForm):
         log_prior = jax.nn.log_softmax(params["prior_logits"])[self.masks.supersamples]
         terms = psi_terms(self.laws()[1][self.masks.samples], log_prior).sum(-1, keepdims=True)
         coefficients = self._coefficients()
-        # A supersample that costs nothing may have any prior, even one that misses the posterior.
+        # Where the coefficient is 0 any prior will do, even one that misses the posterior.
         means = self._mean(terms)[:, 0]
         means = jnp.where((coefficients == 0) & jnp.isinf(means), 0, means)
         constant = math.sqrt(8 / 3 if self.bound.sharp else 12)
         return self.rounded(constant / self.tables.n * jnp.sum(coefficients * (means + 1)))
 
 
-class _Corollary(SupersampleForm):
+class _Corollary(SupersampleForm[ConditionalDecorrelation]):
     def __call__(self, params: Params) -> Array:
-        # Corollary 1's formula, with the spread for the scale and the mask for the sample.
+        # The relaxed `Decorrelation`, with the spread for the scale and the mask for the sample.
         corollary = Decorrelation(sharp=self.bound.sharp, relaxed=True)
-        n = jnp.asarray(self.tables.n, self.problem.loss.dtype)
+        n = jnp.asarray(self.tables.n, self.differences.dtype)
         return self.rounded(corollary._combine(self.spread(), n, self.information()))
 
 

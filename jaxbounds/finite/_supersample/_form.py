@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from ..._core import Values, is_floating, refuse_above, round_up
+from ...bounds import B_co
 from ...measures import normalize, safe_sqrt, unit_of
 from .._form import FiniteForm
 from .._problem import FiniteProblem
@@ -34,12 +35,12 @@ def in_dtype_of(problem: FiniteProblem, tables: Any) -> Any:
     return jax.tree.map(lambda x: x.astype(dtype) if is_floating(x) else x, tables)
 
 
-class SupersampleForm(FiniteForm):
+class SupersampleForm(FiniteForm[B_co]):
     tables: Supersamples
     # Each split's differences of losses [M, W].
     differences: Values
 
-    def __init__(self, bound: Any, problem: FiniteProblem) -> None:
+    def __init__(self, bound: B_co, problem: FiniteProblem) -> None:
         n, hypotheses, symbols = shape_of(problem)
         refuse_above(
             count_supersamples(n, symbols),
@@ -52,6 +53,9 @@ class SupersampleForm(FiniteForm):
         (first, second), loss = self.tables.pairs.T, problem._loss_contrasts().over_symbols.T
         self.differences = loss[first] - loss[second]
 
+    def symbol_law(self) -> Array:
+        return normalize(self.problem._need("p_z"))
+
     def squares(self) -> tuple[Array, Array]:
         """A unit, and in it each split's squared difference of losses, [M, W]."""
         # In this unit no square overflows or underflows, whatever the unit of the loss.
@@ -61,7 +65,7 @@ class SupersampleForm(FiniteForm):
     def spread(self) -> Array:
         """sqrt(E Delta^2), for Delta(z, z') the largest difference of losses."""
         unit, squares = self.squares()
-        masses = self.tables.pair_masses(normalize(self.problem.p_z))
+        masses = self.tables.pair_masses(self.symbol_law())
         return unit * safe_sqrt(jnp.sum(masses * squares.max(-1)))
 
     def walk(self, costs: Array, visit: Callable[[Layer], Any]) -> Any:
@@ -71,7 +75,7 @@ class SupersampleForm(FiniteForm):
             margin = self.tables.margin(layer.mass[0]) * (layer.entropy + layer.mass)
             return visit(layer._replace(entropy=layer.entropy + margin))
 
-        return self.tables.walk(normalize(self.problem.p_z), self.laws()[1], costs, with_margin)
+        return self.tables.walk(self.symbol_law(), self.laws()[1], costs, with_margin)
 
     def information(self) -> Array:
         """I(W; mask | supersample)."""

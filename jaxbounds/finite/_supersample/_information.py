@@ -1,6 +1,7 @@
 """Bounds from the information that the hypothesis carries about the supersample's mask."""
 
-from typing import ClassVar
+from functools import partial
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -25,7 +26,7 @@ from ._types import Layer
 
 @storable("ConditionalMutualInformation")
 class ConditionalMutualInformation(BuiltIn):
-    """Steinke and Zakynthinou's bound.
+    """The bound of Steinke and Zakynthinou (2020).
 
     A supersample is n pairs of independent samples, and a fair mask picks the learner's sample
     from each pair. With Delta(z, z') the largest ``abs(loss[w, z] - loss[w, z'])`` over w::
@@ -44,20 +45,20 @@ class ConditionalMutualInformation(BuiltIn):
 
     def information(self, problem: FiniteProblem) -> Float[Array, ""]:
         """I(W; mask | supersample) in nats, from above. It is at most n log 2."""
-        form = bind(self, problem)
+        form: Any = bind(self, problem)
         return _information(cast(form, working_dtype(form)))
 
 
 @storable("ConditionalHypothesisInformation")
 class ConditionalHypothesisInformation(BuiltIn):
-    """Each hypothesis pays for its own losses and its own divergence, in each supersample.
+    """Conditional information with each hypothesis' own losses and divergence in each supersample.
 
     With D = D(P(mask | W, supersample) || uniform)::
 
         |E gen|  <=  E sqrt(2 D sum_i (loss(W, Z'_i) - loss(W, Z_i))^2) / n
 
-    This is the sharp form of Corollary 2. It is never above :class:`ConditionalMutualInformation`,
-    has the same limits on size, and has no parameters.
+    This sharpens Chu and Raginsky (2023), Corollary 2. It is never above
+    :class:`ConditionalMutualInformation`, has the same limits on size, and has no parameters.
 
     Args:
         absolute: bound E|gen|, with 2 D replaced as in :class:`HypothesisInformation`.
@@ -75,19 +76,19 @@ class ConditionalHypothesisInformation(BuiltIn):
         return ABSOLUTE_GAP if self.absolute else EXPECTED_GAP
 
 
-@compiled
+@partial(compiled, runs=10)
 def _information(form: SupersampleForm) -> Array:
     return or_inf(form.problem._valid(), form.rounded(form.information()))
 
 
 @form_of(ConditionalMutualInformation, FiniteProblem)
-class _Mutual(SupersampleForm):
+class _Mutual(SupersampleForm[ConditionalMutualInformation]):
     def __call__(self, params: Params) -> Array:
         return self.rounded(self.spread() * safe_sqrt(2 * self.information() / self.tables.n))
 
 
 @form_of(ConditionalHypothesisInformation, FiniteProblem)
-class _PerHypothesis(SupersampleForm):
+class _PerHypothesis(SupersampleForm[ConditionalHypothesisInformation]):
     def __call__(self, params: Params) -> Array:
         def share(layer: Layer) -> Array:
             divergence = safe_divide(layer.entropy, layer.mass)
