@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from .._core import float64, matmul, read_count
 from ..finite import Gibbs
-from ..measures import _log, _scale
+from ..measures import scale_of
 from ..sampled import SampledProblem
 
 __all__ = ["stumps"]
@@ -87,4 +87,4 @@ def _tables(thresholds: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 def _difference_scales(laws: Array) -> Array:
     values = jnp.array([1, -1, 0], laws.dtype)
     blocks = jnp.pad(laws, ((0, -len(laws) % 64), (0, 0)), "edge").reshape(-1, 64, 3)
-    return jax.lax.map(jax.vmap(lambda law: _scale(values, _log(law))), blocks).ravel()
+    return jax.lax.map(jax.vmap(lambda law: scale_of(values, law)), blocks).ravel()

@@ -29,7 +29,7 @@ from ._kernels import (
 from ._kl_inverse import kl_inverse, unchecked_kl_inverse
 from ._labels import in_one_order
 from ._log_ratio import log_ratio
-from ._mgf import _log, _scale, enclose_mgf_scale, mgf_scale
+from ._mgf import enclose_mgf_scale, mgf_scale, scale_of
 from ._nets import farthest_first, traverse
 from ._orlicz import (
     ORLICZ_PER_SCALE,

@@ -8,14 +8,18 @@ tightness only. Three facts about a law of range 1 give those bounds:
 * (log K'')'' <= 1/4, which bounds the curvature inside a cell from below;
 * K'''' >= -2 K''**2 and K'' <= min(1/4, K''(0) exp|t|), for the cell that touches 0;
 * |K'| is at most the farthest atom, for the cell that reaches infinity.
+
+Atoms lie along the first axis. NumPy arrays are worked on in NumPy, which compiles nothing, and may
+have a second axis of laws that walk together. JAX arrays hold one law, and can be vmapped.
 """
 
 import math
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from .._core import eps, tiny
@@ -37,38 +41,48 @@ class Cumulants(NamedTuple):
     curvature: Array
 
 
+def array_module(*arrays: Any) -> Any:
+    """jax.numpy if any of the arrays is JAX's, traced or not, else NumPy."""
+    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
+
+
+def fixed(array: Any) -> Any:
+    """The array, as a constant for derivatives."""
+    return jax.lax.stop_gradient(array) if isinstance(array, jax.Array) else array
+
+
 def cumulants(t: Array, atoms: Array, log_weights: Array, symmetric: bool) -> Cumulants:
     """The log-MGF of centred atoms at t >= 0, or with `symmetric` of atoms times a fair sign.
 
     It sums exp(y) - 1 - y, whose terms are all positive, so nothing cancels near t = 0.
     """
-    y = t * atoms
+    xp, y = array_module(t, atoms, log_weights), t * atoms
     # No shift until K is large beside it: it would cancel where one atom has nearly all the mass.
-    shift = jax.lax.stop_gradient(jnp.maximum(jnp.max(log_weights + y) - 1, 0))
-    flat = jnp.exp(log_weights) * jnp.exp(-shift)
-    up = jnp.exp(log_weights + y - shift)
-    near = jnp.abs(y) < (1.0 if eps(y) > 1e-10 else 0.125)
-    z = jnp.where(near, y, 0)
+    shift = fixed(xp.maximum(xp.max(log_weights + y, 0) - 1, 0))
+    flat = xp.exp(log_weights) * xp.exp(-shift)
+    up = xp.exp(log_weights + y - shift)
+    near = xp.abs(y) < (1.0 if eps(y) > 1e-10 else 0.125)
+    z = xp.where(near, y, 0)
     even = z * z * _series(z * z, first=2)
     odd = z * z * z * _series(z * z, first=3)
     if symmetric:
-        down = jnp.exp(log_weights - y - shift)
-        excess = jnp.where(near, flat * even, (up + down) / 2 - flat)
-        moved = jnp.where(near, flat * (z + odd), (up - down) / 2)
+        down = xp.exp(log_weights - y - shift)
+        excess = xp.where(near, flat * even, (up + down) / 2 - flat)
+        moved = xp.where(near, flat * (z + odd), (up - down) / 2)
         tilted = excess + flat
     else:
-        excess = jnp.where(near, flat * (even + odd), up - flat * (1 + y))
+        excess = xp.where(near, flat * (even + odd), up - flat * (1 + y))
         moved = excess + flat * y
         tilted = up
-    excess = excess.sum()
-    total = excess + jnp.exp(-shift)
-    value = shift + jnp.log1p(excess + jnp.expm1(-shift))
-    slope = jnp.sum(moved * atoms) / total
-    return Cumulants(t, value, slope, jnp.sum(tilted * atoms * atoms) / total - slope * slope)
+    excess = excess.sum(0)
+    total = excess + xp.exp(-shift)
+    value = shift + xp.log1p(excess + xp.expm1(-shift))
+    slope = xp.sum(moved * atoms, 0) / total
+    return Cumulants(t, value, slope, xp.sum(tilted * atoms * atoms, 0) / total - slope * slope)
 
 
 def _series(square: Array, first: int) -> Array:
-    total = jnp.zeros_like(square)
+    total = array_module(square).zeros_like(square)
     for order in range(first + 8, first - 1, -2):
         total = total * square + 1 / math.factorial(order)
     return total
@@ -82,36 +96,36 @@ def _ratio(value: Array, t: Array, p: Array | int) -> Array:
 def _cell(left: Cumulants, right: Cumulants, p: Array | int) -> tuple[Array, Array]:
     """A bound on the ratio between two points, and where that bound peaks."""
     a, b, margin = left.t, right.t, _ULPS * eps(left.t)
-    width = b - a
-    ends = [jnp.maximum(k.curvature * (1 - margin) - margin * k.slope**2, 0) for k in (left, right)]
-    bend = jnp.minimum(*ends) * jnp.exp(-(width**2) / 32) / 2
+    xp, width = array_module(b), b - a
+    ends = [xp.maximum(k.curvature * (1 - margin) - margin * k.slope**2, 0) for k in (left, right)]
+    bend = xp.minimum(*ends) * xp.exp(-(width**2) / 32) / 2
     low, rise = left.value * (1 + margin), (right.value - left.value) * (1 + margin) / width
     # K(t) <= low + rise (t - a) - bend (t - a)(b - t) = constant + linear t + bend t**2.
     constant, linear = low - rise * a + bend * a * b, rise - bend * (a + b)
     square = ((p - 1) * linear) ** 2 + 4 * (2 - p) * p * bend * constant
-    peak = -2 * p * constant / ((p - 1) * linear + jnp.sqrt(jnp.maximum(square, 0)))
-    t = jnp.clip(jnp.where((constant < 0) & (linear > 0), peak, a), a, b)
+    peak = -2 * p * constant / ((p - 1) * linear + xp.sqrt(xp.maximum(square, 0)))
+    t = xp.clip(xp.where((constant < 0) & (linear > 0), peak, a), a, b)
     inside = _ratio(low + (t - a) * (rise - bend * (b - t)), t, p)
-    at_ends = jnp.maximum(_ratio(left.value, a, p), _ratio(right.value, b, p)) * (1 + margin)
-    return jnp.maximum(inside, at_ends), t
+    at_ends = xp.maximum(_ratio(left.value, a, p), _ratio(right.value, b, p)) * (1 + margin)
+    return xp.maximum(inside, at_ends), t
 
 
 def _head(variance: Array, right: Cumulants, p: Array | int) -> Array:
     """A bound on the ratio between 0 and a point."""
-    b = right.t
-    most = jnp.minimum((variance + tiny(b)) * jnp.exp(b), 0.25)
+    xp, b = array_module(right.t), right.t
+    most = xp.minimum((variance + tiny(b)) * xp.exp(b), 0.25)
     rise, bulge = _ratio(right.value, b, 2) - variance, (most * b) ** 2 / 6 + tiny(b)
-    u = jnp.clip(0.5 + rise / (2 * bulge), 0, 1)
-    bound = jnp.minimum(variance + u * (rise + bulge * (1 - u)), most) * (1 + _ULPS * eps(b))
+    u = xp.clip(0.5 + rise / (2 * bulge), 0, 1)
+    bound = xp.minimum(variance + u * (rise + bulge * (1 - u)), most) * (1 + _ULPS * eps(b))
     return bound if isinstance(p, int) else bound * p / 2 * b ** (2 - p)
 
 
 def _tail(left: Cumulants, reach: Array, p: Array | int) -> Array:
     """A bound on the ratio from a point to infinity."""
-    low = left.value * (1 + _ULPS * eps(reach))
+    xp, low = array_module(reach), left.value * (1 + _ULPS * eps(reach))
     reach = reach + tiny(reach) ** 0.5
-    t = jnp.maximum(p / (p - 1) * (left.t - low / reach), left.t)
-    return jnp.where(left.t > 0, _ratio(low + reach * (t - left.t), t, p), jnp.inf)
+    t = xp.maximum(p / (p - 1) * (left.t - low / reach), left.t)
+    return xp.where(left.t > 0, _ratio(low + reach * (t - left.t), t, p), xp.inf)
 
 
 class _Walk(NamedTuple):
@@ -129,73 +143,99 @@ def _enclose(
     atoms: Array, log_weights: Array, p: Array | int, symmetric: bool
 ) -> tuple[Array, Array]:
     """The enclosure, and the signed t at which the ratio is largest."""
-    zero = jnp.zeros((), atoms.dtype)
+    xp = array_module(atoms, log_weights, p)
+    zero = xp.zeros(atoms.shape[1:], atoms.dtype)
     tolerance = max(_TOLERANCE, 4 * _ULPS * eps(atoms))
-    variance = jnp.sum(jnp.exp(log_weights) * atoms * atoms)
+    variance = xp.sum(xp.exp(log_weights) * atoms * atoms, 0)
     origin = Cumulants(zero, zero, zero, variance)
-    highest, lowest = atoms.max(), -atoms.min()
+    highest, lowest = atoms.max(0), -atoms.min(0)
 
-    def step(walk: _Walk) -> _Walk:
+    def step(walk: _Walk, law: tuple) -> _Walk:
+        atoms, origin, highest, lowest = law
         a = walk.left.t
         right = cumulants(a + walk.width, walk.sign * atoms, log_weights, symmetric)
         met = _ratio(right.value, right.t, p)
-        best = jnp.maximum(walk.best, met)
-        slack = jnp.where(walk.steps < _EAGER, tolerance, max(tolerance, _EASED))
-        slack *= jnp.exp(0.1 * jnp.maximum(walk.steps - _PATIENCE, 0))
-        level = jnp.maximum(best * (1 + slack), walk.upper)
+        best = xp.maximum(walk.best, met)
+        slack = xp.where(walk.steps < _EAGER, tolerance, max(tolerance, _EASED))
+        slack *= xp.exp(0.1 * xp.maximum(walk.steps - _PATIENCE, 0))
+        level = xp.maximum(best * (1 + slack), walk.upper)
         bound, peak = _cell(walk.left, right, p)
-        bound = jnp.where(a > 0, bound, _head(variance, right, p))
+        bound = xp.where(a > 0, bound, _head(origin.curvature, right, p))
         passed = bound <= level
-        left = jax.tree.map(lambda new, old: jnp.where(passed, new, old), right, walk.left)
-        shorter = jnp.clip(peak - a, walk.width / 4, walk.width * 0.7)
+        left = jax.tree.map(lambda new, old: xp.where(passed, new, old), right, walk.left)
+        shorter = xp.clip(peak - a, walk.width / 4, walk.width * 0.7)
         # Where the ratio is flat, a cell's excess over its ends grows like its width**4.
-        ends = jnp.maximum(met, jnp.where(a > 0, _ratio(walk.left.value, a, p), bound))
-        room = jnp.where(bound > ends, (level - ends) / (bound - ends), jnp.inf)
-        longer = walk.width * jnp.clip(0.95 * jnp.sqrt(jnp.sqrt(room)), 1, 2)
-        rest = _tail(left, jnp.where(walk.sign > 0, highest, lowest), p)
+        ends = xp.maximum(met, xp.where(a > 0, _ratio(walk.left.value, a, p), bound))
+        room = xp.where(bound > ends, (level - ends) / (bound - ends), xp.inf)
+        longer = walk.width * xp.clip(0.95 * xp.sqrt(xp.sqrt(room)), 1, 2)
+        rest = _tail(left, xp.where(walk.sign > 0, highest, lowest), p)
         done = rest <= level
-        upper = jnp.maximum(jnp.where(passed, bound, 0), jnp.where(done, rest, 0))
+        upper = xp.maximum(xp.where(passed, bound, 0), xp.where(done, rest, 0))
         return _Walk(
-            left=jax.tree.map(lambda new, old: jnp.where(done, new, old), origin, left),
-            width=jnp.where(done, 1, jnp.where(passed, longer, shorter)),
-            sign=jnp.where(done, -walk.sign, walk.sign),
+            left=jax.tree.map(lambda new, old: xp.where(done, new, old), origin, left),
+            width=xp.where(done, 1, xp.where(passed, longer, shorter)),
+            sign=xp.where(done, -walk.sign, walk.sign),
             sides=walk.sides - done,
             best=best,
-            best_t=jnp.where(met > walk.best, walk.sign * right.t, walk.best_t),
-            upper=jnp.maximum(walk.upper, upper),
+            best_t=xp.where(met > walk.best, walk.sign * right.t, walk.best_t),
+            upper=xp.maximum(walk.upper, upper),
             steps=walk.steps + 1,
         )
 
     # The first probe goes where the most telling atom alone would put the peak.
     surprise = 0.7 - log_weights
-    guesses = jnp.abs(atoms) / surprise ** ((p - 1) / p)
-    first = jnp.argmax(guesses)
+    guesses = xp.abs(atoms) / surprise ** ((p - 1) / p)
+    first = xp.argmax(guesses, 0)[None]
+    surprise, atom = (xp.take_along_axis(x + zero, first, 0)[0] for x in (surprise, atoms))
     start = _Walk(
         left=origin,
-        width=p / (p - 1) * (surprise[first] - 0.35) / jnp.abs(atoms[first]),
-        sign=jnp.sign(atoms[first]),
-        sides=jnp.where(jnp.maximum(highest, lowest) > 0, 1 if symmetric else 2, zero),
-        best=jnp.where(p == 2, variance, 0),
+        width=p / (p - 1) * (surprise - 0.35) / xp.abs(atom),
+        sign=xp.sign(atom),
+        sides=xp.where(xp.maximum(highest, lowest) > 0, 1 if symmetric else 2, zero),
+        best=xp.where(p == 2, variance, 0),
         best_t=zero,
         upper=zero,
         steps=zero,
     )
-    walk = jax.lax.while_loop(lambda w: (w.sides > 0) & (w.steps < _STEPS), step, start)
+    walk = _finish(step, start, (atoms, origin, highest, lowest))
 
     # Newton's steps fix the peak to full precision, which makes the value smooth in the law.
-    def polish(_: int, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def polish(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         t, best, best_t = state
-        t = jnp.abs(t) if symmetric else t
-        k = cumulants(jnp.abs(t), jnp.sign(t) * atoms, log_weights, symmetric)
+        t = xp.abs(t) if symmetric else t
+        k = cumulants(xp.abs(t), xp.sign(t) * atoms, log_weights, symmetric)
         met, moved = _ratio(k.value, k.t, p), k.t * k.slope
         bend = k.t * (k.t * k.curvature) - 2 * p * moved + p * (p + 1) * k.value
-        after = jnp.where(bend < 0, t * (1 - (moved - p * k.value) / bend), t)
-        return after, jnp.fmax(best, met), jnp.where(met > best, t, best_t)
+        after = xp.where(bend < 0, t * (1 - (moved - p * k.value) / bend), t)
+        return after, xp.fmax(best, met), xp.where(met > best, t, best_t)
 
-    t = jnp.where(walk.best_t == 0, eps(atoms) ** 0.2, walk.best_t)
-    _, best, best_t = jax.lax.fori_loop(0, 3, polish, (t, walk.best, walk.best_t))
-    upper = jnp.maximum(walk.upper, best * (1 + tolerance))
-    return jnp.where(walk.sides > 0, jnp.inf, upper), best_t
+    t = xp.where(walk.best_t == 0, eps(atoms) ** 0.2, walk.best_t)
+    state = (t, walk.best, walk.best_t)
+    if xp is np:
+        _, best, best_t = polish(polish(polish(state)))
+    else:
+        _, best, best_t = jax.lax.fori_loop(0, 3, lambda _, state: polish(state), state)
+    upper = xp.maximum(walk.upper, best * (1 + tolerance))
+    return xp.where(walk.sides > 0, xp.inf, upper), best_t
+
+
+def _finish(step: Any, walk: _Walk, law: tuple) -> _Walk:
+    """The walk at its end. In NumPy, the laws that have ended are left out of later steps."""
+
+    def goes_on(walk: _Walk) -> Array:
+        return (walk.sides > 0) & (walk.steps < _STEPS)
+
+    if array_module(walk.width) is jnp:
+        return jax.lax.while_loop(goes_on, lambda walk: step(walk, law), walk)
+    ended, active = jax.tree.map(np.array, walk), np.arange(len(walk.width))
+    while len(active):
+        if (going := goes_on(walk)).all():
+            walk = step(walk, law)
+            continue
+        for whole, part in zip(jax.tree.leaves(ended), jax.tree.leaves(walk), strict=True):
+            whole[active] = part
+        walk, law, active = jax.tree.map(lambda x, k=going: x[..., k], (walk, law, active))
+    return ended
 
 
 def enclose_scale(
@@ -207,11 +247,16 @@ def enclose_scale(
     with `symmetric` lie in [0, 1/2], reach 1/2, and get a fair sign. The integer p = 2 avoids
     powers. Derivatives are those of the ratio at its peak, by the envelope theorem.
     """
-    fixed = jax.lax.stop_gradient((atoms, log_weights))
-    upper, t = _enclose(*fixed, p if isinstance(p, int) else jax.lax.stop_gradient(p), symmetric)
+    xp, shape = array_module(atoms, log_weights, p), atoms.shape[1:]
+    if xp is np:
+        atoms, log_weights = atoms.reshape(len(atoms), -1), log_weights.reshape(-1, 1)
+    # Both branches of each `where` are computed, and the one that is not taken may overflow.
+    with np.errstate(all="ignore"):
+        upper, t = _enclose(fixed(atoms), fixed(log_weights), fixed(p), symmetric)
     # Hoeffding's lemma holds whatever the walk found.
-    upper = jnp.where(p == 2, jnp.fmin(upper, 0.25), upper)
-    scale = jax.lax.stop_gradient(upper ** (1 / p))
+    scale = fixed(xp.where(p == 2, xp.fmin(upper, 0.25), upper) ** (1 / p))
+    if xp is np:
+        return scale.reshape(shape)
     return scale + _slope_only(symmetric, atoms, log_weights, None if isinstance(p, int) else p, t)
 
 

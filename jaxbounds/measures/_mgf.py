@@ -1,15 +1,32 @@
 """The subgaussian scale of a variable with finitely many values."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float
+from scipy.special import log_softmax
 
-from .._core import check_finite, check_law, check_shape, namespace, or_inf, read, round_up, to_jax
-from ._enclosure import enclose_scale
+from .._core import (
+    block_size,
+    check_finite,
+    check_law,
+    check_shape,
+    compiled,
+    eps,
+    namespace,
+    or_inf,
+    read,
+    to_jax,
+)
+from ._enclosure import array_module, enclose_scale, fixed
+from ._labels import in_one_order
 
 # Rows that walk together wait for the slowest, so a CPU does best on small blocks.
 _CPU_ROWS, _CPU_ENTRIES = 64, 2**13
-_ACCELERATOR_ENTRIES = 2**22
+# The bytes that an entry takes during the walk.
+_ENTRY = 128
 
 
 def mgf_scale(
@@ -35,6 +52,7 @@ def mgf_scale(
         >>> print(f"{jb.measures.mgf_scale([0, 1], [0.999, 0.001]):.4f}")
         0.2688
     """
+    values, weights = in_one_order(values=(values, -1), weights=(weights, 0))
     table, law = read(values, "values"), read(weights, "weights", ndim=1)
     if table.ndim == 0:
         raise ValueError("values must have one entry for each symbol, but is a single number")
@@ -46,12 +64,19 @@ def mgf_scale(
     return or_inf(valid, _scales(*to_jax(table, _log(law))))
 
 
-@jax.jit
 def enclose_mgf_scale(
     values: Float[Array, "... Z"], weights: Float[Array, " Z"]
 ) -> Float[Array, "..."]:
-    """`mgf_scale` without the checks."""
-    return _scales(*to_jax(values, _log(weights)))
+    """`mgf_scale` without the checks. On NumPy arrays it works in NumPy, and compiles nothing."""
+    if array_module(values, weights) is jnp:
+        return _scales(*to_jax(values, _log(weights)))
+    rows = np.ascontiguousarray(values.reshape(-1, values.shape[-1]).T)
+    return _scale(rows, log_softmax(_log(weights))[:, None]).reshape(values.shape[:-1])
+
+
+def scale_of(values: Float[Array, " Z"], weights: Float[Array, " Z"]) -> Float[Array, ""]:
+    """The scale of one variable, unchecked, for a caller that vmaps it over laws that sum to 1."""
+    return _scale(jnp.asarray(values), _log(weights))
 
 
 def _log(weights: Array) -> Array:
@@ -59,14 +84,13 @@ def _log(weights: Array) -> Array:
     return xp.where(weights > 0, xp.log(xp.where(weights > 0, weights, 1)), -xp.inf)
 
 
-@jax.jit
+@partial(compiled, runs=30)
 def _scales(values: Array, log_weights: Array) -> Array:
     log_weights = jax.nn.log_softmax(log_weights)
     rows = values.reshape(-1, values.shape[-1])
     count, symbols = rows.shape
-    on_cpu = jax.default_backend() == "cpu"
-    most = min(_CPU_ROWS, _CPU_ENTRIES // symbols) if on_cpu else _ACCELERATOR_ENTRIES // symbols
-    blocks = max(-(-count // max(most, 1)), 1)
+    most = block_size(_ENTRY * symbols, on_cpu=_ENTRY * min(_CPU_ROWS * symbols, _CPU_ENTRIES))
+    blocks = max(-(-count // most), 1)
     size = -(-count // blocks)
     rows = jnp.pad(rows, ((0, blocks * size - count), (0, 0))).reshape(blocks, size, symbols)
     # With few symbols, rows on the last axis are what lets the sums vectorize.
@@ -77,11 +101,13 @@ def _scales(values: Array, log_weights: Array) -> Array:
 
 
 def _scale(values: Array, log_weights: Array) -> Array:
-    live = log_weights > -jnp.inf
+    """The scale along the first axis."""
+    xp, live = array_module(values, log_weights), log_weights > -jnp.inf
     # Measured from the heaviest value, the mean's rounding error is small beside the deviation.
-    values = jnp.where(live, values - values[jnp.argmax(log_weights)], 0)
-    span = jax.lax.stop_gradient(values.max() - values.min())
+    values = xp.where(live, values - values[xp.argmax(log_weights)], 0)
+    span = fixed(values.max(0) - values.min(0))
     constant = span == 0
-    atoms = values / jnp.where(constant, 1, span)
-    atoms = jnp.where(live, atoms - jnp.sum(jnp.exp(log_weights) * atoms), 0)
-    return jnp.where(constant, 0, round_up(span * enclose_scale(atoms, log_weights), 4))
+    atoms = values / xp.where(constant, 1, span)
+    atoms = xp.where(live, atoms - xp.sum(xp.exp(log_weights) * atoms, 0), 0)
+    scale = span * enclose_scale(atoms, log_weights)
+    return xp.where(constant, 0, scale + 4 * eps(scale) * scale)
