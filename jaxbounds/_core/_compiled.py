@@ -23,7 +23,7 @@ import numpy as np
 from jax.extend.core import Jaxpr
 from jax.sharding import Mesh
 
-from ._effort import compiler_options, count_entries, count_equations
+from ._effort import compiler_options, count_entries, count_equations, optimization_level
 from ._inputs import is_traced, under_trace
 from ._scope import shared
 
@@ -43,13 +43,13 @@ class _Program:
         self.size = 20 + count_equations(jaxpr)
         self._work = count_entries(jaxpr) / self.size
         self._jit = functools.partial(jax.jit, function, **settings)
-        self._built: dict[bool, Any] = {}
+        self._built: dict[int | None, Any] = {}
 
     def for_runs(self, runs: float | None) -> Any:
-        options = None if runs is None else compiler_options(runs * self._work)
-        if (optimized := options is None) not in self._built:
-            self._built[optimized] = self._jit(compiler_options=options)
-        return self._built[optimized]
+        level = None if runs is None else optimization_level(runs * self._work)
+        if level not in self._built:
+            self._built[level] = self._jit(compiler_options=compiler_options(level))
+        return self._built[level]
 
 
 class _Programs:

@@ -1,7 +1,8 @@
 """How hard XLA should optimize a program.
 
-On a CPU, optimizing takes four fifths of the time to compile, and makes a small program run about
-three times as fast. A program that will do little work is therefore built without it.
+On a CPU, full optimization takes four fifths of the time to compile. Without it a small program
+runs about three times as slowly. A light one compiles in half the time, and runs a fifth to a half
+more slowly. So the level follows the work that the program will do.
 """
 
 import functools
@@ -17,15 +18,11 @@ from ._precision import current_device
 
 # The trips that a while loop is taken to make.
 LOOP_TRIPS = 100
-# Entries that the average equation computes, over all runs, up to which a program is not optimized.
-# Optimizing starts to save time at about four times this.
-_LITTLE = 500_000
-_UNOPTIMIZED = {
-    "xla_backend_optimization_level": 0,
-    # The older code generator, in one module, is quicker and takes fewer memory maps.
-    "xla_cpu_use_fusion_emitters": False,
-    "xla_cpu_parallel_codegen_split_count": 1,
-}
+# XLA's optimization level, by the entries that the average equation computes over all runs. At
+# about four times the first limit, and just past the second, the next level is the quicker in all.
+_LEVELS = ((500_000, 0), (10_000_000, 1))
+# The older code generator, in one module, is quicker and takes fewer memory maps.
+_OLDER = {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 1}
 
 
 def count_equations(jaxpr: Jaxpr) -> int:
@@ -43,11 +40,15 @@ def count_entries(jaxpr: Jaxpr) -> int:
     return total
 
 
-def compiler_options(entries_per_equation: float) -> dict[str, Any] | None:
-    """The options for a program that will do so much work. None stands for XLA's defaults."""
-    if entries_per_equation > _LITTLE or current_device().platform != "cpu":
+def optimization_level(entries_per_equation: float) -> int | None:
+    """The level for a program that will do so much work. None stands for XLA's defaults."""
+    if current_device().platform != "cpu":
         return None
-    return _supported() or None
+    return next((level for limit, level in _LEVELS if entries_per_equation <= limit), None)
+
+
+def compiler_options(level: int | None) -> dict[str, Any] | None:
+    return None if level is None else _supported() | {"xla_backend_optimization_level": level}
 
 
 def _bodies(eqn: Any) -> Iterator[Jaxpr]:
@@ -66,6 +67,6 @@ def _supported() -> dict[str, Any]:
             return False
         return True
 
-    if accepts(_UNOPTIMIZED):
-        return _UNOPTIMIZED
-    return {name: value for name, value in _UNOPTIMIZED.items() if accepts({name: value})}
+    if accepts(_OLDER):
+        return _OLDER
+    return {name: value for name, value in _OLDER.items() if accepts({name: value})}
