@@ -93,11 +93,11 @@ class Form(eqx.Module, Generic[B_co, P_co]):
 
     def judge(self, params: Params, key: Array) -> float:
         """The value by which candidates are ranked."""
-        return float(evaluate(self, params))
+        return float(_evaluate_once(self, params))
 
     def certify(self, params: Params, key: Array) -> Figure:
         """The figure to report. `key` is independent of all that chose `params`."""
-        return Figure(float(evaluate(self, params)))
+        return Figure(float(_evaluate_once(self, params)))
 
     def check(self, params: Params) -> None:
         """Raise unless `params` has the structure and shapes of `init`."""
@@ -132,8 +132,7 @@ def form_of(bound: type, problem: type) -> Callable[[_FormClass], _FormClass]:
     return register
 
 
-@partial(compiled, runs=10)
-def evaluate(form: Form, params: Params) -> Array:
+def _evaluate(form: Form, params: Params) -> Array:
     form.check(params)
     value = jnp.asarray(form(params))
     if value.dtype == np.float32:
@@ -142,7 +141,12 @@ def evaluate(form: Form, params: Params) -> Array:
     return or_inf(form.problem._valid(), value)
 
 
-@partial(compiled, runs=10)
+# A user may call a bound in a loop, while a search's end points are evaluated once each.
+evaluate = compiled(_evaluate, runs=100)
+_evaluate_once = compiled(_evaluate, runs=2)
+
+
+@partial(compiled, runs=3)
 def initial(form: Form) -> Params:
     # The start is a point to search from, so no gradient flows through its choice.
     arrays, rest = eqx.partition(form, eqx.is_array)

@@ -272,7 +272,7 @@ def test_wasserstein_is_the_transport_distance_after_the_best_shifts():
         loss = np.random.default_rng(seed).random((3, 3)) + [[0], [0.3], [0.1]]
         problem = jb.FiniteProblem.from_learner(loss, [0.5, 0.3, 0.2], 1, jb.learners.Gibbs(3))
         grid = itertools.product(np.linspace(-1, 1, 9), repeat=2)
-        start = min(grid, key=lambda c: exact(problem, [0, *c]))  # noqa: B023
+        start = min(grid, key=lambda c: exact(problem, [0, *c]))
         least = minimize(lambda c: exact(problem, [0, *c]), start, method="Nelder-Mead").fun  # noqa: B023
         result, unshifted = jb.tighten(jb.Wasserstein(), problem), exact(problem, [0, 0, 0])
         assert 0.9995 * least <= result.value <= 1.002 * min(least, unshifted)
