@@ -18,10 +18,11 @@ from ._coupling import Coupling
 from ._decorrelation import Decorrelation
 from ._form import B_co, Form, P_co, Params, evaluate, form_of, initial, steps_within
 from ._geodesic_chain import GeodesicChain
+from ._given import call_family, check_logits, read_family
 from ._information import HypothesisInformation, MutualInformation
 from ._orlicz_chain import OrliczChain
 from ._partition_chain import PartitionChain
-from ._prior import WithPrior, prior_logits
+from ._prior import WithPrior
 from ._problem import Problem
 from ._row import Row
 from ._rows import ROWS
@@ -58,12 +59,14 @@ __all__ = [
     "WithPrior",
     "applies_to",
     "bind",
+    "call_family",
     "check_bound",
+    "check_logits",
     "check_problem",
     "evaluate",
     "form_of",
     "initial",
-    "prior_logits",
+    "read_family",
     "read_params",
     "steps_within",
     "working_dtype",

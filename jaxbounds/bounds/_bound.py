@@ -64,7 +64,8 @@ class Bound(eqx.Module):
             prior: a law over the hypotheses, in their order, which stays fixed. Or a family: a
                 pytree that can be called with no arguments and returns logits, such as an Equinox
                 module or a ``jax.tree_util.Partial``. Its floating arrays are learnt, as
-                ``params["prior"]``.
+                ``params["prior"]``. Where the posteriors are Gaussian, the law and what a family
+                returns are a dict with a ``"mean"`` and a ``"covariance"``, or that pair.
 
         >>> bound = jb.Decorrelation().with_prior([0.4, 0.3, 0.2, 0.1])
         >>> jb.tighten(bound, jb.examples.finite("mode-erm")).prior.round(3).tolist()

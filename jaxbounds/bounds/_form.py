@@ -108,6 +108,14 @@ class Form(eqx.Module, Generic[B_co, P_co]):
         if given != wanted:
             raise ValueError(f"params must have the shapes of init, {wanted}, but has {given}")
 
+    def given(self, logits: Any, normal: Any) -> "Form | None":
+        """This form with a user's prior, which its parameters then leave out.
+
+        The prior comes as logits or as a Gaussian's (mean, covariance), and the other is None. By
+        default there is no such form, and the logits replace the parameter ``prior_logits``.
+        """
+        return None
+
     def prior(self, params: Params) -> Any:
         """The data-independent law that the bound ends at, or None."""
         return None

@@ -3,7 +3,6 @@
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
@@ -13,18 +12,16 @@ from .._core import (
     Foreign,
     Values,
     cast,
-    check_law,
     float64,
     is_floating,
-    is_traced,
-    namespace,
-    read64,
     replace,
     storable,
+    to_numpy,
     working_dtype,
 )
 from ._bound import Bound, BuiltIn, bind
 from ._form import Form, Params, form_of
+from ._given import Normal, call_family, check_logits, read_family, read_prior
 from ._problem import Problem
 
 _LOGITS = "prior_logits"
@@ -32,16 +29,6 @@ _SETTINGS = (
     *("learning_rate", "stochastic", "shards", "assumptions", "one_sided", "reads_loss"),
     *("scenario_axes", "stacked"),
 )
-
-
-def prior_logits(family: Any) -> Array:
-    """The logits that a family gives."""
-    try:
-        return jnp.asarray(family()) * 1.0
-    except TypeError as error:
-        raise ValueError(
-            f"prior must return an array of logits when called with no arguments: {error}"
-        ) from error
 
 
 @storable("WithPrior")
@@ -53,17 +40,13 @@ class WithPrior(BuiltIn):
     logits: Values | None
     # The family, or only its floating arrays if it was loaded without its code.
     family: Any
+    # A Gaussian prior, in place of `logits`.
+    normal: Normal | None = None
 
     def __init__(self, bound: Bound, prior: Any) -> None:
         self.bound = bound.bound if isinstance(bound, WithPrior) else bound
-        self.logits, self.family = None, None
-        if callable(prior):
-            self.family = jax.tree.map(_as_parameter, prior)
-            return
-        law = read64(prior, "prior", 1)
-        xp, valid = namespace(law), check_law(law, "prior")
-        logits = xp.where(law > 0, xp.log(xp.where(law > 0, law, 1)), -xp.inf)
-        self.logits = xp.where(valid, logits, xp.nan)
+        self.family = read_family(prior) if callable(prior) else None
+        self.logits, self.normal = (None, None) if callable(prior) else read_prior(prior)
 
     @property
     def target(self) -> str:  # pyright: ignore[reportIncompatibleVariableOverride]
@@ -74,7 +57,7 @@ class WithPrior(BuiltIn):
         return self.bound.assumptions
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name in ("bound", "logits", "family"):
+        if name.startswith("_") or name in ("bound", "logits", "family", "normal"):
             raise AttributeError(name)
         return getattr(self.bound, name)
 
@@ -88,15 +71,15 @@ class WithPrior(BuiltIn):
     def _applies_to(self, problem: Problem) -> bool:
         return self.bound._applies_to(problem)
 
-    def _logits(self, params: Params) -> Values:
+    def _prior(self, params: Params) -> tuple[Values | None, Normal | None]:
         if not callable(self.family):
-            return self.logits
-        return prior_logits(eqx.combine(params["prior"], self.family))
+            return self.logits, self.normal
+        return call_family(eqx.combine(params["prior"], self.family))
 
     def _for_saving(self, params: Params) -> Bound:
         with float64():
-            logits = cast(self, np.float64)._logits(cast(params, np.float64))
-            return replace(self, logits=np.asarray(logits))
+            logits, normal = to_numpy(cast(self, np.float64)._prior(cast(params, np.float64)))
+            return replace(self, logits=logits, normal=normal)
 
     @staticmethod
     def _restore(fields: dict[str, Any], like: Any) -> dict[str, Any]:
@@ -108,41 +91,34 @@ class WithPrior(BuiltIn):
             fields["bound"] = fields["bound"].fill(own)
         if isinstance(stored := fields["family"], Foreign):
             given = callable(family) and not isinstance(family, Bound)
-            filled = stored.fill(jax.tree.map(_as_parameter, family)) if given else None
+            filled = stored.fill(read_family(family)) if given else None
             fields["family"] = filled or tuple(filter(is_floating, stored.arrays))
         return fields
-
-
-def _as_parameter(leaf: Any) -> Any:
-    return np.asarray(leaf) if isinstance(leaf, float) else leaf
 
 
 @form_of(WithPrior, Problem)
 class _Form(Form[WithPrior, Problem]):
     # The bound's own form, less its problem, which this one holds.
     emptied: Form
-    shape: tuple[int, ...] = eqx.field(static=True)
+    # That of its parameter `prior_logits`, or None if it takes a prior through `Form.given`.
+    shape: tuple[int, ...] | None = eqx.field(static=True)
 
     def __init__(self, bound: WithPrior, problem: Problem) -> None:
         if isinstance(bound.bound, Foreign):
             raise ValueError(f"a file cannot hold your {bound._name()}: load it with like=")
         inner = bind(bound.bound, problem)
         self.bound, self.problem, self.emptied = bound, inner.problem, replace(inner, problem=None)
+        self.shape, (logits, normal) = None, bound._prior({"prior": self._learnt()})
+        if inner.given(logits, normal) is not None:
+            return
         start = eqx.filter_eval_shape(lambda form: form.init(), inner)
         if not (isinstance(start, dict) and _LOGITS in start):
             raise ValueError(
-                f"{bound._name()} has no prior over finitely many hypotheses on a "
-                f"{type(problem).__name__}, so with_prior does not apply"
+                f"{bound._name()} has no prior to choose on a {type(problem).__name__}, so "
+                "with_prior does not apply"
             )
-        self.shape = start[_LOGITS].shape
-        logits = bound._logits({"prior": self._learnt()})
-        if logits.shape not in (self.shape, self.shape[-1:]):
-            raise ValueError(
-                f"prior must have shape {self.shape[-1:]} (an entry for each hypothesis), but has "
-                f"{logits.shape}"
-            )
-        if not is_traced(logits) and not np.isfinite(np.asarray(logits).max()):
-            raise ValueError("prior must give logits with no NaN or +inf, and not all -inf")
+        self.shape = shape = start[_LOGITS].shape
+        check_logits(logits, shape[-1], shape)
 
     @property
     def inner(self) -> Form:
@@ -150,7 +126,7 @@ class _Form(Form[WithPrior, Problem]):
 
     def __getattribute__(self, name: str) -> Any:
         if name in _SETTINGS:
-            return getattr(self.emptied, name)
+            return getattr(self.inner, name)
         return super().__getattribute__(name)
 
     def _learnt(self) -> Any:
@@ -160,17 +136,24 @@ class _Form(Form[WithPrior, Problem]):
         kept = {name: value for name, value in params.items() if name != _LOGITS}
         return kept if self.bound.family is None else kept | {"prior": self._learnt()}
 
-    def _inner(self, params: Params) -> Params:
+    def _at(self, params: Params) -> tuple[Form, Params]:
+        """The bound's own form with the prior at `params`, and that form's parameters."""
         kept = {name: value for name, value in params.items() if name != "prior"}
-        logits = jnp.broadcast_to(self.bound._logits(params), self.shape)
-        dtype = working_dtype((self.problem, params))
-        return kept | {_LOGITS: logits.astype(dtype)}
+        logits, normal = self.bound._prior(params)
+        if self.shape is None:
+            return self.inner.given(logits, normal) or self.inner, kept
+        logits = jnp.broadcast_to(check_logits(logits, self.shape[-1], self.shape), self.shape)
+        return self.inner, kept | {_LOGITS: logits.astype(working_dtype((self.problem, params)))}
+
+    def _ask(self, name: str, params: Params, *others: Any) -> Any:
+        form, own = self._at(params)
+        return getattr(form, name)(own, *others)
 
     def init(self) -> Params:
-        return self._outer(self.inner.init())
+        return self._outer(self._at(self._outer({}))[0].init())
 
     def starts(self) -> list[Params]:
-        return [self._outer(start) for start in self.inner.starts()]
+        return [self._outer(start) for start in self._at(self._outer({}))[0].starts()]
 
     def steps(self) -> int:
         return self.inner.steps()
@@ -182,22 +165,22 @@ class _Form(Form[WithPrior, Problem]):
         return self.inner.memory(searching)
 
     def __call__(self, params: Params) -> Array:
-        return self.inner(self._inner(params))
+        return self._ask("__call__", params)
 
     def objective(self, params: Params, key: Array) -> Array:
-        return self.inner.objective(self._inner(params), key)
+        return self._ask("objective", params, key)
 
     def judge(self, params: Params, key: Array) -> float:
-        return self.inner.judge(self._inner(params), key)
+        return self._ask("judge", params, key)
 
     def certify(self, params: Params, key: Array) -> Figure:
-        return self.inner.certify(self._inner(params), key)
+        return self._ask("certify", params, key)
 
     def prior(self, params: Params) -> Any:
-        return self.inner.prior(self._inner(params))
+        return self._ask("prior", params)
 
     def shares(self, params: Params) -> Array:
-        return self.inner.shares(self._inner(params))
+        return self._ask("shares", params)
 
     def couplings(self, params: Params) -> Array:
-        return self.inner.couplings(self._inner(params))
+        return self._ask("couplings", params)

@@ -34,13 +34,16 @@ class Problem(eqx.Module):
     # Whether `compare` lists only the rows that name this kind in their `only`.
     _own_rows: ClassVar[bool] = False
 
+    # What `per_sample` advises, for a kind that has no such view.
+    _per_sample_hint: ClassVar[str] = ""
+
     def true_gap(self, *, absolute: bool = False) -> Any:
         """The exact E gen, or with `absolute` the exact E abs(gen)."""
         raise ValueError(f"a {type(self).__name__} does not know its true gap")
 
     def per_sample(self) -> "Problem":
         """The same gap seen through one sample: a problem with n = 1."""
-        raise ValueError(f"a {type(self).__name__} has no per-sample view")
+        raise ValueError(f"a {type(self).__name__} has no per-sample view{self._per_sample_hint}")
 
     def _truth(self, target: str, key: Any) -> tuple[float, float | None]:
         """What a bound on `target` is set beside, and its standard error if it is an estimate."""

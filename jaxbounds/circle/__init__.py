@@ -6,9 +6,24 @@ from . import _chain  # noqa: F401
 from ._formulas import CircleFlow, DyadicArcs, RandomArcs
 from ._problem import CircleProblem
 
+_RECALLED = (
+    "The recalled formulas are those of Asadi, Abbe and Verdu (dyadic) and of Zhou, Tian and Liu "
+    "(stochastic). They were not checked against the papers."
+)
+
 ROWS = (
-    Row("Dyadic chaining, published form", DyadicArcs()),
-    Row("Stochastic chaining, published form", RandomArcs()),
+    Row(
+        "Dyadic chaining, recalled formula",
+        DyadicArcs(),
+        aliases=("Dyadic chaining, published form",),
+        note=_RECALLED,
+    ),
+    Row(
+        "Stochastic chaining, recalled formula",
+        RandomArcs(),
+        aliases=("Stochastic chaining, published form",),
+        note=_RECALLED,
+    ),
     Row("Flow along the circle", CircleFlow()),
 )
 

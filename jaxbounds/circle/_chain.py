@@ -14,24 +14,24 @@ import numpy as np
 from jaxtyping import Array
 
 from .._core import round_up
-from ..bounds import Chain, Form, Params, form_of
+from ..bounds import B_co, Chain, Form, Params, form_of
 from ..measures import donsker_varadhan, mass_and_entropy
 from ._problem import CircleProblem
 
 ARCS = 64
-# Each level of the tail cuts its arc into this many. The cost is flat from about 9 to 50.
+# Each level of the tail cuts its arc into this many. The bound is flat from about 9 to 50.
 _CUTS = 15
 # JAX keeps a constant's first conversion, so an int64 one would break once x64 is switched.
 _TURNS = np.arange(ARCS, dtype=np.int32)
 _CHORDS = 2 * np.sin(np.pi * _TURNS / ARCS)
 
 
-class CircleForm(Form):
+class CircleForm(Form[B_co, CircleProblem]):
     assumptions: ClassVar = "each increment's MGF scale is its chord; the process is continuous"
 
 
-def tail_cost() -> float:
-    """The cost of spreading a unit mass from the maximizer evenly over its arc.
+def tail_term() -> float:
+    """The bound for spreading a unit mass from the maximizer evenly over its arc.
 
     Level i = 0, 1, ... spreads it from one cut of an arc of width w = 2 pi / (ARCS _CUTS^i) over
     that arc. It moves under w / 4 on average, and its edges have divergence log(2 pi _CUTS / w).
@@ -42,7 +42,7 @@ def tail_cost() -> float:
 
 
 @form_of(Chain, CircleProblem)
-class _Turning(CircleForm):
+class _Turning(CircleForm[Chain]):
     def init(self) -> Params:
         dtype, moves = self.problem.epsilon.dtype, self.bound.levels - 1
         logits = -_CHORDS / np.geomspace(0.2, 1, moves)[:, None, None]
@@ -56,23 +56,20 @@ class _Turning(CircleForm):
         one, even = jnp.ones_like(epsilon), jnp.full(ARCS, 1 / ARCS, epsilon.dtype)
         chords = jnp.asarray(_CHORDS, epsilon.dtype)
 
-        def price(lengths: Array | float, masses: Array) -> Array:
+        def term(lengths: Array | float, masses: Array) -> Array:
             edges = mass_and_entropy(even, ARCS * masses)
             return donsker_varadhan(lengths * one, *edges, one).sum()
 
         def move(law: Array, logits: Array) -> tuple[Array, Array]:
             # masses[x, j] leaves arc x for arc x + j.
             masses = law[:, None] * jax.nn.softmax(logits)
-            return masses[_TURNS[:, None] - _TURNS, _TURNS].sum(1), price(chords, masses)
+            return masses[_TURNS[:, None] - _TURNS, _TURNS].sum(1), term(chords, masses)
 
         # Masses are in units of epsilon. Part of the uniform mass moves too, and hides the rest;
-        # what stays in place costs nothing.
+        # what stays in place adds nothing.
         wanted = jnp.exp(jnp.clip(params["log_background"], -20, 20))
         background = wanted * (1 - epsilon) / (1 - epsilon + epsilon * wanted)
         law, costs = jax.lax.scan(move, (background * even).at[0].add(1), params["log_moves"])
         # The last level draws a uniform point, at a mean distance of 4 / pi.
-        closing = price(4 / math.pi, law[:, None])
-        return round_up(epsilon * jnp.concatenate([tail_cost() * one[None], costs, closing[None]]))
-
-    def __call__(self, params: Params) -> Array:
-        return self.shares(params).sum()
+        closing = term(4 / math.pi, law[:, None])
+        return round_up(epsilon * jnp.concatenate([tail_term() * one[None], costs, closing[None]]))

@@ -9,7 +9,15 @@ import numpy as np
 from jaxtyping import Array
 
 from .._core import eps, round_up, storable
-from ..bounds import BuiltIn, Decorrelation, MutualInformation, Params, PartitionChain, form_of
+from ..bounds import (
+    B_co,
+    BuiltIn,
+    Decorrelation,
+    MutualInformation,
+    Params,
+    PartitionChain,
+    form_of,
+)
 from ..measures import kl_terms, safe_sqrt
 from ._chain import CircleForm
 from ._problem import CircleProblem
@@ -25,6 +33,7 @@ class DyadicArcs(BuiltIn):
         E X_W  <=  3 sqrt(2) sum_(k >= -1) 2^-k sqrt(J(2^(k + 2)))
 
     J(m) is the information about the maximizer in an arc of 1 / m of the circle that holds W.
+    The formula is recalled, and was not checked against their paper.
     """
 
 
@@ -34,7 +43,8 @@ class RandomArcs(BuiltIn):
 
         E X_W  <=  sqrt(2) pi sum_(k >= 0) 3.75^-k sqrt(J(3.75^(k + 1)))
 
-    J is as in :class:`DyadicArcs`.
+    J is as in :class:`DyadicArcs`. The formula is recalled, and was not checked against their
+    paper.
     """
 
 
@@ -44,7 +54,7 @@ class CircleFlow(BuiltIn):
 
         E X_W  <=  epsilon pi / sqrt(3)
 
-    The mass at the maximizer flows along the circle until it is uniform, and each point pays the
+    The mass at the maximizer flows along the circle until it is uniform, and each point adds the
     standard deviation of the flow through it.
     """
 
@@ -76,12 +86,7 @@ def _depth(ratio: float) -> int:
     return math.ceil(-math.log(_FINEST, ratio))
 
 
-class _Series(CircleForm):
-    def __call__(self, params: Params) -> Array:
-        return self.shares(params).sum()
-
-
-class _Published(_Series):
+class _Recalled(CircleForm[BuiltIn]):
     ratio: ClassVar[float]
     first_link: ClassVar[float]
 
@@ -91,19 +96,19 @@ class _Published(_Series):
 
 
 @form_of(DyadicArcs, CircleProblem)
-class _Dyadic(_Published):
+class _Dyadic(_Recalled):
     ratio: ClassVar = 2.0
     first_link: ClassVar = 6.0
 
 
 @form_of(RandomArcs, CircleProblem)
-class _Random(_Published):
+class _Random(_Recalled):
     ratio: ClassVar = 3.75
     first_link: ClassVar = math.pi
 
 
 @form_of(PartitionChain, CircleProblem)
-class _Halves(_Series):
+class _Halves(CircleForm[PartitionChain]):
     def shares(self, params: Params) -> Array:
         # The centre of one of 2^k arcs is at an angle of pi / 2^k from its parent's.
         angles = math.pi / 2.0 ** np.arange(1, 1 + min(self.bound.levels, _depth(2)))
@@ -111,13 +116,13 @@ class _Halves(_Series):
 
 
 @form_of(CircleFlow, CircleProblem)
-class _Flow(CircleForm):
+class _Flow(CircleForm[CircleFlow]):
     def __call__(self, params: Params) -> Array:
         return round_up(self.problem.epsilon * (math.pi / math.sqrt(3)))
 
 
 @form_of(MutualInformation, CircleProblem)
-class _Mutual(CircleForm):
+class _Mutual(CircleForm[B_co]):
     """W has an atom at the maximizer, so any positive epsilon gives infinite information."""
 
     assumptions: ClassVar = "each X_t has MGF scale 1"
@@ -127,7 +132,7 @@ class _Mutual(CircleForm):
 
 
 @form_of(Decorrelation, CircleProblem)
-class _Decorrelation(_Mutual):
+class _Decorrelation(_Mutual[Decorrelation]):
     def __call__(self, params: Params) -> Array:
         # No prior has an atom at every maximizer. Without the atom, the uniform prior gives r = 1.
         one = jnp.ones_like(self.problem.epsilon)

@@ -1,6 +1,6 @@
 """A sampled problem on real data."""
 
-from functools import cache
+from functools import lru_cache
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +8,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
-from .._core import float64, matmul, read_count
+from .._core import compiled, float64, matmul, read_count
 from ..finite import Gibbs
 from ..measures import scale_of
 from ..sampled import SampledProblem
@@ -59,7 +59,7 @@ def stumps(
     )
 
 
-@cache
+@lru_cache(maxsize=2)
 def _tables(thresholds: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each stump's loss on each patient [Z, W], the stumps' scales, and their metric."""
     try:
@@ -79,11 +79,11 @@ def _tables(thresholds: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     counts, pairs = np.unique(counts, axis=0, return_inverse=True)
     laws = np.column_stack([counts, len(labels) - counts.sum(1)]) / len(labels)
     with float64():
-        distances = np.asarray(_difference_scales(laws))[pairs].reshape(worse.shape)
+        distances = np.asarray(_difference_scales(jnp.asarray(laws)))[pairs].reshape(worse.shape)
     return errors, distances[:-1, -1], distances[:-1, :-1]
 
 
-@jax.jit
+@compiled
 def _difference_scales(laws: Array) -> Array:
     values = jnp.array([1, -1, 0], laws.dtype)
     blocks = jnp.pad(laws, ((0, -len(laws) % 64), (0, 0)), "edge").reshape(-1, 64, 3)

@@ -3,10 +3,26 @@
 # Importing a file registers its forms.
 from ..bounds import Row
 from . import _chain, _geodesic  # noqa: F401
+from ._edge_bound import DONSKER_VARADHAN, EdgeBound, orlicz_edge
 from ._information import LowerTailInformation
-from ._price import DONSKER_VARADHAN, Price, orlicz_price
+from ._normal import Normal, read_normal
 from ._problem import GaussianProblem
 
-ROWS = (Row("Bu-Zou-Veeravalli, lower tail", LowerTailInformation()),)
+ROWS = (
+    Row(
+        "Bu-Zou-Veeravalli, lower tail",
+        LowerTailInformation(),
+        note="The formula of Bu, Zou and Veeravalli is recalled, and was not checked against "
+        "their paper.",
+    ),
+)
 
-__all__ = ["DONSKER_VARADHAN", "ROWS", "GaussianProblem", "Price", "orlicz_price"]
+__all__ = [
+    "DONSKER_VARADHAN",
+    "ROWS",
+    "EdgeBound",
+    "GaussianProblem",
+    "Normal",
+    "orlicz_edge",
+    "read_normal",
+]

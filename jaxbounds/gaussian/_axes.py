@@ -91,7 +91,7 @@ def read_semidefinite(value: Any, name: str, size: int) -> tuple[Flag, Values]:
 def independent_axes(gain: Values, covariance: Values, metric: Values) -> dict[str, Values]:
     """Axes in which both gain gain^T and the covariance are diagonal, and the sizes along them.
 
-    Rounding is charged to the safe side: it lowers the noise and lengthens the axes.
+    The rounding margin is on the safe side: it lowers the noise and lengthens the axes.
     """
     xp = namespace(gain, covariance, metric)
     total = product(gain, gain.T) + covariance

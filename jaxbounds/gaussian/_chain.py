@@ -2,25 +2,36 @@
 
 Along each axis, Y_1, Y_2, ... are ever less noisy looks at W, and M_k = E[W | Y_k] is a martingale
 that leaves the variance exp(-u_k) unexplained. Level k of the chain is gain_k M_k. Past the last
-learnt level the unexplained variance falls geometrically, for ever, and that tail is paid for.
+learnt level the unexplained variance falls geometrically, for ever; the bound sums that tail.
 """
 
 import math
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from ..bounds import Chain, Coupling, OrliczChain, Params, StochasticChain, form_of, steps_within
+from ..bounds import (
+    Chain,
+    Coupling,
+    Levelled,
+    OrliczChain,
+    Params,
+    StochasticChain,
+    form_of,
+    steps_within,
+)
 from ..measures import negligible, safe_divide, safe_sqrt
-from ._form import GaussianForm, Standard, ratio_of
-from ._price import DONSKER_VARADHAN, Price, orlicz_price
+from ._edge_bound import DONSKER_VARADHAN, EdgeBound, orlicz_edge
+from ._form import ChainForm, Standard, ratio_of
 from ._problem import GaussianProblem
+
+_Bound = TypeVar("_Bound", bound=Levelled)
 
 
 @form_of(Chain, GaussianProblem)
-class _Markov(GaussianForm):
-    def price(self) -> Price:
+class _Markov(ChainForm[_Bound]):
+    def edge_bound(self) -> EdgeBound:
         return DONSKER_VARADHAN
 
     def init(self) -> Params:
@@ -38,7 +49,7 @@ class _Markov(GaussianForm):
         return steps_within(self.bound.levels * self.problem.signal.size, 1000, 1e7, 300)
 
     def cost(self, variances: Array, information: Array, slopes: Array) -> Array:
-        return self.price().step(variances, information, slopes)
+        return self.edge_bound().step(variances, information, slopes)
 
     def prior_variance(self) -> float:
         """That of the chain's end, in units of the marginal's."""
@@ -76,25 +87,22 @@ class _Markov(GaussianForm):
         # Each axis' information is concave in the level's index, so its first slope bounds it.
         unseen = standard.informed * ratio * hidden
         growth = log_ratio * jnp.sum(unseen / (standard.noise**2 + unseen)) / 2
-        return self.price().series(length, log_ratio / 2, information, growth)
+        return self.edge_bound().series(length, log_ratio / 2, information, growth)
 
-    def __call__(self, params: Params) -> Array:
-        return self.shares(params).sum()
-
-    def prior(self, params: Params) -> dict[str, Array]:
+    def own_prior(self, params: Params) -> dict[str, Array]:
         return self.law(jnp.ones(())) if self.prior_variance() else self.point_prior()
 
 
 @form_of(StochasticChain, GaussianProblem)
-class _Stochastic(_Markov):
-    def price(self) -> Price:
+class _Stochastic(_Markov[StochasticChain]):
+    def edge_bound(self) -> EdgeBound:
         if self.bound.sharp:
-            return orlicz_price(True, math.log(2), 0)
-        return orlicz_price(False, 0, 2 if self.bound.relaxed else 1)
+            return orlicz_edge(True, math.log(2), 0)
+        return orlicz_edge(False, 0, 2 if self.bound.relaxed else 1)
 
     def cost(self, variances: Array, information: Array, slopes: Array) -> Array:
         if self.bound.relaxed:
-            return self.price().relaxed(safe_sqrt(variances.sum(-1)), information)
+            return self.edge_bound().relaxed(safe_sqrt(variances.sum(-1)), information)
         return super().cost(variances, information, slopes)
 
     def prior_variance(self) -> float:
@@ -103,14 +111,14 @@ class _Stochastic(_Markov):
 
 
 @form_of(OrliczChain, GaussianProblem)
-class _Orlicz(_Markov):
-    def price(self) -> Price:
-        # The reference is the pair's own law, and Proposition 1 bounds the psi term of each edge.
-        return orlicz_price(self.bound.sharp, math.log(2), 1)
+class _Orlicz(_Markov[OrliczChain]):
+    def edge_bound(self) -> EdgeBound:
+        # The reference is the pair's own law, and sqrt(D + log 2) bounds each edge's psi term.
+        return orlicz_edge(self.bound.sharp, math.log(2), 1)
 
 
 @form_of(Coupling, GaussianProblem)
-class _OneStep(GaussianForm):
+class _OneStep(ChainForm[Coupling]):
     solved: ClassVar = True
 
     def shares(self, params: Params) -> Array:
@@ -118,10 +126,7 @@ class _OneStep(GaussianForm):
         cost = DONSKER_VARADHAN.step(noisy.weights, noisy.information(1, 0), noisy.informed / 2)
         return jnp.where(finite, self.rounded(noisy.unit * cost), jnp.inf)[None]
 
-    def __call__(self, params: Params) -> Array:
-        return self.shares(params).sum()
-
-    def prior(self, params: Params) -> dict[str, Array]:
+    def own_prior(self, params: Params) -> dict[str, Array]:
         return self.point_prior()
 
 

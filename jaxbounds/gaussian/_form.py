@@ -1,18 +1,21 @@
 """What the forms on Gaussian problems share."""
 
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._core import eps, matmul, round_up, tiny
-from ..bounds import Form
+from .._core import eps, matmul, replace, round_up, tiny
+from ..bounds import B_co, Form, Params
 from ..measures import negligible, safe_sqrt
+from ._normal import Normal, read_normal
+from ._problem import GaussianProblem
 
 CONTINUOUS_INCREMENTS = (
     "Gaussian data; each difference of losses has its MGF scale; the gap is continuous in w"
 )
+_ONE_SAMPLE = "; gen is the mean of one term for each sample, the same function of w and the sample"
 
 
 class Standard(NamedTuple):
@@ -32,18 +35,36 @@ class Standard(NamedTuple):
 
     def noisy(self) -> tuple[Array, "Standard"]:
         """Whether I(W; S) is finite, and a stand-in that is safe to evaluate if it is not."""
-        finite = self.noise**2 > negligible(self.noise)
-        return finite.all(), self._replace(noise=jnp.where(finite, self.noise, 1))
+        least, squares = negligible(self.noise), self.noise**2
+        # XLA may round two uses of one comparison differently, so the two thresholds differ.
+        stand_in = jnp.where(squares > least, self.noise, 1)
+        return (squares > 2 * least).all(), self._replace(noise=stand_in)
 
 
-class GaussianForm(Form):
-    assumptions: ClassVar = CONTINUOUS_INCREMENTS
+class GaussianForm(Form[B_co, GaussianProblem]):
+    # The user's prior.
+    fixed: Normal | None = None
+
+    needs: ClassVar[str] = CONTINUOUS_INCREMENTS
+
+    @property
+    def assumptions(self) -> str:  # pyright: ignore[reportIncompatibleVariableOverride]
+        per_sample = self.problem.exchangeable and float(self.problem.n) == 1
+        return self.needs + (_ONE_SAMPLE if per_sample else "")
+
+    def prior(self, params: Params) -> dict[str, Array] | None:
+        if self.fixed is None:
+            return self.own_prior(params)
+        return {"mean": self.fixed.mean, "covariance": self.fixed.matrix()}
+
+    def own_prior(self, params: Params) -> dict[str, Array] | None:
+        return None
 
     def standard(self, *, chained: bool = True) -> Standard:
         """The problem in standard units.
 
-        A chain leaves alone the axes that the data do not move, and moves for free those that
-        have no length. With `chained` neither kind has weight or information.
+        A chain leaves alone the axes that the data do not move, and those that have no length
+        add nothing to it. With `chained` neither kind has weight or information.
         """
         problem = self.problem
         matters = (problem.signal != 0) & ((problem.lengths != 0) | (not chained))
@@ -78,6 +99,12 @@ class GaussianForm(Form):
     def point_prior(self) -> dict[str, Array]:
         """The point E W, but for the axes that a chain leaves alone."""
         return self.law(jnp.where(self.problem.signal == 0, 1, 0))
+
+
+class ChainForm(GaussianForm[B_co]):
+    def given(self, logits: Any, normal: Any) -> Self:
+        # A step between two laws that ignore the data has a mean gap of 0, so the value stays.
+        return replace(self, fixed=read_normal(normal, len(self.problem.mean), definite=False))
 
 
 def ratio_of(logit: Array) -> tuple[Array, Array, Array]:

@@ -1,4 +1,4 @@
-"""Corollary 5 on a Gaussian problem, and the Wasserstein bound.
+"""Chu and Raginsky's Corollary 5 on a Gaussian problem, and the Wasserstein bound.
 
 In standard units, the geodesic from N(a X, c^2) to N(0, 1) is N((1 - t) a X, (c + t (1 - c))^2).
 """
@@ -11,24 +11,21 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from .._core import eps
-from ..bounds import Bound, Form, GeodesicChain, Params, Wasserstein, form_of
+from ..bounds import B_co, Form, GeodesicChain, Params, Wasserstein, form_of
 from ..measures import normalize, safe_sqrt
-from ._form import GaussianForm, Standard, ratio_of
-from ._price import Price, orlicz_price
+from ._edge_bound import EdgeBound, orlicz_edge
+from ._form import ChainForm, GaussianForm, Standard, ratio_of
 from ._problem import GaussianProblem
 from ._quadrature import mean_root
 
 
-class _ToMarginal(GaussianForm):
-    def __call__(self, params: Params) -> Array:
-        return self.shares(params).sum()
-
-    def prior(self, params: Params) -> dict[str, Array]:
+class _ToMarginal(GaussianForm[B_co]):
+    def own_prior(self, params: Params) -> dict[str, Array]:
         return self.law(jnp.ones(()))
 
 
-class _Optimal(_ToMarginal):
-    """An optimal pair lies on a line that moves with the data, so it gives the data away."""
+class _Optimal(_ToMarginal[GeodesicChain]):
+    """An optimal pair lies on a line that moves with the data, so it determines the data."""
 
     solved: ClassVar = True
 
@@ -37,10 +34,10 @@ class _Optimal(_ToMarginal):
         return jnp.full(self.bound.levels, jnp.where(unit > 0, jnp.inf, 0), unit.dtype)
 
 
-class _Entropic(_ToMarginal):
-    def price(self) -> Price:
+class _Entropic(_ToMarginal[GeodesicChain], ChainForm[GeodesicChain]):
+    def edge_bound(self) -> EdgeBound:
         sharp = self.bound.sharp
-        return orlicz_price(True, math.log(2), 1) if sharp else orlicz_price(False, 0, 2)
+        return orlicz_edge(True, math.log(2), 1) if sharp else orlicz_edge(False, 0, 2)
 
     def init(self) -> Params:
         zeros = jnp.zeros(self.bound.levels, self.problem.signal.dtype)
@@ -65,7 +62,9 @@ class _Entropic(_ToMarginal):
         ratio = (spans[:, None] / (near * far)) ** 2 / slack
         ratio += 2 * left[:-1] * left[1:] / (near * far * closeness)
         information = jnp.log1p(standard.informed * ratio).sum(-1) / 2
-        costs = self.price().relaxed(safe_sqrt((standard.weights * squares).sum(-1)), information)
+        costs = self.edge_bound().relaxed(
+            safe_sqrt((standard.weights * squares).sum(-1)), information
+        )
 
         tail = self._tail(standard, spans[0], left[1, 0], params["tail_logit"])
         costs = costs.at[0].set(jnp.where(finite & (costs[0] < tail), costs[0], tail))
@@ -87,7 +86,7 @@ class _Entropic(_ToMarginal):
             safe_sqrt(jnp.stack([fast, slow])),
             jnp.stack([log_ratio, log_ratio / 2]),
         )
-        return self.price().series(lengths, log_ratios, information, growth).sum()
+        return self.edge_bound().series(lengths, log_ratios, information, growth).sum()
 
 
 @form_of(GeodesicChain, GaussianProblem)
@@ -96,19 +95,17 @@ def _geodesic(bound: GeodesicChain, problem: GaussianProblem) -> Form:
 
 
 @form_of(Wasserstein, GaussianProblem)
-class _Transport(_ToMarginal):
-    assumptions: ClassVar = "Gaussian data; the loss is Lipschitz in the metric"
+class _Transport(_ToMarginal[Wasserstein]):
+    needs: ClassVar = "Gaussian data; the loss is Lipschitz in the metric"
 
-    def __init__(self, bound: Bound, problem: GaussianProblem) -> None:
-        if problem.lipschitz is None:
-            raise ValueError("squared loss is not Lipschitz; for a loss that is, pass lipschitz=")
-        self.bound, self.problem = bound, problem
+    def __check_init__(self) -> None:
+        self.problem._need("lipschitz")
 
     def shares(self, params: Params) -> Array:
         standard = self.standard()
         # The mean length of the plan that is optimal for the squared distance.
         length = mean_root(standard.weights * _speed(standard))[0]
-        scale = self.problem.lipschitz * standard.unit * jnp.sqrt(self.problem.n)
+        scale = self.problem._need("lipschitz") * standard.unit * jnp.sqrt(self.problem.n)
         return self.rounded(scale * length)[None]
 
 

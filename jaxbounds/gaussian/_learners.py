@@ -5,10 +5,12 @@ from typing import Any
 import numpy as np
 
 from .._core import Flag, Values, check_finite, check_nonnegative, namespace, read64, require
+from ..measures import in_one_order
 from ._axes import eigh, product, read_semidefinite, read_vector, resolution, root
 
 
 def mean_estimation(covariance: Any, n: Any, mean: Any, **learner: Any) -> tuple[Flag, dict]:
+    covariance, mean = in_one_order(covariance=(covariance, 0, 1), mean=(mean, 0))
     given, n = read64(covariance, "covariance"), read64(n, "n", 0)
     size = len(given) if given.ndim else read64(mean, "mean").size
     centre = read_vector(mean, "mean", size)
@@ -21,14 +23,19 @@ def mean_estimation(covariance: Any, n: Any, mean: Any, **learner: Any) -> tuple
     else:
         variances, axes = eigh(matrix)
         error = resolution(variances) * variances[-1]
-        # The axes that are kept are raised by enough to pay for those that are dropped.
+        # The axes that are kept are raised by enough to cover those that are dropped.
         variances = xp.where(variances > error, variances + size * error, 0)
 
     lawful, inverse, noise = _posterior(xp.ones_like(variances), **learner)
     signal = root(variances / n) * inverse
     # With W and Z independent, W - Z is Gaussian. The lower tail of its squared norm is
     # subgaussian, and the scale is the standard deviation.
-    spread, bias = signal**2 + noise**2 + variances, (1 - inverse) * product(centre, axes)
+    spread = signal**2 + noise**2 + variances
+    # 1 - inverse would lose a small ridge, which a large mean multiplies.
+    bias = read64(learner["ridge"], "ridge", 0) * inverse * product(centre, axes)
+    # In this unit the squared variances neither underflow nor overflow.
+    unit = xp.where(spread.max() > 0, spread.max(), 1)
+    squares = spread / unit * (2 * (spread / unit) + 4 * (bias / root(unit)) ** 2)
     return valid & lawful, {
         "mean": centre * inverse,
         "axes": axes,
@@ -37,7 +44,7 @@ def mean_estimation(covariance: Any, n: Any, mean: Any, **learner: Any) -> tuple
         "lengths": 2 * root(variances),
         "n": n,
         "gap": 2 * xp.trace(matrix) * inverse[0] / n,
-        "lower_scale": root(xp.sum(2 * spread**2 + 4 * spread * bias**2)),
+        "lower_scale": unit * root(xp.sum(squares)),
         "exchangeable": True,
     }
 
@@ -45,6 +52,7 @@ def mean_estimation(covariance: Any, n: Any, mean: Any, **learner: Any) -> tuple
 def linear_regression(
     design: Any, variance: Any, weights: Any, **learner: Any
 ) -> tuple[Flag, dict]:
+    design, weights = in_one_order(design=(design, 1), weights=(weights, 0))
     features, variance = read64(design, "design", 2), read64(variance, "variance", 0)
     n, size = features.shape
     truth = read_vector(weights, "weights", size)

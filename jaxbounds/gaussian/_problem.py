@@ -25,10 +25,16 @@ from .._core import (
     to_numpy,
 )
 from ..bounds import Problem
+from ..measures import in_one_order
 from . import _learners as learners
 from ._axes import independent_axes, read_semidefinite, read_vector, root
 
-_CONSTANTS = ("scale", "lipschitz", "lower_scale")
+# The optional constants, each with what to say when a bound lacks it.
+_CONSTANTS = {
+    "scale": "squared loss is not subgaussian; for a loss that is, pass scale=",
+    "lipschitz": "squared loss is not Lipschitz; for a loss that is, pass lipschitz=",
+    "lower_scale": "it is known for mean estimation only",
+}
 
 
 @storable("GaussianProblem")
@@ -41,6 +47,7 @@ class GaussianProblem(Problem):
 
     :meth:`mean_estimation` and :meth:`linear_regression` work all this out for squared loss.
     Each square matrix may be singular, and may be given by its diagonal or as a multiple of I.
+    pandas arguments are matched by their labels, in the order of the first.
 
     Args:
         gain: shape [D, M]. For data of covariance L L^T and a linear learner A, it is A L.
@@ -52,8 +59,10 @@ class GaussianProblem(Problem):
         lipschitz: an L such that, at every z, the loss changes by at most L times the distance
             in the metric. :class:`Wasserstein` needs it.
         gap: E gen, if you know it. Only :meth:`true_gap` reads it.
-        exchangeable: whether G is the standardized sum of n independent N(0, I) samples.
-            :meth:`per_sample` needs it.
+        exchangeable: a promise of two things, which :meth:`per_sample` needs. G is the
+            standardized sum of n independent N(0, I) samples Z_i. And gen(w, S) is a mean of
+            one-sample terms, (g(w, Z_1) + ... + g(w, Z_n)) / n, as it is for any loss of one
+            sample. Without the second, a per-sample bound can be under the gap.
 
     Attributes:
         axes, signal, noise: W = mean + axes @ (signal * X + noise * N), where X (a function of
@@ -91,6 +100,9 @@ class GaussianProblem(Problem):
         gap: ArrayLike | None = None,
         exchangeable: bool = False,
     ) -> None:
+        gain, covariance, metric, mean = in_one_order(
+            gain=(gain, 0), covariance=(covariance, 0, 1), metric=(metric, 0, 1), mean=(mean, 0)
+        )
         matrix, count = read64(gain, "gain", 2), read64(n, "n", 0)
         centre = read_vector(mean, "mean", len(matrix))
         lawful, noise = read_semidefinite(covariance, "covariance", len(matrix))
@@ -191,12 +203,21 @@ class GaussianProblem(Problem):
         """The channel from one of the n samples to W: n = 1, and the same E gen.
 
         The other samples act as noise, so its information is finite, and its bounds are tighter.
+        They hold only if gen is a mean of one-sample terms, and their `assumptions` say so.
         """
         if not self.exchangeable:
-            raise ValueError("the samples are not exchangeable, so there is no per-sample view")
+            raise ValueError(
+                "the samples are not exchangeable, so there is no per-sample view: it needs "
+                "exchangeable=True, and gen to be a mean of one-sample terms"
+            )
         noise = root(self.noise**2 + self.signal**2 * (1 - 1 / self.n))
         one = namespace(self.n).asarray(0 * self.n + 1)
         return replace(self, signal=self.signal / root(self.n), noise=noise, n=one)
+
+    def _need(self, name: str) -> Values:
+        if getattr(self, name) is None:
+            raise ValueError(_CONSTANTS[name])
+        return getattr(self, name)
 
     def _valid(self) -> Flag:
         valid = check_positive(self.n, "n")

@@ -1,9 +1,9 @@
 """The mean root of a Gaussian quadratic form, from above.
 
 sqrt(q) is the integral over log t of (1 - exp(-t q)) / sqrt(4 pi t). By Poisson summation the
-trapezoid rule on the whole line errs by at most 3.3e-7 of it, for every q. Nodes below the table
-are charged t q and nodes above it 1. That gives a function f(q) >= sqrt(q) whose Gaussian moments
-are closed forms.
+trapezoid rule on the whole line errs by at most 3.3e-7 of it, for every q. In place of
+1 - exp(-t q), nodes below the table take t q and nodes above it 1. That gives a function
+f(q) >= sqrt(q) whose Gaussian moments are closed forms.
 """
 
 import math

@@ -30,8 +30,8 @@ from ..transport import sinkhorn_scalings
 from ._edges import EdgeForm, Edges, law_of
 from ._form import SampledForm
 from ._gaussian_chain import gaussian_chain
-from ._price import log_slope, positive
 from ._problem import SampledProblem
+from ._tangents import log_slope, positive
 
 _SINKHORN_STEPS = 2
 # The share of the reference that Sinkhorn's source is mixed with, which keeps tilts moderate.
@@ -76,7 +76,7 @@ class _Level(NamedTuple):
         return matmul(rows, self.kernel) * columns, entropy + linear
 
 
-class _Finite(EdgeForm):
+class _Finite(EdgeForm[Chain]):
     @property
     def assumptions(self) -> str:  # pyright: ignore[reportIncompatibleVariableOverride]
         return self.increments()
@@ -92,7 +92,7 @@ class _Finite(EdgeForm):
         moves, size = self.bound.levels - 1, len(marginal)
         slope, zeros = log_slope(entropy.sum()), jnp.zeros((moves, 2, size), marginal.dtype)
         return initial_kernels(self.metric(), marginal, jnp.geomspace(0.5, 1, moves)) | {
-            "prior_logits": jnp.log(marginal),
+            **self.free_prior(marginal),
             "reference_logits": jnp.log(marginal),
             "strengths": zeros[:, 0, 0] + (0.5 if self.bound.sinkhorn else 0),
             "log_references": zeros,
@@ -118,11 +118,13 @@ class _Finite(EdgeForm):
 
         end = end * positive(params["closing_log_references"]) + tiny(end)
         slopes = positive(params["closing_log_slopes"])
-        # The last level is independent, so the edges from one hypothesis share their price.
+        # The last level is independent, so the edges from one hypothesis share one term.
         reach = matmul(metric, self.prior(params))
         if (scales := self.problem.scales) is not None:
             # Ending at a loss of 0 serves as well as ending at a prior, and may be nearer.
-            reach = jnp.where(jnp.sum(end * slopes * (scales - reach)) < 0, scales, reach)
+            # A branch makes one choice for all hypotheses, however the comparison is rounded.
+            nearer = jnp.sum(end * slopes * (scales - reach)) < 0
+            reach = jax.lax.cond(nearer, lambda own, _: own, lambda _, far: far, scales, reach)
         return levels, Edges(reach, end, slopes)
 
     def terms(self, params: Params, posteriors: Array) -> Array:
@@ -130,7 +132,7 @@ class _Finite(EdgeForm):
         ends, moving = jax.lax.scan(
             lambda laws, level: level.move(laws, metric), normalize(posteriors), levels
         )
-        return jnp.column_stack([moving.T, closing.price(ends)]) / jnp.sqrt(self.problem.n)
+        return jnp.column_stack([moving.T, closing.terms(ends)]) / jnp.sqrt(self.problem.n)
 
     def ceiling(self, params: Params) -> tuple[Array, Array]:
         levels, closing = self._levels(params)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._core import matmul, refuse_above, round_up
-from ..bounds import Coupling, OrliczChain, Params, form_of, steps_within
+from ..bounds import B_co, Coupling, OrliczChain, Params, form_of, steps_within
 from ..finite import MAX_DENSE
 from ..measures import (
     ORLICZ_PER_SCALE,
@@ -28,16 +28,16 @@ from ..transport import scaled_coupling
 from ._edges import EdgeForm, Edges
 from ._form import SampledForm
 from ._gaussian_chain import gaussian_chain
-from ._price import log_slope, positive
 from ._problem import SampledProblem
+from ._tangents import log_slope, positive
 
 _SINKHORN_STEPS = 10
 
 
-class _Dense(EdgeForm):
+class _Dense(EdgeForm[B_co]):
     def refuse(self) -> None:
-        mend = "lower batch_size, or use Chain(), which does not form them"
-        refuse_above(self._entries(), MAX_DENSE, "the entries of a batch's couplings", mend)
+        hint = "lower batch_size, or use Chain(), which does not form them"
+        refuse_above(self._entries(), MAX_DENSE, "the entries of a batch's couplings", hint)
 
     def _entries(self) -> int:
         return self.levels() * self.problem.batch_size * self.problem._layout.size**2
@@ -49,7 +49,7 @@ class _Dense(EdgeForm):
         marginal = self.pilot_statistics()[0]
         params = initial_kernels(self.metric(), marginal, level_widths(self.levels()))
         return params | {
-            "prior_logits": jnp.log(marginal),
+            **self.free_prior(marginal),
             "log_references": jnp.zeros_like(params["log_kernels"]),
         }
 
@@ -72,7 +72,7 @@ class _Dense(EdgeForm):
         return usual * positive(params["log_references"])
 
 
-class _Coupling(_Dense):
+class _Coupling(_Dense[Coupling]):
     def init(self) -> Params:
         marginal, entropy = self.pilot_statistics()
         zeros = jnp.zeros((2, len(marginal)), marginal.dtype)
@@ -84,13 +84,13 @@ class _Coupling(_Dense):
 
     def terms(self, params: Params, posteriors: Array) -> Array:
         plans = self.plans(params, posteriors)[:, 0]
-        return self._edges(params).price(plans)[:, None] / jnp.sqrt(self.problem.n)
+        return self._edges(params).terms(plans)[:, None] / jnp.sqrt(self.problem.n)
 
     def ceiling(self, params: Params) -> tuple[Array, Array]:
         return self.cut(matmul(self.metric(), self.prior(params)), [self._edges(params)])
 
 
-class _Orlicz(_Dense):
+class _Orlicz(_Dense[OrliczChain]):
     def _log_references(self, params: Params) -> Array:
         return jax.nn.log_softmax(jnp.log(self.references(params)), axis=(1, 2))
 
@@ -105,10 +105,10 @@ class _Orlicz(_Dense):
         return (masses * self._lengths()).sum((2, 3))
 
     def ceiling(self, params: Params) -> tuple[Array, Array]:
-        # No level costs more than it would with all of its mass on its dearest edge.
+        # A level's term is largest with all of its mass on one edge.
         logs, lengths = self._log_references(params), self._lengths()
-        dearest = (psi_terms(jnp.ones_like(logs), logs) * lengths).max((1, 2))
-        most = dearest.sum() + jnp.sum(jnp.exp(logs) * lengths)
+        largest = (psi_terms(jnp.ones_like(logs), logs) * lengths).max((1, 2))
+        most = largest.sum() + jnp.sum(jnp.exp(logs) * lengths)
         return round_up(most, 1024), jnp.zeros_like(most)
 
 

@@ -1,4 +1,4 @@
-"""The price of an edge among finitely many hypotheses, as a plain expectation.
+"""The bound on an edge among finitely many hypotheses, as a plain expectation.
 
 An edge of scale d that carries the mass F(S) adds at most, in units of 1 / sqrt(n)::
 
@@ -10,21 +10,21 @@ t = sqrt(2 D), with D the edge's divergence, and they give the finite problems' 
 
 import math
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._core import refuse_above, round_up
-from ..bounds import Params
+from .._core import refuse_above, replace, round_up, working_dtype
+from ..bounds import B_co, Params, check_logits
 from ..finite import MAX_DENSE
-from ..gaussian import DONSKER_VARADHAN, Price
+from ..gaussian import DONSKER_VARADHAN, EdgeBound
 from ..measures import kl_terms, normalize, summation_margin
-from ._form import SampledForm
-from ._price import tangent
+from ._form import SampledForm, need
+from ._tangents import tangent
 
-# The mass that a reference spreads evenly, so that no hypothesis is infinitely surprising.
+# The mass that a reference spreads evenly, so that every divergence is finite.
 _SPREAD = 1e-7
 # A bound on the chance that any hypothesis' gap is past the ceiling.
 _RARE = 1e-4
@@ -37,15 +37,15 @@ class Edges(NamedTuple):
     references: Array
     slopes: Array
 
-    def price(
-        self, masses: Float[Array, "B ..."], price: Price = DONSKER_VARADHAN
+    def terms(
+        self, masses: Float[Array, "B ..."], edge: EdgeBound = DONSKER_VARADHAN
     ) -> Float[Array, " B"]:
         entropy = entropies(masses, self.references)
-        terms = self.scales * tangent(price, entropy, masses, masses, self.slopes)
+        terms = self.scales * tangent(edge, entropy, masses, masses, self.slopes)
         return terms.reshape(len(masses), -1).sum(1)
 
 
-class EdgeForm(SampledForm):
+class EdgeForm(SampledForm[B_co]):
     """A form for posteriors over finitely many hypotheses."""
 
     def refuse(self) -> None:
@@ -54,8 +54,8 @@ class EdgeForm(SampledForm):
             raise ValueError(f"{name} needs finitely many hypotheses: use Chain() on Gaussians")
 
     def refuse_kernels(self, count: int) -> None:
-        mend = "use fewer levels, or HypothesisInformation(), which needs no kernel"
-        refuse_above(count * self.problem._layout.size**2, MAX_DENSE, "the kernels' entries", mend)
+        hint = "use fewer levels, or HypothesisInformation(), which needs no kernel"
+        refuse_above(count * self.problem._layout.size**2, MAX_DENSE, "the kernels' entries", hint)
 
     def pilot_statistics(self) -> tuple[Array, Array]:
         """The pilot's marginal, with a little mass spread evenly, and each mass's entropy."""
@@ -63,20 +63,30 @@ class EdgeForm(SampledForm):
         marginal = normalize(self.pilot.sum(0) + 1 / size / rows**0.5)
         return marginal, kl_terms(self.pilot, marginal).mean(0)
 
+    def given(self, logits: Any, normal: Any) -> Self:
+        size = self.problem._layout.size
+        dtype = working_dtype(self.problem.n)
+        law = jax.nn.softmax(check_logits(logits, size).astype(dtype))
+        return replace(self, fixed=normalize(jnp.maximum(law, _SPREAD / size)))
+
+    def free_prior(self, marginal: Array) -> Params:
+        """The prior's parameters, if it has any."""
+        return {"prior_logits": jnp.log(marginal)} if self.fixed is None else {}
+
     def prior(self, params: Params) -> Array:
-        return law_of(params["prior_logits"])
+        return law_of(params["prior_logits"]) if self.fixed is None else self.fixed
 
     def metric(self) -> Array:
-        metric, scales = self.problem.metric, self.problem.scales
-        if metric is not None:
-            return metric
+        if self.problem.metric is not None:
+            return self.problem.metric
+        scales = need(self.problem, "scales")
         return (scales[:, None] + scales) * (1 - jnp.eye(len(scales), dtype=scales.dtype))
 
     def cut(self, reach: Array, levels: Iterable[Edges]) -> tuple[Array, Array]:
         """The ceiling and the remainder of a chain whose end is within `reach` of each hypothesis.
 
-        On a draw whose term is large, the largest of the hypotheses' gaps can be paid in its
-        place, with what the edges' references would have added there.
+        On a draw whose term is large, the largest of the hypotheses' gaps can take its place,
+        with what the edges' references would have added there.
         """
         deviations = math.sqrt(2 * math.log(2 * len(reach) / _RARE))
         total = deviations * reach.max()

@@ -1,43 +1,46 @@
 """What the forms on sampled problems share: a bound that is the mean of one term for each draw."""
 
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
-from .._core import cast, replace, to_numpy
-from ..bounds import SUBGAUSSIAN_INCREMENTS, Figure, Form, Params
+from .._core import Values, cast, compiled, namespace, read_key, replace, to_numpy
+from ..bounds import SUBGAUSSIAN_INCREMENTS, B_co, Figure, Form, Params
+from ..measures import safe_divide
 from ._confidence import upper_confidence
 from ._moments import Moments, moments_of
-from ._posteriors import Posteriors, find_faults
-from ._problem import SampledProblem
+from ._posteriors import Posteriors
+from ._problem import PILOT_BATCHES, SampledProblem
 from ._sources import Role, Stored
-from ._stream import take
+from ._stream import Block, over_batches, take
 
-# The draws that choose the start, those that rank candidates, and those of a plain call.
-_PILOT_BATCHES = 4
+# The draws that rank candidates, and those of a plain call.
 _JUDGE_DRAWS = 1024
 _CALL_DRAWS = 1024
 # How often a search goes through stored rows, by default. More would fit their noise.
 _PASSES = 64
 
 
-class SampledForm(Form):
+class SampledForm(Form[B_co, SampledProblem]):
     """A bound of the shape E min(sum of `terms`, ceiling) + remainder."""
 
     # Posteriors of fitting draws, from which `init` is chosen.
     pilot: Posteriors = None
+    # The user's prior, which the parameters then leave out.
+    fixed: Any = None
 
     stochastic: ClassVar = True
 
-    def __init__(self, bound: Any, problem: SampledProblem) -> None:
-        self.bound, self.problem, self.pilot = bound, problem, None
+    def __init__(self, bound: B_co, problem: SampledProblem) -> None:
+        self.bound, self.problem, self.pilot, self.fixed = bound, problem, None, None
         self.refuse()
-        count = _PILOT_BATCHES * problem.batch_size
-        batches = problem._posteriors(Role.FIT, jax.random.key(0), count, self.allows_singular())
-        self.pilot = jax.tree.map(lambda *x: jnp.concatenate(x), *(batch for batch, _ in batches))
+        blocks = self._blocks(Role.FIT, read_key(0), PILOT_BATCHES * problem.batch_size)
+        parts = [block.fetch(block.values) for block in blocks]
+        self.pilot = jax.tree.map(lambda *x: namespace(x).concatenate(x), *parts)
 
     def refuse(self) -> None:
         """Raise ValueError if the problem lacks what the bound needs."""
@@ -55,7 +58,7 @@ class SampledForm(Form):
         raise NotImplementedError
 
     def ceiling(self, params: Params) -> tuple[Array, Array]:
-        """Where a draw's total may be cut off (+inf if nowhere), and what the cut costs."""
+        """Where a draw's total may be cut off (+inf if nowhere), and the remainder for the cut."""
         raise NotImplementedError
 
     def usual_steps(self) -> int:
@@ -70,32 +73,30 @@ class SampledForm(Form):
     def objective(self, params: Params, key: Array) -> Array:
         # The cut is left out: a draw above it would have no gradient to bring it down.
         numbers = self.problem.source.pick(key, self.problem.batch_size)
-        return self.terms(params, self._fitting(key, numbers)).sum(1).mean()
-
-    def __call__(self, params: Params) -> Array:
-        return self.shares(params).sum()
+        return self.terms(params, self._fitting(key, numbers)[0]).sum(1).mean()
 
     def shares(self, params: Params) -> Array:
-        problem, size = self.problem, self.problem.batch_size
-        count = problem.source.count(Role.FIT, min(problem.draws, _CALL_DRAWS))
+        size, count = self.problem.batch_size, self._call_draws()
+        checks = self.problem._checks(self.allows_singular())
         ceiling, remainder = self.ceiling(params)
 
         @jax.checkpoint
         def add(total: Array, first: Array) -> tuple[Array, None]:
             numbers = first + jnp.arange(size, dtype=jnp.int32)
-            batch = self._fitting(jax.random.key(1), numbers)
-            terms = self.terms(params, batch)
-            over = (totals := terms.sum(1)) > ceiling
-            terms *= (jnp.where(over, ceiling, 1) / jnp.where(over, totals, 1))[:, None]
-            faults = find_faults(
-                jax.lax.stop_gradient(batch), problem._layout, self.allows_singular()
-            )
+            batch, losses = self._fitting(read_key(1), numbers)
+            totals = (terms := self.terms(params, batch)).sum(1)
+            terms *= safe_divide(jnp.minimum(totals, ceiling), totals)[:, None]
+            faults = checks(*jax.lax.stop_gradient((batch, losses)))
             terms = jnp.where(jnp.stack(list(faults.values())).any(0)[:, None], jnp.inf, terms)
             return total + jnp.where((numbers < count)[:, None], terms, 0).sum(0), None
 
         start = jnp.zeros(self.levels(), ceiling.dtype)
         total = jax.lax.scan(add, start, jnp.arange(0, count, size, dtype=jnp.int32))[0]
         return (total / count).at[-1].add(remainder)
+
+    def explain(self, params: Params) -> None:
+        for _ in self._blocks(Role.FIT, read_key(1), self._call_draws()):
+            pass
 
     def levels(self) -> int:
         return getattr(self.bound, "levels", 1)
@@ -113,9 +114,17 @@ class SampledForm(Form):
         upper = upper_confidence(found, pilot, ceiling, delta)
         return Figure(upper + remainder, "confidence bound", delta=delta)
 
-    def _fitting(self, key: Array, numbers: Array) -> Posteriors:
-        batch = take(self.problem.source, Role.FIT, key, numbers, self.problem.mesh)
-        return cast(batch, self.problem.n.dtype)
+    def _call_draws(self) -> int:
+        return self.problem.source.count(Role.FIT, min(self.problem.draws, _CALL_DRAWS))
+
+    def _blocks(self, role: Role, key: Array, count: int) -> Iterator[Block]:
+        problem, checks = self.problem, self.problem._checks(self.allows_singular())
+        return problem._stream(problem.source, checks, role, key, count)
+
+    def _fitting(self, key: Array, numbers: Array) -> tuple[Posteriors, Any]:
+        problem = self.problem
+        batch, losses = take(problem.source, jnp.int32(Role.FIT), key, numbers, problem.mesh)
+        return cast(batch, problem.n.dtype), losses
 
     def _moments(self, params: Params, role: Role, key: Array) -> tuple[Moments, float, float]:
         """The moments of the cut terms on the draws of a role, the ceiling and the remainder."""
@@ -123,27 +132,32 @@ class SampledForm(Form):
         wanted = problem.draws if role == Role.REPORT else min(problem.draws, _JUDGE_DRAWS)
         count = problem.source.count(role, wanted)
         # Without its source, one compilation serves all problems of the same shapes.
-        bare = replace(self, problem=replace(problem, source=None, draws=0, delta=None))
-        ceiling, remainder = _ceiling(bare, params)
-        found = moments_of(
-            to_numpy(_totals(bare, params, batch, ceiling))[:kept]
-            for batch, kept in problem._posteriors(role, key, count, self.allows_singular())
-        )
-        return found, float(ceiling), float(remainder)
+        bare = replace(self, pilot=None, problem=replace(problem, source=None, draws=0, delta=None))
+        cut, run = [], compiled(_totals, runs=problem._runs)
+
+        def totals(block: Block) -> np.ndarray:
+            found, cut[:] = run(bare, params, block.values, np.int32(block.draws))
+            return block.fetch(found)
+
+        found = moments_of(map(totals, self._blocks(role, key, count)))
+        ceiling, remainder = map(float, to_numpy(cut))
+        return found, ceiling, remainder
 
 
-@eqx.filter_jit
-def _ceiling(form: SampledForm, params: Params) -> tuple[Array, Array]:
-    return form.ceiling(params)
+def _totals(form: SampledForm, params: Params, block: Posteriors, count: Values) -> tuple:
+    """Each draw's total, cut off at the ceiling; and the ceiling with its remainder."""
+    ceiling, remainder = form.ceiling(params)
+
+    def batch(i: Array) -> Array:
+        posteriors = cast(jax.tree.map(lambda x: x[i], block), ceiling.dtype)
+        totals = form.terms(params, posteriors).sum(1)
+        return jnp.minimum(jnp.where(jnp.isnan(totals), jnp.inf, totals), ceiling)
+
+    return over_batches(batch, count, jax.tree.leaves(block)[0].shape), (ceiling, remainder)
 
 
-@eqx.filter_jit
-def _totals(form: SampledForm, params: Params, posteriors: Posteriors, ceiling: Array) -> Array:
-    totals = form.terms(params, cast(posteriors, ceiling.dtype)).sum(1)
-    return jnp.minimum(jnp.where(jnp.isnan(totals), jnp.inf, totals), ceiling)
-
-
-def need(problem: SampledProblem, name: str) -> None:
+def need(problem: SampledProblem, name: str) -> Values:
     if getattr(problem, name) is None:
         option = "scales= or loss_range=" if name == "scales" else f"{name}="
         raise ValueError(f"the problem has no {name}: pass {option}")
+    return getattr(problem, name)

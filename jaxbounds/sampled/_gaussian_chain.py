@@ -22,13 +22,13 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from .._core import matmul, round_up
-from ..bounds import SUBGAUSSIAN_LOSS, OrliczChain, Params, StochasticChain
-from ..gaussian import DONSKER_VARADHAN, Price, orlicz_price
+from ..bounds import SUBGAUSSIAN_LOSS, Bound, OrliczChain, Params, StochasticChain
+from ..gaussian import DONSKER_VARADHAN, EdgeBound, orlicz_edge
 from ..measures import safe_sqrt
 from ._form import SampledForm
 from ._gaussian import GaussianInformation, column_squares
-from ._price import log_slope, slopes_of, stochastic_price, tangent
 from ._problem import SampledProblem
+from ._tangents import log_slope, slopes_of, stochastic_edge, tangent
 
 # q, and the least v_0: below that a factorization would see the covariance's rounding errors.
 _TAIL_RATIO = 0.01
@@ -48,17 +48,17 @@ def gaussian_chain(bound: Any, problem: SampledProblem) -> SampledForm:
     return (_OneEdge if problem.metric is None else _Chain)(bound, problem)
 
 
-class _OneEdge(GaussianInformation):
-    """Without a metric a short step costs as much as a long one, so the chain takes only one."""
+class _OneEdge(GaussianInformation[Bound]):
+    """Without a metric a short step adds as much as a long one, so the chain takes only one."""
 
     assumptions: ClassVar = SUBGAUSSIAN_LOSS
 
-    def price(self) -> Price:
-        # Each is at least the sharp price on every draw, so the same ceiling serves.
+    def edge_bound(self) -> EdgeBound:
+        # Each is at least the sharp bound on every draw, so the same ceiling serves.
         if isinstance(self.bound, StochasticChain):
-            return stochastic_price(self.bound)
+            return stochastic_edge(self.bound)
         if isinstance(self.bound, OrliczChain):
-            return orlicz_price(self.bound.sharp, math.log(2), 1)
+            return orlicz_edge(self.bound.sharp, math.log(2), 1)
         return DONSKER_VARADHAN
 
 
@@ -84,7 +84,7 @@ class _Chain(_OneEdge):
 
     def init(self) -> Params:
         params, levels = self.reference(), self.levels()
-        zeros = jnp.zeros((levels, len(params["shift"])), params["shift"].dtype)
+        zeros = jnp.zeros((levels, self.problem._layout.size), self.problem.n.dtype)
         halvings = jnp.arange(levels, 0, -1, dtype=zeros.dtype)
         params |= {"log_noise": zeros - 12 * halvings[:, None] / max(levels, 4)}
         standard = self.standardize(params, self.pilot)
@@ -97,14 +97,14 @@ class _Chain(_OneEdge):
         ratios = jax.vmap(standard.mean_square)(steps.moves) + steps.added[:, None]
         if self.problem.continuous:
             ratios = jnp.concatenate([jnp.ones_like(ratios[:1]), ratios])
-        slopes = slopes_of(self.price(), params["log_slopes"])[:, None]
-        terms = steps.sizes[:, None] * tangent(self.price(), divergences, 1, ratios, slopes)
+        slopes = slopes_of(self.edge_bound(), params["log_slopes"])[:, None]
+        terms = steps.sizes[:, None] * tangent(self.edge_bound(), divergences, 1, ratios, slopes)
         if self.problem.continuous:
             terms = terms[1:].at[0].add(terms[0])
         return round_up(terms.T / jnp.sqrt(self.problem.n), 256)
 
     def ceiling(self, params: Params) -> tuple[Array, Array]:
-        slopes = slopes_of(self.price(), params["log_slopes"])
+        slopes = slopes_of(self.edge_bound(), params["log_slopes"])
         return self.cut(2, self._steps(params).sizes / slopes)
 
     def _noise(self, params: Params) -> Array:
@@ -133,9 +133,10 @@ class _Chain(_OneEdge):
         sizes = jnp.where(costs.sum() > 0, unit * (lengths + 1e-9), 0)
         if (scale := self.problem.scales) is not None:
             # The last edge may end at a loss of 0, and then its scale is the same on every draw.
-            nearer = (jnp.arange(len(sizes)) == len(sizes) - 1) & (scale < sizes)
-            sizes, added = jnp.where(nearer, scale, sizes), jnp.where(nearer, 1, added)
-            drops = jnp.where(nearer[:, None], 0, drops)
+            # A branch makes one choice for the three, however the comparison is rounded.
+            own = sizes.at[-1].set(scale), added.at[-1].set(1), drops.at[-1].set(0)
+            far = sizes, added, drops
+            sizes, added, drops = jax.lax.cond(scale < sizes[-1], lambda: own, lambda: far)
         if self.problem.continuous:
             first = unit * safe_sqrt(matmul(noise[:1], costs) * (1 - _TAIL_RATIO))
             sizes = jnp.concatenate([first / (1 - _TAIL_RATIO**0.5), sizes])

@@ -8,76 +8,81 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from .._core import round_up
-from ..bounds import Decorrelation, HypothesisInformation, MutualInformation, Params, form_of
-from ..gaussian import DONSKER_VARADHAN, Price
-from ..measures import ORLICZ_PER_SCALE, normalize, psi_terms, summation_margin
+from ..bounds import B_co, Decorrelation, HypothesisInformation, MutualInformation, Params, form_of
+from ..gaussian import DONSKER_VARADHAN, EdgeBound
+from ..measures import ORLICZ_PER_SCALE, kl_terms, normalize, psi_terms, summation_margin
 from ._edges import EdgeForm, Edges, entropies
 from ._form import SampledForm, need
 from ._gaussian import GaussianInformation
-from ._price import ABSOLUTE, log_slope, positive, slopes_of
 from ._problem import SampledProblem
+from ._tangents import ABSOLUTE, log_slope, positive, slopes_of
 
 
-class _ScaledForm(EdgeForm):
+class _ScaledForm(EdgeForm[B_co]):
     learning_rate: ClassVar = 0.05
 
     def refuse(self) -> None:
         need(self.problem, "scales")
 
 
-class _Mutual(_ScaledForm):
+class _Mutual(_ScaledForm[B_co]):
     """One edge from each hypothesis to a loss of 0, all with one scale and one slope."""
 
-    def price(self) -> Price:
+    def edge_bound(self) -> EdgeBound:
         return DONSKER_VARADHAN
 
     def scales(self) -> Array:
-        return jnp.full_like(self.problem.scales, self.problem.scales.max())
+        return jnp.full_like(scales := need(self.problem, "scales"), scales.max())
 
     def init(self) -> Params:
+        marginal, entropy = self.from_prior()
+        return self.free_prior(marginal) | {"log_slopes": log_slope(entropy.sum())}
+
+    def from_prior(self) -> tuple[Array, Array]:
+        """The pilot's marginal, and each mass's entropy relative to the first prior."""
         marginal, entropy = self.pilot_statistics()
-        return {"prior_logits": jnp.log(marginal), "log_slopes": log_slope(entropy.sum())}
+        return marginal, entropy if self.fixed is None else kl_terms(self.pilot, self.fixed).mean(0)
 
     def edges(self, params: Params) -> Edges:
         # With an absolute value the slopes are above 1, which the ceiling relies on.
-        slopes = slopes_of(self.price(), params["log_slopes"])
+        slopes = slopes_of(self.edge_bound(), params["log_slopes"])
         return Edges(self.scales(), self.prior(params), slopes)
 
     def terms(self, params: Params, posteriors: Array) -> Array:
-        costs = self.edges(params).price(normalize(posteriors), self.price())
+        costs = self.edges(params).terms(normalize(posteriors), self.edge_bound())
         return costs[:, None] / jnp.sqrt(self.problem.n)
 
     def ceiling(self, params: Params) -> tuple[Array, Array]:
         return self.cut(self.scales(), [self.edges(params)])
 
 
-class _PerHypothesis(_Mutual):
-    def price(self) -> Price:
+class _PerHypothesis(_Mutual[HypothesisInformation]):
+    def edge_bound(self) -> EdgeBound:
         return ABSOLUTE if self.bound.absolute else DONSKER_VARADHAN
 
     def scales(self) -> Array:
-        return self.problem.scales
+        return need(self.problem, "scales")
 
     def init(self) -> Params:
-        marginal, entropy = self.pilot_statistics()
+        marginal, entropy = self.from_prior()
         # A hypothesis that the pilot has hardly seen starts from the common divergence.
         few = 4 / len(self.pilot)
         slopes = log_slope((entropy + few * entropy.sum()) / (marginal + few))
-        return {"prior_logits": jnp.log(marginal), "log_slopes": slopes}
+        return self.free_prior(marginal) | {"log_slopes": slopes}
 
 
-class _GaussianPerHypothesis(GaussianInformation):
-    """All hypotheses share a slope, which by Jensen's inequality can only cost more."""
+class _GaussianPerHypothesis(GaussianInformation[HypothesisInformation]):
+    """All hypotheses share a slope, which by Jensen's inequality can only raise the bound."""
 
-    def price(self) -> Price:
+    def edge_bound(self) -> EdgeBound:
         return ABSOLUTE if self.bound.absolute else DONSKER_VARADHAN
 
 
-class _Decorrelation(_ScaledForm):
+class _Decorrelation(_ScaledForm[Decorrelation]):
     def init(self) -> Params:
         marginal = self.pilot_statistics()[0]
-        mean = self._integrands(self.pilot, marginal).mean()
-        return {"prior_logits": jnp.log(marginal), "log_tangent": jnp.log(mean + 1e-3)}
+        mean = self._integrands(self.pilot, marginal if self.fixed is None else self.fixed).mean()
+        return self.free_prior(marginal) | {"log_tangent": jnp.log(mean + 1e-3)}
 
     def _integrands(self, posteriors: Array, prior: Array) -> Array:
         if self.bound.relaxed:
@@ -97,8 +102,8 @@ class _Decorrelation(_ScaledForm):
         return round_up(most, 1024), jnp.zeros_like(most)
 
 
-class _GaussianDecorrelation(GaussianInformation):
-    """Proposition 1 bounds each draw's psi term by sqrt(D + log 2)."""
+class _GaussianDecorrelation(GaussianInformation[Decorrelation]):
+    """Each draw's psi term is at most sqrt(D + log 2)."""
 
     def init(self) -> Params:
         params = self.reference()
@@ -112,12 +117,12 @@ class _GaussianDecorrelation(GaussianInformation):
         return _combined(self, params, self._integrands(params, posteriors))[:, None]
 
     def ceiling(self, params: Params) -> tuple[Array, Array]:
-        return self.cut(1, ORLICZ_PER_SCALE * self.problem.scales)
+        return self.cut(1, ORLICZ_PER_SCALE * need(self.problem, "scales"))
 
 
-def _combined(form: SampledForm, params: Params, integrands: Array) -> Array:
-    """Theorem 1 is concave in the mean that it needs, so any tangent to it is a bound too."""
-    scales, point = form.problem.scales, positive(params["log_tangent"])
+def _combined(form: SampledForm[Decorrelation], params: Params, integrands: Array) -> Array:
+    """The bound is concave in the mean that it needs, so any tangent to it is a bound too."""
+    scales, point = need(form.problem, "scales"), positive(params["log_tangent"])
     value, slope = jax.value_and_grad(form.bound._combine, 2)(scales.max(), form.problem.n, point)
     return (value + slope * (integrands - point)) * (1 + 4 * summation_margin(scales.ravel()))
 

@@ -1,6 +1,6 @@
 """Reading the arguments of a sampled problem."""
 
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -17,57 +17,101 @@ from .._core import (
     check_nonnegative,
     check_positive,
     check_shape,
-    eps,
     is_traced,
+    labels_of,
     read,
     read64,
     require,
 )
-from ..finite import RiskLearner
-from ._posteriors import Layout, find_faults, first_fault, layout_of, read_posteriors
+from ..finite import RiskLearner, comparable_losses
+from ..measures import in_one_order
+from ._faults import GapChecks, Losses, find_faults, first_fault
+from ._posteriors import Layout, layout_of, read_posteriors
+from ._samplers import check_sampler
 from ._sources import Drawn, Stored
 
 MIN_ROWS = 16
+_TABLE = "the losses that sample returns"
+
+
+def match_rows(posteriors: Any, gaps: Any, metric: Any, scales: Any) -> tuple:
+    """The four, with pandas arguments in the order of the posteriors' rows and columns."""
+    gaussian = isinstance(posteriors, tuple) and len(posteriors) == 2
+    first, spread = posteriors if gaussian else (posteriors, None)
+    _, spread, gaps = in_one_order(posteriors=(first, 0), covariance=(spread, 0), gaps=(gaps, 0))
+    _, spread, metric, scales = in_one_order(
+        posteriors=(first, 1),
+        covariance=(spread, 1),
+        metric=(metric, -1) if gaussian else (metric, 0, 1),
+        scales=(scales, 0),
+    )
+    return (first, spread) if gaussian else first, gaps, metric, scales
+
+
+def match_learner(learner: Any, metric: Any, scales: Any) -> tuple:
+    """The three in one order, which is taken to be that of the learner's output."""
+    # A Gaussian learner's metric has rows that are not hypotheses.
+    rows, columns = labels_of(metric), labels_of(metric, 1)
+    square = columns is not None and set(rows) == set(columns)
+    metric, scales = in_one_order(
+        metric=(metric, 0, 1) if square else (metric, -1), scales=(scales, 0)
+    )
+    if isinstance(learner, RiskLearner):
+        learner = learner._in_order_of(labels_of(scales), "scales")
+        learner = learner._in_order_of(labels_of(metric), "metric")
+    return learner, metric, scales
 
 
 def trace_learner(sample: Any, learner: Any, gap: Any, n: Any) -> tuple[Drawn, Any, Layout]:
     """The posterior and the gap as functions of a key, and the posteriors' layout."""
-    if isinstance(learner, RiskLearner):
-        learner = _on_losses(learner, read(n, "n", 0))
-    for name, function in (("sample", sample), ("learner", learner), ("gap", gap or sample)):
+    count, on_table = read(n, "n", 0), isinstance(learner, RiskLearner)
+    learn = partial(_on_losses, learner, count) if on_table else learner
+    for name, function in (("sample", sample), ("learner", learn), ("gap", gap or sample)):
         if not callable(function) or isinstance(function, type):
             raise ValueError(f"{name} must be a function, but is {function!r:.60}")
     layouts = []
 
     def posterior_of(key: Array) -> Any:
-        posterior = read_posteriors(learner(sample(key)), "the learner's output", batched=False)
-        layouts.append(layout_of(posterior))
-        return posterior
-
-    def gap_of(key: Array) -> Values:
         data = sample(key)
-        return read(gap(data, learner(data)), "the output of gap", 0)
+        posterior = read_posteriors(learn(data), "the learner's output", batched=False)
+        layouts.append(layout_of(posterior))
+        return posterior, _summary(data) if on_table else None
 
-    source = Drawn(posterior_of)
-    if not source.uses_key():
-        # One data set, drawn again and again, would show no information and so a bound of 0.
-        raise ValueError("sample ignores its key: draw with jax.random, not with NumPy's generator")
-    return source, None if gap is None else Drawn(gap_of), layouts[0]
+    def gap_of(key: Array) -> Any:
+        data = sample(key)
+        return read(gap(data, learn(data)), "the output of gap", 0), None
+
+    try:
+        source, gaps = Drawn(posterior_of, on_table), None if gap is None else Drawn(gap_of)
+        check_sampler(sample, None if is_traced(count) or count % 1 != 0 else int(count))
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+        raise ValueError(
+            "sample, learner and gap must be JAX functions that can be jitted: run other code "
+            "yourself, and give its results to SampledProblem.from_posteriors"
+        ) from error
+    return source, gaps, layouts[0]
 
 
-def _on_losses(learner: RiskLearner, n: Values) -> Callable[[Any], Array]:
-    def posterior(table: Any) -> Array:
-        losses = jnp.asarray(read(table, "the losses that sample returns", 2))
-        if not is_traced(n) and len(losses) != n:
-            raise ValueError(f"sample must return n = {n:g} rows of losses, not {len(losses)}")
-        risks, resolution = losses.mean(0), 8 * eps(losses) * jnp.abs(losses).mean(0)
-        return jnp.where(jnp.isfinite(risks).all(), learner._posterior(risks, resolution), jnp.nan)
+def _on_losses(learner: RiskLearner, n: Values, table: Any) -> Array:
+    losses = jnp.asarray(read(table, _TABLE, 2))
+    if not is_traced(n) and len(losses) != n:
+        raise ValueError(f"sample must return n = {n:g} rows of losses, not {len(losses)}")
+    if isinstance(table, jax.Array) and jnp.issubdtype(table.dtype, jnp.integer):
+        # Large integers do not fit in float32. Their differences are exact as unsigned ones.
+        excess = table - table.min(1, keepdims=True)
+        losses = excess.astype(f"uint{8 * table.dtype.itemsize}").astype(losses.dtype)
+    risks, resolution = (x.mean(0) for x in comparable_losses(losses))
+    return jnp.where(jnp.isfinite(losses).all(), learner._posterior(risks, resolution), jnp.nan)
 
-    return posterior
+
+def _summary(table: Any) -> Losses:
+    losses = jnp.asarray(read(table, _TABLE, 2))
+    given = table if isinstance(table, jax.Array) and table.dtype != bool else losses
+    return Losses(given.min(), given.max(), losses[0] + (losses - losses[0]).mean(0))
 
 
-def read_rows(posteriors: Any, gaps: Any, continuous: bool) -> tuple[Stored, Any, Layout]:
-    """Stored posteriors and gaps, and the posteriors' layout."""
+def read_rows(posteriors: Any, continuous: bool) -> tuple[Stored, Layout]:
+    """Stored posteriors, and their layout."""
     rows = read_posteriors(posteriors, "posteriors", batched=True)
     layout = layout_of(rows)
     source = Stored(jax.tree.map(lambda x: read64(x, "posteriors"), rows))
@@ -75,12 +119,31 @@ def read_rows(posteriors: Any, gaps: Any, continuous: bool) -> tuple[Stored, Any
         raise ValueError(f"posteriors must have at least {MIN_ROWS} rows, but has {len(source)}")
     if not is_traced(rows) and (found := first_fault(find_faults(source.rows, layout, continuous))):
         raise ValueError(f"row {found[0]} of posteriors {found[1]}")
+    return source, layout
+
+
+def centre_means(source: Stored) -> tuple[Stored, Values]:
+    """Gaussian rows less an origin, so that float32 keeps their differences; and that origin."""
+    means, covariances = source.rows
+    if is_traced(means):
+        return source, jnp.zeros_like(means[0])
+    middle = np.median(means[::2], 0)
+    # A number that float32 holds exactly is the same origin in either precision.
+    origin = np.where(abs(middle) < 1e38, middle, 0).astype(np.float32).astype(np.float64)
+    return Stored((means - origin, covariances)), origin
+
+
+def read_gaps(gaps: Any, rows: int, loss_range: Any) -> Stored | None:
     if gaps is None:
-        return source, None, layout
-    known = read64(gaps, "gaps", 1)
-    check_shape(known, (len(source),), "gaps", "one for each row of posteriors")
+        return None
+    known = read(gaps, "gaps", 1)
+    check_shape(known, (rows,), "gaps", "one for each row of posteriors")
     check_finite(known, "gaps")
-    return source, Stored(known), layout
+    if not is_traced(known, loss_range) and (
+        found := first_fault(GapChecks(loss_range, np.True_)(known))
+    ):
+        raise ValueError(f"row {found[0]} of gaps {found[1]}")
+    return Stored(read64(known, "gaps"))
 
 
 def read_process(layout: Layout, n: Any, metric: Any, scales: Any, loss_range: Any) -> tuple:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from .._core import matmul, round_up, tiny
-from ..bounds import Params, PartitionChain, StochasticChain, form_of, steps_within
+from ..bounds import B_co, Params, PartitionChain, StochasticChain, form_of, steps_within
 from ..gaussian import DONSKER_VARADHAN
 from ..measures import (
     initial_kernels,
@@ -23,11 +23,11 @@ from ..measures import (
 from ._edges import EdgeForm, entropies, law_of
 from ._form import SampledForm
 from ._gaussian_chain import gaussian_chain
-from ._price import log_slope, positive, slopes_of, stochastic_price, tangent
 from ._problem import SampledProblem
+from ._tangents import log_slope, positive, slopes_of, stochastic_edge, tangent
 
 
-class _Markov(EdgeForm):
+class _Markov(EdgeForm[B_co]):
     def ceiling(self, params: Params) -> tuple[Array, Array]:
         # The terms are convex in the posterior, so they are largest at a point mass.
         points = jnp.eye(self.problem._layout.size, dtype=self.problem.n.dtype)
@@ -35,7 +35,7 @@ class _Markov(EdgeForm):
         return round_up(most, 1024), jnp.zeros_like(most)
 
 
-class _Stochastic(_Markov):
+class _Stochastic(_Markov[StochasticChain]):
     def refuse(self) -> None:
         self.refuse_kernels(self.bound.levels)
 
@@ -47,14 +47,14 @@ class _Stochastic(_Markov):
         zeros = jnp.zeros((levels, len(marginal)), marginal.dtype)
         slopes = zeros[:, :1] if self.bound.relaxed else zeros
         return initial_kernels(self.metric(), marginal, level_widths(levels - 1)) | {
-            "prior_logits": jnp.log(marginal),
+            **self.free_prior(marginal),
             "reference_logits": jnp.log(marginal),
             "log_references": zeros,
             "log_slopes": slopes + log_slope(entropy.sum()),
         }
 
     def terms(self, params: Params, posteriors: Array) -> Array:
-        metric, price = self.metric(), stochastic_price(self.bound)
+        metric, edge = self.metric(), stochastic_edge(self.bound)
         closing = jnp.broadcast_to(self.prior(params), (1, *metric.shape))
         kernels = jnp.concatenate([row_kernels(log_kernels(params, metric)), closing])
         lengths = metric / unit_of(metric)
@@ -67,15 +67,13 @@ class _Stochastic(_Markov):
                 # Any positive size is valid, and the floor keeps the ratio finite.
                 size = safe_sqrt(matmul(usual, squares)) + 1e-9
                 ratio = safe_divide(matmul(laws, squares), size**2)
-                cost = size * tangent(price, entropy.sum(1), 1, ratio, slopes[0])
+                cost = size * tangent(edge, entropy.sum(1), 1, ratio, slopes[0])
             else:
-                cost = matmul(
-                    tangent(price, entropy, laws, laws, slopes), (kernel * lengths).sum(1)
-                )
+                cost = matmul(tangent(edge, entropy, laws, laws, slopes), (kernel * lengths).sum(1))
             return (matmul(laws, kernel), matmul(usual, kernel)), cost
 
         start = normalize(posteriors), law_of(params["reference_logits"])
-        free = positive(params["log_references"]), slopes_of(price, params["log_slopes"])
+        free = positive(params["log_references"]), slopes_of(edge, params["log_slopes"])
         costs = jax.lax.scan(move, start, (kernels, *free))[1]
         return round_up(costs.T * unit_of(metric) / jnp.sqrt(self.problem.n))
 
@@ -86,10 +84,13 @@ def _stochastic(bound: Any, problem: SampledProblem) -> SampledForm:
 
 
 @form_of(PartitionChain, SampledProblem)
-class _Partition(_Markov):
+class _Partition(_Markov[PartitionChain]):
     def refuse(self) -> None:
         super().refuse()
         self.refuse_kernels(1)
+
+    def given(self, logits: Any, normal: Any) -> Any:
+        raise ValueError("PartitionChain ends at its metric's centre, so with_prior does not apply")
 
     def usual_steps(self) -> int:
         return steps_within(self.problem._layout.size**2, 300, 2e7)

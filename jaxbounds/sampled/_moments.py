@@ -6,14 +6,23 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from .._core import statement
 
-@dataclasses.dataclass(frozen=True)
+
+@dataclasses.dataclass(frozen=True, repr=False)
 class Estimate:
-    """A Monte Carlo mean."""
+    """A Monte Carlo estimate of E gen."""
 
     value: float
     standard_error: float
     kind: str = "estimate"
+
+    @property
+    def delta(self) -> None:
+        """An estimate holds with no stated probability."""
+
+    def __repr__(self) -> str:
+        return f"<Estimate: {statement(self, 'E gen')}>"
 
 
 @dataclasses.dataclass(frozen=True)

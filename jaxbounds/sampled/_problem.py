@@ -1,23 +1,48 @@
 """A learner that can be run on draws of its data, but not enumerated."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
-import jax
 import numpy as np
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
-from .._core import Flag, Foreign, Values, read_count, replace, storable, to_numpy
+from .._core import (
+    Flag,
+    Foreign,
+    Values,
+    float64,
+    outside_mesh,
+    read_count,
+    read_key,
+    replace,
+    storable,
+    under_trace,
+)
 from ..bounds import Problem
 from ..finite import RiskLearner
-from ._inputs import check_process, read_delta, read_process, read_rows, trace_learner
+from ._faults import Checks, GapChecks, PosteriorChecks
+from ._inputs import (
+    centre_means,
+    check_process,
+    match_learner,
+    match_rows,
+    read_delta,
+    read_gaps,
+    read_process,
+    read_rows,
+    trace_learner,
+)
 from ._moments import Estimate, moments_of
-from ._posteriors import NOT_FINITE, Layout, Posteriors, find_faults
+from ._posteriors import Layout
 from ._sources import Role, Stored
-from ._stream import Source, stream
+from ._stream import Block, Source, stream
+
+# The batches that choose a search's start, and those whose gaps the constructor checks.
+PILOT_BATCHES = 4
 
 
 @storable("SampledProblem")
@@ -29,13 +54,19 @@ class SampledProblem(Problem):
     upper confidence bound on it. ``bound(problem, params)`` and ``result.shares()`` are
     estimates on fitting draws, so that no search can see a draw that reports.
 
+    The bounds see only the posterior that the learner returns. For SGD, Langevin dynamics and
+    other learners with randomness of their own, use :class:`TrainingProblem`.
+
     The scales are stated, never estimated. For one sample Z, all hypotheses u, v and all real t::
 
         log E exp(t (h - E h))  <=  t^2 d(u, v)^2 / 2,     h = loss(u, Z) - loss(v, Z)
 
     Args:
         sample: a JAX function from a key to a data set of n independent samples, as any pytree.
-            A seed for the learner may be part of it.
+            The data must be drawn from the key. A seed for the learner may be part of the data
+            set, but the bounds then count what the posterior reveals of it as information.
+            `sample`, `learner` and `gap` are traced here, once: build the problem again after
+            changing anything that they read.
         learner: a JAX function from a data set to a posterior: probabilities [W], or a Gaussian
             as a tuple (mean [D], covariance). The covariance is one variance, [D] or [D, D].
             Or one of :mod:`jaxbounds.learners`, and then `sample` returns the losses [n, W].
@@ -46,10 +77,11 @@ class SampledProblem(Problem):
         scales: the MGF scale of a hypothesis' own loss: one number, or [W]. Without a metric,
             finitely many hypotheses are at distance ``scales[u] + scales[v]``.
         loss_range: the least and the greatest loss. `scales` defaults to half their difference.
+            A table of losses, or a gap, that does not fit in it is refused.
         continuous: a promise that the loss is continuous in the hypothesis. :class:`Chain` then
             takes singular covariances, and so deterministic learners; otherwise they are refused.
         gap: a JAX function of a data set and its posterior: the posterior's mean of population
-            risk minus empirical risk. Only :meth:`estimate_gap` reads it.
+            risk minus empirical risk. No bound reads it; see :meth:`estimate_gap`.
         draws: how many fresh data sets a result is reported on.
         batch_size: how many data sets exist at one time, and make one step of a search.
         delta: report a bound that holds with probability 1 - delta over the fresh draws.
@@ -78,8 +110,15 @@ class SampledProblem(Problem):
     # A Layout, as the plain tuple that a file can hold.
     shape: tuple = eqx.field(static=True, repr=False)
     mesh: Mesh | None = eqx.field(static=True, repr=False)
+    # What was subtracted from stored Gaussian means.
+    _origin: Values | None = eqx.field(default=None, repr=False)
 
     _monte_carlo: ClassVar = True
+    _per_sample_hint: ClassVar = (
+        ", since it cannot replace one sample of a data set. TrainingProblem can: see "
+        "docs/training.md. It also keeps the learner's seed out of the data set, where a seed is "
+        "charged as information"
+    )
 
     def __init__(
         self,
@@ -96,13 +135,21 @@ class SampledProblem(Problem):
         batch_size: int = 64,
         delta: float | None = None,
     ) -> None:
-        self.source, self.gaps, layout = trace_learner(sample, learner, gap, n)
+        learner, metric, scales = match_learner(learner, metric, scales)
+        # A trace would keep the caller's mesh, and clash with that of a later search.
+        with contextlib.nullcontext() if under_trace() else outside_mesh():
+            self.source, self.gaps, layout = trace_learner(sample, learner, gap, n)
         process = read_process(layout, n, metric, scales, loss_range)
         self.n, self.metric, self.scales, self.loss_range = process
         self.continuous, self.delta = bool(continuous), read_delta(delta, layout, loss_range)
         self.draws = read_count(draws, "draws", 8)
         self.batch_size = read_count(batch_size, "batch_size")
-        self.shape, self.mesh = tuple(layout), None
+        self.shape, self.mesh, self._origin = tuple(layout), None, None
+        if self.gaps is not None and loss_range is not None and not under_trace(self.gaps, process):
+            # No bound reads the gaps, and they alone show the range of a learner's own losses.
+            checks, count = GapChecks(self.loss_range, np.False_), PILOT_BATCHES * self.batch_size
+            with outside_mesh(), float64():
+                list(self._stream(self.gaps, checks, Role.FIT, read_key(0), count))
 
     @classmethod
     def from_posteriors(
@@ -123,31 +170,35 @@ class SampledProblem(Problem):
         The even rows fit a bound and the odd rows report it, whatever the key. So a result can be
         tightened further, also after more rows are appended, but not after they are reordered.
         ``bound(problem, params)`` reads the fitting rows, and is too low after a fit. The options
-        not listed here are the constructor's.
+        not listed here are the constructor's. pandas arguments are matched to `posteriors` by their
+        labels.
 
         Args:
             posteriors: probabilities [R, W], or a tuple of means [R, D] and covariances: one
                 variance, [R], [R, D] or [R, D, D].
             gaps: each run's population risk minus its empirical risk [R], averaged over its
-                posterior. Only :meth:`estimate_gap` reads it.
+                posterior. No bound reads it.
 
         >>> runs = np.random.default_rng(0).dirichlet([1, 1, 1], 400)
         >>> jb.SampledProblem.from_posteriors(runs, n=50, loss_range=(0, 1)).draws
         200
         """
-        source, known, layout = read_rows(posteriors, gaps, bool(continuous))
+        posteriors, gaps, metric, scales = match_rows(posteriors, gaps, metric, scales)
+        source, layout = read_rows(posteriors, bool(continuous))
+        source, origin = centre_means(source) if layout.gaussian else (source, None)
         process = read_process(layout, n, metric, scales, loss_range)
         return replace(
             object.__new__(cls),
             **dict(zip(("n", "metric", "scales", "loss_range"), process, strict=True)),
             source=source,
-            gaps=known,
+            gaps=read_gaps(gaps, len(source), process[-1]),
             continuous=bool(continuous),
             draws=source.count(Role.REPORT, 0),
             batch_size=read_count(batch_size, "batch_size"),
             delta=read_delta(delta, layout, loss_range),
             shape=tuple(layout),
             mesh=None,
+            _origin=origin,
         )
 
     def estimate_gap(self, *, key: Array | int = 0) -> Estimate:
@@ -159,36 +210,36 @@ class SampledProblem(Problem):
         if isinstance(self.gaps, Stored):
             found = moments_of([self.gaps.rows])
         else:
-            key = jax.random.key(key) if isinstance(key, int | np.integer) else key
-            batches = stream(
-                *(self.gaps, Role.REPORT, key, self.draws),
-                batch_size=self.batch_size,
-                mesh=self.mesh,
-                faults=lambda values: {NOT_FINITE: ~np.isfinite(values)},
-                name="gap",
-            )
-            found = moments_of(to_numpy(batch)[:kept] for batch, kept in batches)
+            checks = GapChecks(self.loss_range, np.True_)
+            with outside_mesh(), float64():
+                blocks = self._stream(self.gaps, checks, Role.REPORT, read_key(key), self.draws)
+                found = moments_of(block.fetch(block.values) for block in blocks)
         return Estimate(found.mean, found.standard_error)
 
     @property
     def _layout(self) -> Layout:
         return Layout(*self.shape)
 
-    def _posteriors(
-        self, role: Role, key: Array, count: int, allow_singular: bool
-    ) -> Iterator[tuple[Posteriors, int]]:
-        return stream(
-            *(self.source, role, key, count),
-            batch_size=self.batch_size,
-            mesh=self.mesh,
-            faults=lambda batch: find_faults(batch, self._layout, allow_singular),
-            name="posterior",
-        )
+    @property
+    def _runs(self) -> float:
+        """For `compiled`: a result's batches, in the units of a loop of unknown length."""
+        return max(1, self.draws / self.batch_size / 100)
+
+    def _checks(self, allow_singular: bool) -> Checks:
+        has_losses = not isinstance(self.source, Stored) and self.source.has_losses
+        known = (self.metric, self.scales, self.loss_range) if has_losses else (None,) * 3
+        return PosteriorChecks(self._layout, np.bool_(allow_singular), self.n, *known)
+
+    def _stream(
+        self, source: Source, checks: Checks, role: Role, key: Array, count: int
+    ) -> Iterator[Block]:
+        options = {"batch_size": self.batch_size, "mesh": self.mesh, "runs": self._runs}
+        return stream(source, checks, role, key, count, **options)
 
     def _truth(self, target: str, key: Any) -> tuple[float, float | None]:
         if target != "E gen":
             return super()._truth(target, key)
-        estimate = self.estimate_gap(key=0 if key is None else key)
+        estimate = self.estimate_gap(key=key)
         return estimate.value, estimate.standard_error
 
     def _sharded(self, mesh: Mesh) -> Self:
@@ -206,9 +257,16 @@ class SampledProblem(Problem):
 
     @staticmethod
     def _restore(fields: dict[str, Any], like: Any) -> dict[str, Any]:
-        template = getattr(like, "problem", like)
-        if isinstance(fields["source"], Foreign) and isinstance(template, SampledProblem):
+        template, source = getattr(like, "problem", like), fields["source"]
+        older = "_origin" not in fields
+        if isinstance(source, Stored) and older and Layout(*fields["shape"]).gaussian:
+            fields["source"], fields["_origin"] = centre_means(source)
+        if isinstance(source, Foreign) and isinstance(template, SampledProblem):
             if isinstance(template.source, Stored) or template.shape[:3] != fields["shape"][:3]:
                 raise ValueError("like must be built from the sample and learner that were saved")
-            fields.update(source=fields["source"].fill(template.source), gaps=template.gaps)
+            # Such a file holds other arrays of a built-in learner than its trace has now.
+            kept = older and template.source.has_losses
+            fields.update(
+                source=template.source if kept else source.fill(template.source), gaps=template.gaps
+            )
         return fields

@@ -14,7 +14,7 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun  # pyright: ignore[reportP
 from jaxtyping import Array
 
 from .._core import compiled, is_traced, one_trace
-from ._traces import equations, key_like, same_trace
+from ._traces import equations, key_like, off_mesh, same_trace
 
 _HINT = "draw them with jax.random from the key, not with NumPy's generator"
 # Independent samples repeat one multiset this often with a chance of at most 2^-63.
@@ -39,7 +39,7 @@ def check_sampler(
         return list(filter(eqx.is_array, leaves))
 
     # JAX would give a function that it has seen its earlier trace.
-    closed, again = (jax.make_jaxpr(lambda key: arrays(key))(key_like()) for _ in range(2))
+    closed, again = (off_mesh(jax.make_jaxpr(lambda key: arrays(key))(key_like())) for _ in (0, 1))
     if not same_trace(closed, again):
         raise ValueError(
             f"{name} ignores its key for some of its data, which differ between two calls with "

@@ -1,58 +1,95 @@
-"""Reading a source one batch at a time."""
+"""Reading a source in blocks of batches. The draws stay on the device."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh
 from jaxtyping import Array
 
-from .._core import is_traced, to_numpy
-from ._posteriors import Faults, first_fault
+from .._core import block_size, check_interrupt, compiled, is_traced, place, to_numpy
+from ._faults import Checks, first_fault
 from ._sources import Drawn, Role, Stored
 
 Source = Drawn | Stored
 
-
-@eqx.filter_jit
-def _take(source: Source, role: Array, key: Array, numbers: Array, mesh: Mesh | None) -> Any:
-    if mesh is not None:
-        spread = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
-        numbers = jax.lax.with_sharding_constraint(numbers, spread)
-    return source.take(role, key, numbers)
+# Ctrl-C is seen between blocks, and the time that a learner takes is not known.
+_CPU_BATCHES, _MOST_BATCHES = 16, 256
+_CPU_BYTES = 2**23
 
 
-def take(source: Source, role: Role, key: Array, numbers: Array, mesh: Mesh | None) -> Any:
-    """The numbered draws of a role. One compilation serves all roles."""
-    return _take(source, jnp.int32(role), key, numbers, mesh)
+class Block(NamedTuple):
+    # Arrays [batches, batch_size, ...]. Only the first `draws` draws are meant.
+    values: Any
+    draws: int
+
+    def fetch(self, values: Any) -> Any:
+        """Arrays with this block's two leading axes, on the host and with a row for each draw."""
+        values = values if is_traced(values) else to_numpy(values)
+        return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[: self.draws], values)
+
+
+@compiled
+def take(source: Source, role: Array, key: Array, numbers: Array, mesh: Mesh | None) -> Any:
+    """The numbered draws of a role, and their losses. One compilation serves all roles."""
+    return source.take(role, key, numbers if mesh is None else place(numbers, mesh, True))
+
+
+def over_batches(run: Callable[[Array], Any], count: Array, shape: tuple[int, ...]) -> Any:
+    """`run(i)` for the batches of a block that hold its first `count` draws, and 0 for the rest."""
+    (batches, size), once = shape[:2], jax.jit(run)
+    one = jax.eval_shape(once, jnp.int32(0))
+    zeros = jax.tree.map(lambda x: jnp.zeros((batches, *x.shape), x.dtype), one)
+
+    def fill(i: Array, found: Any) -> Any:
+        return jax.tree.map(lambda every, new: every.at[i].set(new), found, once(i))
+
+    return jax.lax.fori_loop(jnp.int32(0), -(-count // size), fill, zeros)
+
+
+def _draw(
+    source: Source, checks: Checks, key: Array, span: Any, shape: tuple, mesh: Mesh | None
+) -> Any:
+    # The loop has no fixed length, and so no gradient.
+    source, checks = jax.lax.stop_gradient((source, checks))
+    (role, first, count), size = span, shape[1]
+
+    def batch(i: Array) -> Any:
+        numbers = first + i * size + jnp.arange(size, dtype=jnp.int32)
+        values, losses = take(source, role, key, numbers, mesh)
+        return values, checks(values, losses)
+
+    return over_batches(batch, count, shape)
 
 
 def stream(
     source: Source,
+    checks: Checks,
     role: Role,
     key: Array,
     count: int,
     *,
     batch_size: int,
     mesh: Mesh | None,
-    faults: Callable[[Any], Faults],
-    name: str,
-) -> Iterator[tuple[Any, int]]:
-    """Whole batches, each with how many of its members belong to the first `count` draws.
+    runs: float,
+) -> Iterator[Block]:
+    """The first `count` draws of a role. A block's batches are drawn one after another.
 
     A concrete draw that is wrong raises ValueError, which says how to get that draw again.
     """
-    # One compilation then serves the problem in any working dtype.
-    source = source.uncast() if isinstance(source, Drawn) else source
-    for first in range(0, count, batch_size):
-        numbers = np.arange(first, first + batch_size, dtype=np.int32)
-        batch, kept = take(source, role, key, jnp.asarray(numbers), mesh), count - first
-        if not is_traced(batch):
-            found = first_fault(faults(jax.tree.map(lambda x, k=kept: x[:k], to_numpy(batch))))
-            if found is not None:
-                draw = source.describe(role, key, first + found[0])
-                raise ValueError(f"the {name} of {draw} {found[1]}")
-        yield batch, min(kept, batch_size)
+    each = 8 * batch_size * checks.entries()
+    batches = min(block_size(each, on_cpu=min(_CPU_BATCHES * each, _CPU_BYTES)), _MOST_BATCHES)
+    if count > batches * batch_size and mesh is None:
+        source, checks = place((source, checks), None)
+    draw = compiled(_draw, runs=runs)
+    for first in range(0, count, batches * batch_size):
+        check_interrupt()
+        span = np.array([role, first, min(count - first, batches * batch_size)], np.int32)
+        values, faults = draw(source, checks, key, span, (batches, batch_size), mesh)
+        block = Block(values, int(span[2]))
+        if not is_traced(faults) and (found := first_fault(block.fetch(faults))):
+            which = source.describe(role, key, first + found[0])
+            raise ValueError(f"the {checks.name} of {which} {found[1]}")
+        yield block

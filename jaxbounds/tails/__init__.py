@@ -2,7 +2,7 @@
 
 An :class:`ObservedProblem` holds all that may depend on the sample. A bound's arguments hold all
 that may not: :func:`fit` chooses them on a known law or on other data. `tighten` moves only the
-couplings, which may depend on the sample.
+couplings, which may depend on the sample. Theorem numbers are those of Chu and Raginsky (2023).
 """
 
 from ..bounds import Row

@@ -2,35 +2,106 @@
 
 import dataclasses
 import math
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
+from scipy import special
 
-from .._core import Flag, Values, check_delta, check_law, check_shape, is_traced, or_inf, read64
-from ..bounds import BuiltIn, Figure, Form, Params, evaluate
+from .._core import (
+    Flag,
+    Values,
+    cast,
+    check_delta,
+    check_law,
+    check_shape,
+    float64,
+    is_traced,
+    or_inf,
+    read64,
+    replace,
+)
+from ..bounds import (
+    BuiltIn,
+    Figure,
+    Form,
+    Params,
+    call_family,
+    check_logits,
+    evaluate,
+    read_family,
+)
 from ..measures import default_theta, kl_terms, normalize, summation_margin
+from ._identity import Labels, fingerprint, names_of, order_of
+from ._problem import ObservedProblem
 
 
 class TailBound(BuiltIn):
     """A bound that holds with probability 1 - delta. Its fields are fixed before the data."""
 
     delta: Values = eqx.field(default=0.05, kw_only=True)
+    # The family that `with_prior` was given, at the parameters that give the prior.
+    family: Any = eqx.field(default=None, init=False, repr=False)
+    _labels: Labels = eqx.field(default=None, init=False, static=True, repr=False)
+    # The fingerprints of the samples that `fit` has seen.
+    _fitted_on: tuple[str, ...] = eqx.field(default=(), init=False, static=True, repr=False)
 
+    # The field that `with_prior` sets.
+    _prior_name: ClassVar[str] = "prior"
     # The fields that may be left out and fitted, each with its number of dimensions. All are laws
     # but theta. Each may be guessed from those before it.
     _fixed: ClassVar[dict[str, int | None]] = {}
 
     def __post_init__(self) -> None:
         self.delta = read64(self.delta, "delta", 0)
+        self._labels = names_of(getattr(self, self._prior_name))
         for name, ndim in self._fixed.items():
             if getattr(self, name) is not None:
                 setattr(self, name, read64(getattr(self, name), name, ndim))
         if getattr(self, "theta", None) is not None and not getattr(self, "sharp", True):
             raise ValueError("theta has no part in the printed bound: omit it, or pass sharp=True")
         self._valid()
+
+    def with_prior(self, prior: Any) -> Self:
+        """This bound with your prior, which must have been fixed before the data.
+
+        Args:
+            prior: a law over the hypotheses. Or a family: a pytree that can be called with no
+                arguments and returns logits. `tighten` leaves it as it is. Only :func:`fit`
+                learns its floating arrays, and the fitted bound has them in ``family``.
+
+        For :class:`AudibertBousquet` the prior is its `reference`.
+
+        >>> jb.tails.RelativeEntropy().with_prior([0.75, 0.25]).prior.tolist()
+        [0.75, 0.25]
+        """
+        family = read_family(prior) if callable(prior) else None
+        law = read64(prior if family is None else _law_of(family), "prior", 1)
+        valid, labels = check_law(law, "prior"), names_of(prior)
+        if (order := order_of(labels, self._labels, "prior", "the bound")) is not None:
+            law, labels = law[order], self._labels
+        law = jnp.where(valid, law, jnp.nan) if is_traced(valid) else law
+        labels = labels or self._labels
+        return replace(self, **{self._prior_name: law}, family=family, _labels=labels)
+
+    def _for_saving(self, params: Params) -> Self:
+        return replace(self, family=None)
+
+    def _in_order_of(self, labels: Labels) -> Self:
+        """The bound for hypotheses in the order of `labels`."""
+        order = order_of(self._labels, labels, "the bound's prior or metric", "the problem")
+        return self if order is None else replace(self, **self._reordered(order), _labels=labels)
+
+    def _reordered(self, order: np.ndarray) -> dict[str, Any]:
+        law = getattr(self, self._prior_name)
+        return {} if law is None else {self._prior_name: law[order]}
+
+    def _samples(self, problem: ObservedProblem) -> tuple:
+        """The problem's tables that the bound's arguments may not depend on."""
+        return (problem.losses,)
 
     def _valid(self) -> Flag:
         valid = check_delta(self.delta)
@@ -45,7 +116,9 @@ class TailBound(BuiltIn):
 
     def _left_out(self) -> list[str]:
         unused = () if getattr(self, "sharp", True) else ("theta",)
-        return [name for name in self._fixed if getattr(self, name) is None and name not in unused]
+        learnt = () if self.family is None else (self._prior_name,)
+        missing = (name for name in self._fixed if getattr(self, name) is None or name in learnt)
+        return [name for name in missing if name not in unused]
 
     def __repr__(self) -> str:
         def show(value: Any) -> str:
@@ -56,13 +129,29 @@ class TailBound(BuiltIn):
         shown = [
             f"{field.name}={show(value)}"
             for field in dataclasses.fields(self)
-            if (value := getattr(self, field.name)) is not field.default
+            if field.repr and (value := getattr(self, field.name)) is not field.default
         ]
         return f"{type(self).__name__}({', '.join(shown)})"
 
 
-class TailForm(Form):
+_Bound = TypeVar("_Bound", bound=TailBound, covariant=True)
+
+
+class TailForm(Form[_Bound, ObservedProblem]):
     shards: ClassVar = False
+
+    def __init__(self, bound: _Bound, problem: ObservedProblem) -> None:
+        if bound._fitted_on and any(
+            fingerprint(table) in bound._fitted_on for table in bound._samples(problem)
+        ):
+            raise ValueError(
+                "the bound was fitted on this very sample, which voids its guarantee: fit it on "
+                "other data"
+            )
+        # Without these, all labellings and all fits share their compiled code.
+        bound = bound._in_order_of(problem._labels)
+        self.bound = replace(bound, family=None, _labels=None, _fitted_on=())
+        self.problem = replace(problem, _labels=None, _dropped=None)
 
     def __check_init__(self) -> None:
         for name in ("prior", "reference"):
@@ -86,11 +175,11 @@ class TailForm(Form):
 
     def theta(self, delta: Array) -> Array:
         """The bound's theta. The default looks at the number of hypotheses, not at the sample."""
-        given = self.bound.theta
+        given = getattr(self.bound, "theta", None)
         return default_theta(delta, math.log(self.size)) if given is None else given + 0 * delta
 
     def value(self, params: Params) -> Array:
-        raise NotImplementedError
+        return super().__call__(params)
 
     def __call__(self, params: Params) -> Array:
         return or_inf(self.bound._valid(), self.value(params))
@@ -106,6 +195,16 @@ class TailForm(Form):
     def mean_value(self, params: Params) -> Array:
         """What a fit minimizes: the value, averaged over anything drawn after the sample."""
         return self.value(params)
+
+
+def _law_of(family: Any) -> Values:
+    """A family's law now, in float64 if it is concrete."""
+    logits = call_family(family)[0]
+    logits = check_logits(logits, np.size(logits) if logits is not None else 0)
+    if is_traced(logits):
+        return jax.nn.softmax(logits)
+    with float64():
+        return special.softmax(np.asarray(call_family(cast(family, np.float64))[0], np.float64))
 
 
 def as_rows(law: Values) -> Values:

@@ -1,6 +1,5 @@
 """Drawing one sample of a finite problem, and fitting what a tail bound fixes before the data."""
 
-import dataclasses
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
@@ -9,11 +8,12 @@ import numpy as np
 import optax
 from jaxtyping import Array
 
-from .._core import cast, float64, is_traced, read_count, to_numpy
+from .._core import cast, float64, is_traced, one_trace, read_count, read_key, replace, to_numpy
 from ..finite import FiniteProblem
-from ..optimize import read_key, tighten
+from ..optimize import tighten
 from . import _fitting
 from ._base import TailBound
+from ._identity import fingerprint
 from ._levels import TransductiveBound
 from ._problem import ObservedProblem
 
@@ -38,6 +38,7 @@ def observe(problem: FiniteProblem, *, key: Array | int) -> ObservedProblem:
     return _fitting.draw_sample(problem._for_certificate(), _generator(key))
 
 
+@one_trace()
 def fit(
     bound: _Bound,
     data: FiniteProblem | ObservedProblem | Iterable[ObservedProblem],
@@ -51,9 +52,12 @@ def fit(
     """The bound, with the arguments that were left out chosen to minimize its mean on `data`.
 
     Those are its prior, references, level weights, theta and partitions; any that were given are
-    kept. `data` must be independent of the sample that is then certified: fitting on that sample
-    voids the guarantee. A poor fit costs only tightness. After a fit on m samples, a share
-    1 / (m + 1) of each reference law stays uniform, for what those samples did not show.
+    kept. A family from ``with_prior`` is learnt, and is the result's ``family``. After a fit on m
+    samples, a share 1 / (m + 1) of each free law stays uniform, for what they did not show.
+
+    `data` must be independent of the sample that is then certified: fitting on that sample voids
+    the guarantee. The fitted bound refuses losses that it recognizes from `data`, but it cannot
+    see other kinds of dependence. A poor fit only loosens the bound.
 
     Args:
         bound: a bound of this module.
@@ -72,22 +76,31 @@ def fit(
     if is_traced(bound, data, key):
         raise ValueError("fit cannot run under jit, vmap or grad")
     draws = read_count(draws, "draws")
+    labels, fitted_on, samples = bound._labels, bound._fitted_on, []
+    bare = replace(bound, _labels=None, _fitted_on=())
     if not isinstance(data, FiniteProblem):
-        bound, pilots = _fitting.sampled_pilots(bound, _read_samples(data))
+        samples = _read_samples(data)
+        labels = labels or samples[0]._labels
+        samples = [sample._in_order_of(labels, "the bound or the first") for sample in samples]
+        found, pilots = _fitting.sampled_pilots(bare, samples)
     elif isinstance(bound, TransductiveBound):
         law, rng = data._for_certificate(), _generator(key, stream=1)
-        samples = [_fitting.draw_sample(law, rng) for _ in range(draws)]
-        bound, pilots = _fitting.sampled_pilots(bound, samples)
+        drawn = [_fitting.draw_sample(law, rng) for _ in range(draws)]
+        found, pilots = _fitting.sampled_pilots(bare, drawn)
     else:
         law = data._for_certificate()
-        pilots = _fitting.exact_pilots(bound, law.posterior, law.weights)
-    if not bound._left_out():
+        found, pilots = bare, _fitting.exact_pilots(bare, law.posterior, law.weights)
+    if found._left_out():
+        mean = _fitting.Fit(found)
+        best = tighten(mean, pilots, optimizer=optimizer, steps=steps, progress=progress).params
+        with float64():
+            form, best = cast((_fitting.FitForm(mean, pilots), best), np.float64)
+            found = replace(found, **to_numpy(form.arguments(best) | {"family": form.family(best)}))
+    if found is bare:
         return bound
-    mean = _fitting.Fit(bound)
-    best = tighten(mean, pilots, optimizer=optimizer, steps=steps, progress=progress).params
-    with float64():
-        arguments = _fitting.FitForm(mean, pilots).arguments(cast(best, np.float64))
-        return dataclasses.replace(bound, **to_numpy(arguments))
+    seen = (fingerprint(table) for sample in samples for table in bound._samples(sample))
+    fitted_on = tuple(sorted({*fitted_on, *filter(None, seen)}))
+    return replace(found, _labels=labels, _fitted_on=fitted_on)
 
 
 def _read_samples(data: Any) -> list[ObservedProblem]:

@@ -1,7 +1,6 @@
 """Choosing what a tail bound fixes before the data, as a bound of its own on other samples."""
 
-import dataclasses
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import equinox as eqx
 import jax
@@ -9,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._core import Values, check_shape, eps, refuse_above, replace
-from ..bounds import BuiltIn, Form, Params, Problem, bind, form_of, steps_within
+from .._core import Values, check_shape, eps, is_floating, refuse_above, replace
+from ..bounds import BuiltIn, Form, Params, Problem, bind, call_family, form_of, steps_within
 from ..finite import MAX_DENSE, FiniteProblem
 from ..measures import normalize
 from ._base import TailBound, as_rows
@@ -18,6 +17,8 @@ from ._levels import Points, TransductiveBound
 from ._partitions import AudibertBousquet, nested_nets
 from ._problem import ObservedProblem
 from ._transductive import Transductive
+
+_Bound = TypeVar("_Bound", bound=TailBound)
 
 # The share of a fitted law that stays uniform when the fit has seen every possible sample.
 _LEAST_SMOOTHING = 1e-6
@@ -60,7 +61,7 @@ def exact_pilots(bound: TailBound, posteriors: np.ndarray, weights: np.ndarray) 
     return Pilots(replace(form, bound=None, problem=problem), weights, np.array(_LEAST_SMOOTHING))
 
 
-def sampled_pilots(bound: TailBound, samples: list[ObservedProblem]) -> tuple[TailBound, Pilots]:
+def sampled_pilots(bound: _Bound, samples: list[ObservedProblem]) -> tuple[_Bound, Pilots]:
     """Pilots of equal weight, and the bound with the partitions that suit them if it needs some."""
     size, weights = len(samples[0].posterior), np.full(len(samples), 1 / len(samples))
     for sample in samples:
@@ -71,10 +72,10 @@ def sampled_pilots(bound: TailBound, samples: list[ObservedProblem]) -> tuple[Ta
         return bound, replace(exact_pilots(bound, posteriors, weights), smoothing=smoothing)
 
     if isinstance(bound, Transductive):
-        entries, mend = len(samples) * bound.levels * size**2, "use fewer samples or levels"
-        refuse_above(entries, MAX_DENSE, "the entries of all samples' couplings", mend)
+        entries, hint = len(samples) * bound.levels * size**2, "use fewer samples or levels"
+        refuse_above(entries, MAX_DENSE, "the entries of all samples' couplings", hint)
     if isinstance(bound, AudibertBousquet) and bound.representatives is None:
-        bound = dataclasses.replace(bound, representatives=_partitions(bound, samples, posteriors))
+        bound = replace(bound, representatives=_partitions(bound, samples, posteriors))
 
     def stripped(sample: ObservedProblem) -> Form:
         problem = ObservedProblem(sample.posterior, n=sample.n)
@@ -97,7 +98,7 @@ def _partitions(bound: AudibertBousquet, samples: list, posteriors: np.ndarray) 
 
 
 @form_of(Fit, Pilots)
-class FitForm(Form):
+class FitForm(Form[Fit, Pilots]):
     shards: ClassVar = False
 
     def _each(self, bound: TailBound, call: Any, *batched: Any) -> Any:
@@ -110,8 +111,12 @@ class FitForm(Form):
         return jnp.tensordot(self.problem.weights, values, 1)
 
     def init(self) -> Params:
-        bound, logits, free = self.bound.bound, {}, None
-        for name in bound._left_out():
+        given, logits, free = self.bound.bound, {}, None
+        bound = replace(given, family=None)
+        for name in given._left_out():
+            if name == given._prior_name and given.family is not None:
+                logits[name] = jax.tree.leaves(eqx.filter(given.family, is_floating))
+                continue
             if name == "references":
                 # Their guess is the mean of these very couplings.
                 free = self._each(bound, lambda form: form.init())
@@ -125,12 +130,24 @@ class FitForm(Form):
             bound = replace(bound, **self.arguments({"fixed": logits}))
         return {"fixed": logits, "free": free or self._each(bound, lambda form: form.init())}
 
+    def family(self, params: Params) -> Any:
+        """The bound's family, with the parameters that are learnt."""
+        bound = self.bound.bound
+        if bound.family is None:
+            return None
+        arrays, rest = eqx.partition(bound.family, is_floating)
+        return eqx.combine(
+            jax.tree.structure(arrays).unflatten(params["fixed"][bound._prior_name]), rest
+        )
+
     def arguments(self, params: Params) -> dict[str, Array]:
         """The bound's arguments, from their logits."""
 
         def argument(name: str, logits: Array) -> Array:
             if name == "theta":
                 return jnp.clip(jax.nn.sigmoid(logits), eps(logits), 1 - eps(logits))
+            if name == self.bound.bound._prior_name and (family := self.family(params)) is not None:
+                return jax.nn.softmax(jnp.asarray(call_family(family)[0]))
             law = jax.nn.softmax(as_rows(logits))
             # No divergence is taken from a chain's end, so it may have zeros.
             ends_chain = name == "prior" and isinstance(self.bound.bound, Transductive)
@@ -144,5 +161,5 @@ class FitForm(Form):
         return steps_within(work * getattr(self.bound.bound, "levels", 1), 300, 2e7, 30)
 
     def __call__(self, params: Params) -> Array:
-        bound = replace(self.bound.bound, **self.arguments(params))
+        bound = replace(self.bound.bound, **self.arguments(params), family=None)
         return self._average(self._each(bound, lambda f, p: f.mean_value(p), params["free"]))

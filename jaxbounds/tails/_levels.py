@@ -1,13 +1,13 @@
-"""What the transductive bounds share: the spread of an edge, and the price of a level.
+"""What the transductive bounds share: the spread of an edge, and the bound on a level.
 
 With h the difference of two hypotheses' losses, the edge between them carries the gap
 mean_i (h(Z'_i) - h(Z_i)). Swapping Z_i with Z'_i only flips a sign, so given the unordered pairs
-that gap has the MGF scale sqrt(sum_i (h(Z'_i) - h(Z_i))^2) / n: the edge's spread. The paper's
-2 d / sqrt(n) is never below it.
+that gap has the MGF scale sqrt(sum_i (h(Z'_i) - h(Z_i))^2) / n: the edge's spread. Chu and
+Raginsky's 2 d / sqrt(n) is never below it.
 """
 
 import math
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import equinox as eqx
 import jax
@@ -30,7 +30,7 @@ from ..bounds import Params
 from ..finite import MAX_DENSE
 from ..measures import safe_divide, safe_sqrt, summation_margin, unit_of
 from ._base import TailBound, TailForm, relative_entropy
-from ._problem import ObservedProblem
+from ._problem import TABLES, ObservedProblem
 
 
 class TransductiveBound(TailBound):
@@ -46,6 +46,9 @@ class TransductiveBound(TailBound):
         "the hypotheses and the bound's arguments were fixed before both"
     )
 
+    def _samples(self, problem: ObservedProblem) -> tuple:
+        return problem.losses, problem.ghost_losses
+
     def _settle_levels(self, stack: Values | None, name: str, default: int) -> None:
         """Take the number of levels from whichever argument gives it, and check the others."""
         thetas = self.theta if getattr(self.theta, "ndim", 0) else None
@@ -60,22 +63,29 @@ class TransductiveBound(TailBound):
             raise ValueError("level_weights must be positive: drop the levels of weight 0")
 
 
+_Bound = TypeVar("_Bound", bound=TransductiveBound, covariant=True)
+
+
 class Points:
     """The hypotheses as points whose distances are the spreads, in the problem's precision."""
 
     def __init__(self, problem: ObservedProblem, paired: bool, xp: Any = None) -> None:
-        self.xp = xp = xp or namespace(problem)
-        ghost, losses = xp.asarray(problem._need("ghost_losses")), xp.asarray(problem.losses)
-        both = xp.concatenate([losses, ghost], 1)
-        # What all hypotheses share on a sample cancels, and a unit keeps the squares in range.
-        both = both - both[0]
+        losses, ghost = problem._contrasts()
+        self.xp = xp = xp or namespace(losses, ghost)
+        both, n = xp.concatenate([losses, ghost], 1), losses.shape[1]
+        # A unit keeps the squares in range.
         unit = abs(both).max()
         unit = xp.where(unit > 0, unit if xp is np else jax.lax.stop_gradient(unit), 1)
-        both, n = both / unit, losses.shape[1]
+        both, self.unit = both / unit, unit / n
         self.points = both[:, n:] - both[:, :n] if paired else math.sqrt(2) * both
-        self.unit = unit / n
-        # Each point's allowance, in a squared distance, for all that cancels on the way to it.
-        self.errors = 4 * summation_margin(both.T) * (both * both).sum(1)
+        # How far rounding may have moved each point.
+        sizes = (both * both).sum(1)
+        if both.dtype == np.float32:
+            dropped = xp.square(xp.hstack([problem._restored(name) for name in TABLES]) / unit).sum(
+                1
+            )
+            sizes = sizes + dropped + dropped[0]
+        self.errors = 8 * eps(both) * self._root(sizes)
 
     def _root(self, squares: Values) -> Values:
         root = safe_sqrt(squares) if self.xp is jnp else np.sqrt(squares.clip(0))
@@ -84,21 +94,21 @@ class Points:
     def to(self, ends: Values) -> Values:
         """The spread of the edge from each hypothesis w to ends[w]."""
         differences = self.points - self.points[ends]
-        # Here each coordinate is rounded before anything is squared, which costs far less.
-        errors = self._root((self.errors + self.errors[ends]) * eps(differences))
-        spreads = self._root((differences * differences).sum(-1)) + errors
+        spreads = self._root((differences * differences).sum(-1)) + self.errors + self.errors[ends]
         return spreads * (1 + summation_margin(differences.T)) * (ends != np.arange(len(ends)))
 
     def all_pairs(self) -> Values:
         size = len(self.points)
         refuse_above(size**2, MAX_DENSE, "the pairs of hypotheses", "use AudibertBousquet")
         gram = (matmul if self.xp is jnp else np.matmul)(self.points, self.points.T)
-        norms = gram.diagonal() + self.errors
-        return self._root(norms[:, None] + norms - 2 * gram) * ~np.eye(size, dtype=bool)
+        # The products cancel in a squared distance.
+        norms = gram.diagonal() * (1 + 4 * summation_margin(self.points.T))
+        spreads = self._root(norms[:, None] + norms - 2 * gram) + self.errors[:, None] + self.errors
+        return spreads * ~np.eye(size, dtype=bool)
 
 
-class LevelledForm(TailForm):
-    """A chain of levels, each of which spends its share of delta."""
+class LevelledForm(TailForm[_Bound]):
+    """A chain of levels, each of which has its share of delta."""
 
     # The spread of each edge, in a shape that broadcasts against the levels' masses.
     spreads: Values
@@ -108,7 +118,7 @@ class LevelledForm(TailForm):
         raise NotImplementedError
 
     def printed(self, masses: Array, reference: Array, spreads: Array, delta: Array) -> Array:
-        """What the paper's formula has inside the sum over levels."""
+        """What the printed formula has inside the sum over levels."""
         raise NotImplementedError
 
     def deltas(self) -> Array:
@@ -120,11 +130,11 @@ class LevelledForm(TailForm):
         spreads = jnp.broadcast_to(self.spreads / unit, masses.shape)
         deltas, levels = self.deltas(), self.bound.levels
 
-        def price(masses: Array, reference: Array, spreads: Array, *rest: Array) -> Array:
+        def term(masses: Array, reference: Array, spreads: Array, *rest: Array) -> Array:
             moves, delta, theta = rest
             known = reference >= tiny(reference)
-            # No gap exceeds sqrt(n) spreads. Mass that the reference misses pays that, and so
-            # does the error of the marginals.
+            # No gap exceeds sqrt(n) spreads. That bounds the mass that the reference misses, and
+            # the error of the marginals.
             stray = jnp.sum(jnp.where(known, 0, masses) * spreads)
             stray += 2 * summation_margin(self.posterior()) * spreads.max()
             masses = jnp.where(known, masses, 0)
@@ -135,10 +145,7 @@ class LevelledForm(TailForm):
             return value * (1 + summation_margin(masses)) + stray * jnp.sqrt(self.problem.n)
 
         rows = (x.reshape(levels, -1) for x in (masses, references, spreads, moves))
-        return round_up(unit * jax.vmap(price)(*rows, deltas, self.theta(deltas)), 128)
-
-    def value(self, params: Params) -> Array:
-        return self.shares(params).sum()
+        return round_up(unit * jax.vmap(term)(*rows, deltas, self.theta(deltas)), 128)
 
     def guess(self, name: str) -> Array:
         if name == "level_weights":

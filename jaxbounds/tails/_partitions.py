@@ -1,6 +1,5 @@
-"""Audibert and Bousquet's case of Theorem 7: the chain climbs nested partitions."""
+"""Audibert and Bousquet's case of the transductive bound: a chain along nested partitions."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
@@ -17,12 +16,14 @@ from .._core import (
     is_traced,
     namespace,
     read,
+    replace,
     require,
     storable,
 )
 from ..bounds import Params, form_of
-from ..measures import safe_sqrt
-from ._base import relative_entropy
+from ..measures import farthest_first, in_one_order, safe_sqrt
+from ._base import TailForm, relative_entropy
+from ._identity import names_of
 from ._levels import LevelledForm, Points, TransductiveBound
 from ._problem import ObservedProblem
 
@@ -45,7 +46,7 @@ class AudibertBousquet(TransductiveBound):
         reference: the law that the posterior's divergence is taken from, shape [W]; uniform by
             default.
         level_weights, theta, paired: as in :class:`Transductive`.
-        sharp: False gives the formula that the paper derives from Theorem 7.
+        sharp: False gives the formula that Chu and Raginsky (2023) derive from their Theorem 7.
 
     >>> losses, ghost = np.random.default_rng(0).random((2, 3, 100))
     >>> problem = jb.tails.ObservedProblem([0.7, 0.2, 0.1], losses, ghost_losses=ghost)
@@ -57,12 +58,20 @@ class AudibertBousquet(TransductiveBound):
     reference: Values | None = eqx.field(default=None, kw_only=True)
 
     _fixed: ClassVar = {"reference": 1, "level_weights": 1, "theta": None}
+    _prior_name: ClassVar = "reference"
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.representatives is not None:
             self.representatives = _read_representatives(self.representatives)
         self._settle_levels(self.representatives, "representatives", 2)
+
+    def _reordered(self, order: np.ndarray) -> dict[str, Any]:
+        fields, table = super()._reordered(order), self.representatives
+        if table is not None:
+            check_shape(table, (self.levels, len(order)), "representatives", "levels by hypotheses")
+            fields["representatives"] = np.argsort(order).astype(np.int32)[table[:, order]]
+        return fields
 
     @classmethod
     def from_metric(cls, metric: Any, levels: int = 2, **options: Any) -> Self:
@@ -71,12 +80,14 @@ class AudibertBousquet(TransductiveBound):
         The nets come from a farthest-point traversal that starts at the centre, and their sizes
         fall geometrically. `options` are those of the constructor.
         """
+        (metric,) = in_one_order(metric=(metric, 0, 1))
         bound, distances = cls(levels, **options), read(metric, "metric", 2)
         if is_traced(distances):
             raise ValueError("metric must be concrete: build the bound outside the transform")
         check_distances(distances, "metric")
         nets = nested_nets(distances.__getitem__, distances.max(1).argmin(), bound.levels)
-        return dataclasses.replace(bound, representatives=nets)
+        labels = names_of(metric) or bound._labels
+        return replace(bound._in_order_of(labels), representatives=nets, _labels=labels)
 
 
 def _read_representatives(given: Any) -> np.ndarray:
@@ -96,16 +107,15 @@ def _read_representatives(given: Any) -> np.ndarray:
 
 def nested_nets(distances_from: Callable[[Any], np.ndarray], root: Any, levels: int) -> np.ndarray:
     """Representatives [K, W] in nets of about W^((K - 1) / K), ..., W^(1 / K) points and 1."""
-    gaps = np.array(distances_from(root), float)
-    nearest, centres, parents = np.full(len(gaps), root, np.int32), 1, []
-    gaps[root] = -1
-    for k in range(levels):
-        while centres < round(len(gaps) ** (k / levels)):
-            centre = gaps.argmax()
-            row = distances_from(centre)
-            nearest[row < gaps], gaps = centre, np.minimum(gaps, row)
-            nearest[centre], gaps[centre], centres = centre, -1, centres + 1
-        parents.append(nearest.copy())
+    size = len(distances_from(root))
+    counts = [round(size ** (k / levels)) for k in range(levels)]
+    centres = farthest_first(distances_from, root, counts[-1])[0]
+    gaps, nearest, parents = np.full(size, np.inf), np.full(size, root, np.int32), []
+    for count, centre in enumerate(centres, 1):
+        row = distances_from(centre)
+        nearest[row < gaps], gaps = centre, np.minimum(gaps, row)
+        nearest[centre], gaps[centre] = centre, -1
+        parents += [nearest.copy()] * counts.count(count)
     rows = [parents.pop()]
     while parents:
         rows.append(parents.pop()[rows[-1]])
@@ -113,13 +123,13 @@ def nested_nets(distances_from: Callable[[Any], np.ndarray], root: Any, levels: 
 
 
 @form_of(AudibertBousquet, ObservedProblem)
-class _Tree(LevelledForm):
+class _Tree(LevelledForm[AudibertBousquet]):
     # The hypotheses, then their representatives at each level, [K + 1, W].
     stages: Values
 
     def __init__(self, bound: AudibertBousquet, problem: ObservedProblem) -> None:
-        self.bound, self.problem = bound, problem
-        indices, table = np.arange(self.size, dtype=np.int32), bound.representatives
+        TailForm.__init__(self, bound, problem)
+        indices, table = np.arange(self.size, dtype=np.int32), self.bound.representatives
         if table is None:
             table = nested_nets(lambda w: abs(indices - w), self.size // 2, bound.levels)
         check_shape(table, (bound.levels, self.size), "representatives", "levels by hypotheses")

@@ -2,6 +2,7 @@
 
 from typing import Any, Self
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -26,21 +27,26 @@ from .._core import (
     to_numpy,
 )
 from ..bounds import Problem
-from ..measures import normalize
+from ..measures import in_one_order, normalize
+from ._identity import Labels, names_of, order_of
 
-_MENDS = {
+TABLES = ("losses", "ghost_losses")
+_HINTS = {
     "losses": "pass losses=",
     "ghost_losses": "pass ghost_losses=, the losses on a second sample",
     "scale": "pass scale= or loss_range=",
 }
+# The share of the range's length by which a computed loss may pass its ends.
+_SLACK = 1e-4
 
 
 @storable("tails.ObservedProblem")
 class ObservedProblem(Problem):
     """One sample, and the posterior over W hypotheses that was learnt from it.
 
-    The hypotheses must have been fixed before the sample; the posterior may depend on it in any
-    way. Priors are arguments of the bounds.
+    The hypotheses and their order must have been fixed before the sample; the posterior may depend
+    on it in any way. Priors are arguments of the bounds. pandas arguments are matched by the labels
+    of the hypotheses, in the order of the first, and so is a bound's prior.
 
     Args:
         posterior: the law of the hypothesis, shape [W].
@@ -52,7 +58,7 @@ class ObservedProblem(Problem):
         scale: an MGF scale of every hypothesis' centred loss, for the subgaussian bounds. It is
             known beforehand, never estimated from the sample.
         loss_range: in place of `scale`, a pair (low, high) that holds every possible loss.
-        draw: the index of one hypothesis drawn from the posterior, for :class:`SingleDraw`.
+        draw: the position of one hypothesis drawn from the posterior, for :class:`SingleDraw`.
 
     >>> problem = jb.tails.ObservedProblem([0.8, 0.2], [[0, 0, 1], [1, 0, 1]], loss_range=(0, 1))
     >>> print(f"{problem.empirical_risk():.2f} {problem.n:.0f} {problem.scale}")
@@ -65,6 +71,10 @@ class ObservedProblem(Problem):
     ghost_losses: Values | None
     scale: Values | None
     draw: Values | None
+    # What float32 drops from the losses and the ghost losses, [2, W, n]. It is read only where they
+    # have been narrowed, as at the boundary of a jit, and so would lose a large offset's digits.
+    _dropped: Values | None = eqx.field(default=None, repr=False)
+    _labels: Labels = eqx.field(default=None, static=True, repr=False)
 
     def __init__(
         self,
@@ -77,6 +87,10 @@ class ObservedProblem(Problem):
         loss_range: Any = None,
         draw: ArrayLike | None = None,
     ) -> None:
+        posterior, losses, ghost_losses = in_one_order(
+            posterior=(posterior, 0), losses=(losses, 0), ghost_losses=(ghost_losses, 0)
+        )
+        self._labels = names_of(posterior, losses, ghost_losses)
         law = read64(posterior, "posterior", 1)
         valid = check_law(law, "posterior")
         if (losses is None) == (n is None):
@@ -98,6 +112,7 @@ class ObservedProblem(Problem):
         self.losses, self.ghost_losses = (
             read64(tables[name], name) if name in tables else None for name in given
         )
+        self._dropped = _dropped(self.losses, self.ghost_losses)
 
         if loss_range is not None:
             inside, scale = _half_range(loss_range, tables)
@@ -126,12 +141,43 @@ class ObservedProblem(Problem):
         law = read64(prior, "prior", 1)
         check_shape(law, self.posterior.shape, "prior", "that of posterior")
         check_law(law, "prior")
-        gaps = (self._need("ghost_losses") - self.losses).mean(-1)
-        return ((self.posterior - normalize(law)) * gaps).sum()
+        if (order := order_of(names_of(prior), self._labels, "prior", "posterior")) is not None:
+            law = law[order]
+        losses, ghost = self._contrasts()
+        return ((self.posterior - normalize(law)) * (ghost - losses).mean(-1)).sum()
+
+    def _contrasts(self) -> tuple[Values, Values]:
+        """The losses and the ghost losses, less those of the first hypothesis."""
+
+        def of(name: str) -> Values:
+            table = self._need(name)
+            table, rest = namespace(table).asarray(table), self._restored(name)
+            return (table - table[0]) + (rest - rest[0])
+
+        ghost = of("ghost_losses")
+        return of("losses"), ghost
+
+    def _restored(self, name: str) -> Values:
+        """What must be added to a table to undo its narrowing to float32."""
+        table, xp = self._need(name), namespace(self._need(name), self._dropped)
+        if table.dtype != np.float32 or self._dropped is None:
+            return np.zeros((len(table), 1), table.dtype)
+        # The limit matters if the table was replaced, as by `tree_at`.
+        most = eps(table) * xp.abs(jax.lax.stop_gradient(table) if xp is jnp else np.asarray(table))
+        return xp.clip(xp.asarray(self._dropped)[TABLES.index(name)], -most, most)
+
+    def _in_order_of(self, labels: Labels, other: str) -> Self:
+        """The concrete problem with its hypotheses in another order."""
+        if (order := order_of(self._labels, labels, "a sample", other)) is None:
+            return self
+        fields = {name: getattr(self, name) for name in ("posterior", *TABLES)}
+        fields = jax.tree.map(lambda x: x[order], fields)
+        dropped = _dropped(fields["losses"], fields["ghost_losses"])
+        return replace(self, **fields, draw=None, _dropped=dropped, _labels=labels)
 
     def _need(self, name: str) -> Values:
         if getattr(self, name) is None:
-            raise ValueError(f"the problem has no {name}: {_MENDS[name]}")
+            raise ValueError(f"the problem has no {name}: {_HINTS[name]}")
         return getattr(self, name)
 
     def _valid(self) -> Flag:
@@ -144,27 +190,58 @@ class ObservedProblem(Problem):
         if self.draw is not None:
             inside = (self.draw > -0.5) & (self.draw < len(self.posterior) - 0.5)
             valid &= require(inside, "draw must be the index of a hypothesis")
-        for name in ("losses", "ghost_losses"):
+        for name in TABLES:
             if (table := getattr(self, name)) is not None:
                 valid &= check_finite(table, name)
         return valid
 
     def _for_certificate(self) -> Self:
         wide = jax.tree.map(lambda x: np.asarray(x, np.float64), to_numpy(self))
+        if self.ghost_losses is not None:
+            wide = replace(wide, **{x: getattr(wide, x) + self._restored(x) for x in TABLES})
         if self.scale is None or self.scale.dtype == np.float64:
             return wide
         return replace(wide, scale=np.asarray(wide.scale * (1 + 16 * eps(self.scale))))
+
+    @staticmethod
+    def _restore(fields: dict[str, Any], like: Any) -> dict[str, Any]:
+        if "_dropped" not in fields:
+            fields["_dropped"] = _dropped(fields["losses"], fields["ghost_losses"])
+        return fields
+
+
+def _dropped(losses: Values | None, ghost_losses: Values | None) -> Values | None:
+    def of(table: Values) -> Values:
+        xp = namespace(table)
+        if table.dtype == np.float32:
+            return xp.zeros_like(table)
+        if xp is jnp:
+            table = jax.lax.stop_gradient(table)
+            return (table - jax.lax.reduce_precision(table, 11, 23)).astype(np.float32)
+        held = np.where(abs(table) < 1e38, table, 0)
+        return (held - held.astype(np.float32)).astype(np.float32)
+
+    if ghost_losses is None:
+        return None
+    return namespace(losses, ghost_losses).stack([of(losses), of(ghost_losses)])
 
 
 def _half_range(loss_range: Any, tables: dict[str, Values]) -> tuple[Flag, Values]:
     """Whether the losses lie in the range, and Hoeffding's scale for it."""
     ends = read64(loss_range, "loss_range", 1)
     check_shape(ends, (2,), "loss_range", "the least and the largest loss")
-    valid = check_finite(ends, "loss_range")
-    valid &= require(ends[0] <= ends[1], "loss_range must be (low, high), with low <= high")
+    valid, (low, high) = check_finite(ends, "loss_range"), ends
+    valid &= require(low <= high, "loss_range must be (low, high), with low <= high")
+    slack, length = _SLACK * (high - low), high - low
     for name, table in tables.items():
-        # A float32 loss at an end of the range may have been rounded past it.
-        slack = 4 * np.finfo(np.float32).eps * namespace(ends).abs(ends).max()
-        inside = (table.min() >= ends[0] - slack) & (table.max() <= ends[1] + slack)
-        valid &= require(inside, f"{name} must lie in loss_range: widen the range")
-    return valid, (ends[1] - ends[0]) / 2
+        # Rounding keeps order, so a loss in the range is within its rounded ends.
+        with np.errstate(over="ignore"):
+            first, last = (end.astype(table.dtype) for end in (low - slack, high + slack))
+        least, greatest = table.min(), table.max()
+        message = f"{name} must lie in loss_range: widen the range"
+        valid &= require((least >= first) & (greatest <= last), message)
+        # The scale covers whatever this tolerance lets through.
+        xp = namespace(table, ends)
+        length = length + xp.where(least < low, low - least, 0)
+        length = length + xp.where(greatest > high, greatest - high, 0)
+    return valid, length / 2

@@ -1,6 +1,6 @@
 """Tail bounds on |gen| for a subgaussian loss."""
 
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 import equinox as eqx
 import jax
@@ -27,7 +27,9 @@ class SubgaussianBound(TailBound):
 
 @storable("tails.RelativeEntropy")
 class RelativeEntropy(SubgaussianBound):
-    """The sharp form of Theorem 6. With probability 1 - delta, for all posteriors P at once::
+    """The sharp form of Chu and Raginsky (2023), Theorem 6.
+
+    With probability 1 - delta, for all posteriors P at once::
 
         <P, |gen|>  <=  scale sqrt((2 D(P || Q) - log(1 - theta) + 2 log(1 / delta)) / (theta n))
 
@@ -51,7 +53,9 @@ class RelativeEntropy(SubgaussianBound):
 
 @storable("tails.Decorrelation")
 class Decorrelation(SubgaussianBound):
-    """Theorem 6. With probability 1 - delta, for all posteriors P at once, with r = dP / dQ::
+    """Chu and Raginsky (2023), Theorem 6.
+
+    With probability 1 - delta, for all posteriors P at once, with r = dP / dQ::
 
         <P, |gen|>  <=  scale sqrt(8 / (3 n)) (<P, sqrt(log(1 + r))> + 1 + sqrt(log(2 / delta)))
 
@@ -76,7 +80,9 @@ class Decorrelation(SubgaussianBound):
 
 @storable("tails.SingleDraw")
 class SingleDraw(SubgaussianBound):
-    """Section 7. With probability 1 - delta over the sample and one draw W from the posterior::
+    """Chu and Raginsky (2023), Section 7.
+
+    With probability 1 - delta over the sample and one draw W from the posterior::
 
         |gen(W, S)|  <=  scale sqrt(max(0, 2 log(r / delta) - log(1 - theta)) / (theta n))
 
@@ -102,9 +108,15 @@ class SingleDraw(SubgaussianBound):
     _fixed: ClassVar = {"prior": 1, "theta": 0}
 
 
-class _Subgaussian(TailForm):
+_Bound = TypeVar("_Bound", bound=SubgaussianBound, covariant=True)
+
+
+class _Subgaussian(TailForm[_Bound]):
     def __check_init__(self) -> None:
-        self.problem._need("scale")
+        self.scale()
+
+    def scale(self) -> Array:
+        return self.problem._need("scale")
 
     def log_prior(self) -> Array:
         """-inf where the prior misses some of the posterior."""
@@ -114,24 +126,24 @@ class _Subgaussian(TailForm):
 
 
 @form_of(RelativeEntropy, ObservedProblem)
-class _RelativeEntropy(_Subgaussian):
+class _RelativeEntropy(_Subgaussian[RelativeEntropy]):
     def value(self, params: Params) -> Array:
         divergence, delta = relative_entropy(self.posterior(), self.prior(params)), self.bound.delta
-        return kl_tail(divergence, self.problem.scale, self.problem.n, delta, self.theta(delta))
+        return kl_tail(divergence, self.scale(), self.problem.n, delta, self.theta(delta))
 
 
 @form_of(Decorrelation, ObservedProblem)
-class _Decorrelation(_Subgaussian):
+class _Decorrelation(_Subgaussian[Decorrelation]):
     def value(self, params: Params) -> Array:
         terms, problem = psi_terms(self.posterior(), self.log_prior()), self.problem
         mean = terms.sum() * (1 + summation_margin(terms))
         return decorrelation_tail(
-            mean, problem.scale, problem.n, self.bound.delta, sharp=self.bound.sharp
+            mean, self.scale(), problem.n, self.bound.delta, sharp=self.bound.sharp
         )
 
 
 @form_of(SingleDraw, ObservedProblem)
-class _SingleDraw(_Subgaussian):
+class _SingleDraw(_Subgaussian[SingleDraw]):
     def _each_draw(self) -> Array:
         posterior, delta = self.posterior(), self.bound.delta
         logs = jnp.log(jnp.maximum(posterior, tiny(posterior))), self.log_prior()
@@ -143,7 +155,7 @@ class _SingleDraw(_Subgaussian):
             root = safe_sqrt((2 * (log_ratio - jnp.log(delta)) - jnp.log1p(-theta)) / theta)
         else:
             root = jnp.sqrt(6) * (safe_sqrt(jax.nn.softplus(log_ratio)) + jnp.sqrt(-jnp.log(delta)))
-        return round_up(self.problem.scale * root / jnp.sqrt(self.problem.n))
+        return round_up(self.scale() * root / jnp.sqrt(self.problem.n))
 
     def value(self, params: Params) -> Array:
         if self.problem.draw is None:

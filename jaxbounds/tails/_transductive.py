@@ -1,10 +1,11 @@
-"""Theorem 7: a transductive bound along any chain of couplings."""
+"""A transductive bound along any chain of couplings."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from .._core import Values, check_shape, refuse_above, storable, tiny
@@ -12,17 +13,18 @@ from ..bounds import Params, form_of, steps_within
 from ..finite import MAX_DENSE
 from ..measures import negligible, normalize, psi_terms, safe_divide, safe_log, safe_sqrt, unit_of
 from ..transport import as_masses, entropic_coupling, round_to_marginals, sinkhorn_potentials
-from ._base import as_rows
+from ._base import TailForm, as_rows
 from ._levels import LevelledForm, Points, TransductiveBound
 from ._problem import ObservedProblem
 
 # The kernel is free, so it can take up the potentials: a few Sinkhorn steps keep it near feasible.
 _ITERATIONS = 4
+_PAIRS = "levels by pairs of hypotheses"
 
 
 @storable("tails.Transductive")
 class Transductive(TransductiveBound):
-    """Theorem 7, on :meth:`ObservedProblem.transductive_gap`. The loss need not be bounded.
+    """Chu and Raginsky (2023), Theorem 7, on :meth:`ObservedProblem.transductive_gap`.
 
     Couplings F_1, ..., F_K lead from the posterior to the prior. F_k moves the mass m_k, and G_k
     and R_k are F_k and its reference, each conditioned on u != v. With h the difference of the
@@ -32,9 +34,9 @@ class Transductive(TransductiveBound):
         |gap|  <=  sum_k m_k sqrt(<G_k, s^2> (2 D(G_k || R_k) + c_k) / theta_k)
         c_k = 2 log(1 / (level_weights[k] delta)) - log(1 - theta_k)
 
-    Mass on a pair that its reference leaves out pays sqrt(n) s, which holds always. The couplings
-    may be tuned on the data; the arguments may not. The default references are uniform, and
-    :func:`fit` finds far better ones. K W^2 may be 2e7 at most.
+    Mass on a pair that its reference leaves out adds sqrt(n) s, which holds always. The loss need
+    not be bounded. The couplings may be tuned on the data; the arguments may not. The default
+    references are uniform, and :func:`fit` finds far better ones. K W^2 may be 2e7 at most.
 
     Args:
         levels: the number K of couplings; by default that of `references`, else 1.
@@ -68,16 +70,23 @@ class Transductive(TransductiveBound):
         super().__post_init__()
         self._settle_levels(self.references, "references", 1)
 
+    def _reordered(self, order: np.ndarray) -> dict[str, Any]:
+        fields, given = super()._reordered(order), self.references
+        if given is not None:
+            check_shape(given, (self.levels, len(order), len(order)), "references", _PAIRS)
+            fields["references"] = given[:, order][:, :, order]
+        return fields
+
 
 @form_of(Transductive, ObservedProblem)
-class _Chain(LevelledForm):
+class _Chain(LevelledForm[Transductive]):
     def __init__(self, bound: Transductive, problem: ObservedProblem) -> None:
-        self.bound, self.problem = bound, problem
+        TailForm.__init__(self, bound, problem)
         shape = (bound.levels, self.size, self.size)
-        mend = "use fewer levels or hypotheses, or AudibertBousquet"
-        refuse_above(bound.levels * self.size**2, MAX_DENSE, "the couplings' entries", mend)
+        hint = "use fewer levels or hypotheses, or AudibertBousquet"
+        refuse_above(bound.levels * self.size**2, MAX_DENSE, "the couplings' entries", hint)
         if bound.references is not None:
-            check_shape(bound.references, shape, "references", "levels by pairs of hypotheses")
+            check_shape(bound.references, shape, "references", _PAIRS)
         self.spreads = Points(problem, bound.sharp and bound.paired).all_pairs()
 
     def references(self) -> Array:
@@ -92,7 +101,7 @@ class _Chain(LevelledForm):
         typical = jnp.sum(posterior[:, None] * prior * squares) + 1e-6
         widths = typical * jnp.geomspace(1, 0.1, levels, dtype=squares.dtype)[::-1, None, None]
         references = self.references()
-        # Staying costs nothing, whatever the reference says; at the last level it is preferred.
+        # Staying adds nothing, whatever the reference says; at the last level it is preferred.
         stay = references.max(-1) * jnp.ones(levels, squares.dtype).at[-1].set(10)[:, None]
         kernels = jnp.where(jnp.eye(self.size, dtype=bool), stay[..., None], references)
         logs = jnp.log(kernels + negligible(kernels)) - 4 * jnp.log1p(squares / widths / 4)

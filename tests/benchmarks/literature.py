@@ -5,8 +5,8 @@ import numpy as np
 import jaxbounds as jb
 
 CIRCLE_ROWS = (
-    "Dyadic chaining, published form",
-    "Stochastic chaining, published form",
+    "Dyadic chaining, recalled formula",
+    "Stochastic chaining, recalled formula",
     "Partition chain",
     "Chain",
     "Flow along the circle",
@@ -32,7 +32,7 @@ def circle():
 def gaussian_mean():
     print("\nGaussian mean, n = 100 (double a ratio for units of variance / n)")
     problem, precisions = jb.examples.gaussian_mean(100), 2.0 ** np.arange(-60, 120)
-    # Each level halves the variance of the added noise, and pays its root mean square length.
+    # Each level halves the variance of the added noise, and adds its root mean square length.
     squares = -np.diff(1 / (1 + precisions))
     show("Dyadic noise, by formula", np.sqrt(squares * np.log1p(precisions[1:])).sum())
     show("Chain, at its start", ratio(jb.Chain(), problem, steps=0))

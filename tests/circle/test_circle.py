@@ -1,4 +1,4 @@
-"""The circle against its published figures, and its chain against the definition."""
+"""The circle against the recalled figures, and its chain against the definition."""
 
 import jax
 import mpmath
@@ -34,13 +34,16 @@ def series(epsilon, ratio, link):
         (400, 0.06103, 0.02784),
     ],
 )
-def test_the_chain_is_within_twice_the_truth_and_the_published_rows_come_out(
+def test_the_chain_is_within_twice_the_truth_and_the_recalled_rows_come_out(
     inverse, dyadic, stochastic
 ):
     problem = jb.examples.circle(epsilon=1 / inverse)
     table = jb.compare(problem)
     assert table["Dyadic chaining, published form"].value == pytest.approx(dyadic, abs=6e-6)
-    assert table["Stochastic chaining, published form"].value == pytest.approx(stochastic, abs=6e-6)
+    assert table["Stochastic chaining, recalled formula"].value == pytest.approx(
+        stochastic, abs=6e-6
+    )
+    assert "not checked against the papers" in " ".join(str(table).split())
     assert LEAST / inverse < table["Chain"].value < 1.6 * problem.true_gap()
     assert table["Flow along the circle"].value == pytest.approx(LEAST / inverse)
     assert table["Mutual information (Xu-Raginsky)"].value == np.inf
@@ -61,9 +64,8 @@ def test_each_series_is_enclosed_from_above(epsilon, dtype):
         (jb.PartitionChain(), 2, lambda k: 2 * mpmath.sin(mpmath.pi / 2 ** (k + 1))),
     ]:
         exact = series(epsilon, ratio, link)
-        assert (
-            exact <= float(bound(problem)) <= 1.002 * exact + 0.1 * epsilon**0.5 * (epsilon < 0.1)
-        )
+        slack = 0.1 * epsilon**0.5 * (epsilon < 0.1) + 1e-30
+        assert exact <= float(bound(problem)) <= 1.002 * exact + slack
 
 
 def test_the_chain_matches_its_couplings_written_out():
@@ -110,7 +112,7 @@ def test_a_process_with_these_increments_attains_the_flow_bound():
 def test_the_chain_is_true_at_the_ends_and_inf_past_them():
     epsilons = np.array([0, 1e-20, 0.5, 1, 1.1, np.nan], np.float32)
     values = jax.jit(jax.vmap(lambda e: jb.Chain(levels=1)(jb.examples.circle(e))))(epsilons)
-    assert values[0] == 0
+    assert 0 <= values[0] < 1e-30
     assert (LEAST * epsilons[1:4] < values[1:4]).all()
     # At epsilon = 1 no uniform mass hides the maximizer, and the one level reveals its arc.
     assert 1 < values[3] / (4 / np.pi * np.sqrt(2 * np.log(ARCS))) < 1.03

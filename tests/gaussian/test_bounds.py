@@ -104,7 +104,7 @@ def test_equation_16_matches_full_matrices_that_do_not_commute(sharp):
         assert found[k] == pytest.approx(length * cost)
 
 
-def test_the_orlicz_prices_match_their_one_dimensional_values():
+def test_the_orlicz_bounds_match_their_one_dimensional_values():
     problem, informed = Gaussian([[1.0]], 1.0, 1.0), 0.5
     params = {"log_steps": [[6.0]], "shrinkage": None, "tail_logit": 0.0}
     divergence = (-np.log(1 - informed) - informed + informed * POINTS**2) / 2
@@ -135,7 +135,7 @@ def test_the_geodesic_chain_matches_its_entropic_couplings(noise):
     params = {"time_logits": np.log(spans), "log_strengths": np.log(strengths), "tail_logit": -1.0}
     found = shares(jb.GeodesicChain(), Gaussian([[2.0]], noise**2, 9.0, 4), params)
 
-    def price(square, known):
+    def term(square, known):
         return ORLICZ * 1.5 * np.sqrt(square) * (np.sqrt(known + np.log(2)) + 1)
 
     times, relative = np.cumsum([0, *spans]), noise / np.hypot(2, noise)
@@ -145,10 +145,10 @@ def test_the_geodesic_chain_matches_its_entropic_couplings(noise):
         strength, both = spans[k] * strengths[k], deviations[k] * deviations[k + 1]
         correlation = (np.hypot(both, strength / 2) - strength / 2) / both
         step = geodesic_step(2, noise, times[k : k + 2], correlation)
-        assert found[k] == pytest.approx(price(*step))
+        assert found[k] == pytest.approx(term(*step))
     if not noise:
         times = 0.1 * special.expit(-1) ** np.arange(25)
-        tail = sum(price(*geodesic_step(2, 0, times[[k + 1, k]], None)) for k in range(24))
+        tail = sum(term(*geodesic_step(2, 0, times[[k + 1, k]], None)) for k in range(24))
         assert tail < found[0] < 1.02 * tail
 
 
@@ -166,7 +166,7 @@ def test_the_geodesic_tail_is_enclosed_when_only_some_axes_have_noise():
 def test_corollary_5_is_infinite_as_printed_and_finite_with_entropic_couplings():
     printed = jb.GeodesicChain(entropic=False, sharp=False)
     assert printed(jb.examples.gaussian_mean(beta=50)) == np.inf
-    assert printed(jb.examples.gaussian_mean(variance=0, beta=50)) == 0
+    assert printed(jb.examples.gaussian_mean(variance=0, beta=50)) < 1e-30
     result = jb.tighten(jb.GeodesicChain(), jb.examples.gaussian_mean())
     assert 0.02 < result.value < 0.14 < result.history[0]
     assert all(np.any(learnt != 0) for learnt in result.params.values())

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 
 import jaxbounds as jb
@@ -141,3 +142,40 @@ def test_traced_input_matches_concrete_input_or_gives_inf():
     good, negative, missing = jax.jit(jax.vmap(value))(jnp.array([0.3, -0.1, np.nan]))
     assert good == pytest.approx(float(value(0.3)), rel=1e-4)
     assert negative == missing == np.inf
+
+
+def test_a_per_sample_result_states_what_it_assumes():
+    problem = Gaussian([[1.0]], 1.0, 1.0, 10, exchangeable=True)
+    whole, single = (jb.tighten(jb.Coupling(), x) for x in (problem, problem.per_sample()))
+    assert "one term for each sample" in single.assumptions
+    assert "one term for each sample" not in whole.assumptions
+
+
+def test_the_lower_scale_keeps_small_units_and_a_small_ridge_in_float32():
+    scale = jax.jit(lambda v, m, r: Gaussian.mean_estimation(v, 1, mean=m, ridge=r).lower_scale)
+    # W - Z is N(-bias, 2 variance), whose square has the variance 8 variance (variance + bias^2).
+    assert scale(1e-25, 0.0, 0.0) == pytest.approx(np.sqrt(8) * 1e-25, rel=1e-5, abs=0)
+    assert scale(1.0, 1e12, 1e-9) == pytest.approx(np.sqrt(8) * 1e3, rel=1e-5)
+
+
+def test_labels_are_matched():
+    names, order = ["a", "b", "c"], [2, 0, 1]
+    noise, metric = (pd.DataFrame(x, names, names).iloc[order, ::-1] for x in (NOISE, METRIC))
+    weights, design = pd.Series(WEIGHTS, names)[::-1], pd.DataFrame(DESIGN, columns=names)
+    for found, wanted in [
+        (
+            Gaussian(pd.DataFrame(GAIN, names), noise, metric, mean=weights),
+            Gaussian(GAIN, NOISE, METRIC, mean=WEIGHTS),
+        ),
+        (
+            Gaussian.mean_estimation(noise.sort_index(), 5, mean=weights, ridge=1),
+            Gaussian.mean_estimation(NOISE, 5, mean=WEIGHTS, ridge=1),
+        ),
+        (
+            Gaussian.linear_regression(design, weights=weights),
+            Gaussian.linear_regression(DESIGN, weights=WEIGHTS),
+        ),
+    ]:
+        jax.tree.map(np.testing.assert_allclose, found, wanted)
+    with pytest.raises(ValueError, match="labels of weights"):
+        Gaussian.linear_regression(design, weights=weights.rename({"a": "z"}))

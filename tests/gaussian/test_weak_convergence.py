@@ -30,6 +30,6 @@ def test_weak_convergence_of_the_kernels_is_not_enough():
     equation_16 = np.sqrt(2) * np.sum(np.sqrt(squares) / 100 * (np.sqrt(levels * np.log(2)) + 2))
     assert equation_16 < 0.04
 
-    # On any grid the chain here starts at W itself, and so pays for the last step.
+    # On any grid the chain here starts at W itself, and so includes the last step.
     problem = jb.FiniteProblem.from_learner(1 - np.eye(8), np.full(8, 1 / 8), 1, jb.learners.ERM())
     assert problem.true_gap() == 7 / 8 < jb.StochasticChain(relaxed=True)(problem)

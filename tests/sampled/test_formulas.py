@@ -109,7 +109,7 @@ def test_the_partition_chain_is_the_finite_one(exact, sampled):
 
 
 @pytest.mark.parametrize("bound", [jb.Coupling(), jb.OrliczChain(levels=2)], ids=["one", "Orlicz"])
-def test_a_rules_couplings_are_exact_and_priced(exact, sampled, bound):
+def test_a_rules_couplings_are_exact_and_give_its_terms(exact, sampled, bound):
     form = form_for(bound, sampled)
     params = random_params(form)
 
@@ -124,11 +124,11 @@ def test_a_rules_couplings_are_exact_and_priced(exact, sampled, bound):
     assert plans.min() >= 0 and abs(starts - ends).max() < 1e-14
     if isinstance(bound, jb.Coupling):
         slopes = np.exp(params["log_slopes"][0][:, None] + params["log_slopes"][1])
-        prices = special.kl_div(plans, references) / slopes + slopes * plans / 2
+        parts = special.kl_div(plans, references) / slopes + slopes * plans / 2
     else:
         references = references / references.sum((1, 2), keepdims=True)
-        prices = ORLICZ * (plans * np.sqrt(np.log1p(plans / references)) + references)
-    np.testing.assert_allclose(terms, (prices * exact.metric).sum((2, 3)) / np.sqrt(8), rtol=1e-10)
+        parts = ORLICZ * (plans * np.sqrt(np.log1p(plans / references)) + references)
+    np.testing.assert_allclose(terms, (parts * exact.metric).sum((2, 3)) / np.sqrt(8), rtol=1e-10)
     assert exact.true_gap() < exact.weights @ terms.sum(1) < ceiling
 
 

@@ -37,12 +37,12 @@ def enumerate_chain(exact, sampled):
         moves = level.kernel * np.exp(tilt)[:, None]
         plans = exact.posterior[:, :, None] * moves / moves.sum(2, keepdims=True)
         references, slopes = level.kernel * np.outer(*level.references), np.outer(*level.slopes)
-        prices = special.kl_div(plans, references) / slopes + slopes * plans / 2
-        source, terms = plans.sum(1), (exact.metric * prices).sum((1, 2))
+        parts = special.kl_div(plans, references) / slopes + slopes * plans / 2
+        source, terms = plans.sum(1), (exact.metric * parts).sum((1, 2))
         ends = exact.metric @ result.prior, exact.scales
         assert any(np.allclose(closing.scales, end, rtol=1e-12) for end in ends)
-        prices = special.kl_div(source, closing.references) / closing.slopes
-        terms += (prices + closing.slopes * source / 2) @ closing.scales
+        parts = special.kl_div(source, closing.references) / closing.slopes
+        terms += (parts + closing.slopes * source / 2) @ closing.scales
         np.testing.assert_allclose(found.sum(1), terms / np.sqrt(exact.n), rtol=1e-8)
         return terms / np.sqrt(exact.n), *cut
 
@@ -125,20 +125,19 @@ def test_the_confidence_bound_covers(count):
 
 
 def test_memory_does_not_grow_with_the_draws(sampled, fitted, monkeypatch):
-    take, held = _sampled_stream.take, []
+    held = []
 
-    def watched(*arguments):
-        batch = take(*arguments)
+    def watch():
         held.append(sum(x.nbytes for x in jax.live_arrays()))
-        return batch
 
-    monkeypatch.setattr(_sampled_stream, "take", watched)
+    # It is called before each block.
+    monkeypatch.setattr(_sampled_stream, "check_interrupt", watch)
     peaks = []
-    for draws in (640, 12_800):
+    for draws in (20_000, 60_000):
         gc.collect()
         held.clear()
         jb.tighten(fitted.bound, replace(sampled, draws=draws), start=fitted, steps=0)
-        assert len(held) >= draws // 64
+        assert len(held) >= draws // 1024
         peaks.append(max(held))
     assert peaks[1] <= peaks[0] + 4096
 

@@ -35,11 +35,12 @@ def at_random_params(bound, problem):
     terms, (centre, root), ceiling = jax.tree.map(
         np.asarray, pieces(form, params, problem.source.rows)
     )
+    centre = centre + problem._origin
     return params, terms, centre, root if root.ndim == 2 else np.diag(root), ceiling
 
 
 @pytest.mark.parametrize("full", [True, False])
-def test_the_chain_is_priced_by_the_joint_laws_of_its_edges(full, x64):
+def test_the_chain_matches_the_joint_laws_of_its_edges(full, x64):
     covariances = COVARIANCES if full else COVARIANCES * np.eye(2)
     given = covariances if full else np.diagonal(covariances, axis1=1, axis2=2)
     problem = jb.SampledProblem.from_posteriors((MEANS, given), 9, metric=METRIC)
@@ -66,7 +67,7 @@ def test_the_chain_is_priced_by_the_joint_laws_of_its_edges(full, x64):
             assert terms[row, k] == pytest.approx(wanted, rel=1e-6)
 
 
-def test_the_tail_pays_for_all_of_its_levels(x64):
+def test_the_tail_covers_all_of_its_levels(x64):
     problem = jb.SampledProblem.from_posteriors((MEANS, 0), 1, metric=1, continuous=True)
     params, terms, centre, root, _ = at_random_params(jb.Chain(levels=1), problem)
     noise, (slope, last) = np.exp(params["log_noise"][0]) + 1e-7, np.exp(params["log_slopes"])

@@ -1,7 +1,9 @@
 import math
 
 import numpy as np
+import pandas as pd
 import pytest
+from jax.tree_util import Partial
 from scipy.optimize import minimize
 from scipy.special import expit, rel_entr, softmax
 
@@ -54,3 +56,33 @@ def test_a_transductive_fit_gains_on_fresh_samples(law, bound):
     assert after.mean() < 0.8 * before.mean()
     end = fitted.prior if hasattr(fitted, "prior") else np.eye(4)[fitted.representatives[-1, 0]]
     assert np.mean(np.abs([sample.transductive_gap(end) for sample in fresh]) > after) <= 0.05
+
+
+def test_a_family_is_learnt_by_fit_and_never_by_tighten(tmp_path):
+    law = jb.examples.finite("mode-erm")
+    family = Partial(lambda slope: slope * np.arange(4), 0.0)
+    bound, sample = tails.RelativeEntropy(theta=0.5).with_prior(family), tails.observe(law, key=0)
+    np.testing.assert_array_equal(jb.tighten(bound, sample).prior, np.full(4, 0.25))
+
+    def mean(slope):
+        divergences = rel_entr(law.posterior, softmax(slope * np.arange(4))).sum(1)
+        return law.weights @ np.sqrt(2 * divergences + np.log(2) + 2 * np.log(20))
+
+    fitted, best = tails.fit(bound, law), minimize(mean, 0.0).x.item()
+    assert fitted.family.args[0] == pytest.approx(best, abs=1e-3)
+    jb.tighten(fitted, sample).save(tmp_path / "result.npz")
+    wanted = softmax(fitted.family.args[0] * np.arange(4))
+    np.testing.assert_allclose(jb.load(tmp_path / "result.npz").prior, wanted)
+
+
+def test_a_fit_follows_labels_and_refuses_the_sample_that_it_saw():
+    rng, law = np.random.default_rng(0), pd.Series([1.0, 0, 0, 0], list("abcd"))
+    tables = [pd.DataFrame(table, law.index) for table in rng.random((4, 4, 30))]
+    *pilots, fresh = (
+        tails.ObservedProblem(law.iloc[rng.permutation(4)], table, scale=1) for table in tables
+    )
+    bound = tails.fit(tails.SingleDraw(theta=0.5, delta=0.2), pilots)
+    prior = dict(zip(fresh._labels, jb.tighten(bound, fresh).prior, strict=True))
+    assert prior["a"] == pytest.approx(13 / 16, abs=1e-4)
+    with pytest.raises(ValueError, match="fitted on this very sample"):
+        jb.tighten(bound, tails.ObservedProblem(law, tables[1], scale=1))

@@ -58,10 +58,39 @@ def test_containers_and_dtypes_do_not_matter():
     clean = ObservedProblem(np.array(LAW), np.array(LOSSES, float), scale=0.5)
     for losses in (pd.DataFrame(LOSSES), np.array(LOSSES, bool), np.float32(LOSSES)):
         problem = ObservedProblem(pd.Series(LAW), losses, loss_range=[0, 1])
-        jax.tree.map(np.testing.assert_array_equal, problem, clean)
+        jax.tree.map(np.testing.assert_array_equal, *map(jax.tree.leaves, (problem, clean)))
 
 
 def test_compare_says_which_data_is_missing():
     table = jb.compare(ObservedProblem(LAW, LOSSES, loss_range=(0, 1)))
     assert "ghost_losses" in table.omitted["Transductive (Theorem 7)"]
     assert table["Relative entropy"].kind == "confidence bound"
+
+
+def test_the_range_is_checked_beside_an_offset_and_rounding_is_covered():
+    with pytest.raises(ValueError, match="must lie in loss_range"):
+        ObservedProblem([1], [[1e7, 1e7 + 1.01]], loss_range=(1e7, 1e7 + 1))
+    with pytest.raises(ValueError, match="must lie in loss_range"):
+        ObservedProblem([1], np.float32([[1e7, 1e7 + 2]]), loss_range=(1e7, 1e7 + 1))
+    rounded = np.float32([[1e7, 1e7 + 0.6]])
+    assert ObservedProblem([1], rounded, loss_range=(1e7, 1e7 + 0.6)).scale == 0.5
+
+
+def test_labels_are_matched(x64, tmp_path):
+    rng, names, order = np.random.default_rng(0), ["a", "b", "c"], [2, 0, 1]
+    posterior, prior = (pd.Series(law, names) for law in rng.dirichlet([1, 1, 1], 2))
+    losses, ghost = (pd.DataFrame(table, names) for table in rng.random((2, 3, 5)))
+    metric = pd.DataFrame(abs(np.array([[0], [1], [3]]) - [0, 1, 3]), names, names)
+    plain = ObservedProblem(posterior.values, losses.values, ghost_losses=ghost.values, scale=1)
+    mixed = ObservedProblem(posterior.iloc[order], losses, ghost_losses=ghost[::-1], scale=1)
+    assert mixed.transductive_gap(prior) == pytest.approx(plain.transductive_gap(prior.values))
+    references = rng.dirichlet(np.ones(9)).reshape(1, 3, 3)
+    for bound in (
+        RelativeEntropy(prior=prior),
+        AudibertBousquet.from_metric(metric).with_prior(prior[::-1]),
+        Transductive(prior=prior, references=references),
+    ):
+        jb.tighten(bound, mixed, steps=0).save(tmp_path / "result.npz")
+        assert jb.load(tmp_path / "result.npz").verify() == pytest.approx(float(bound(plain)))
+    with pytest.raises(ValueError, match="labels of the bound's prior"):
+        RelativeEntropy(prior=prior.rename({"a": "z"}))(mixed)

@@ -110,7 +110,7 @@ def test_unpaired_form_uses_the_papers_distance_and_no_ghost_labels():
     assert true == pytest.approx(float(made_up), rel=1e-12)
 
 
-def test_mass_outside_the_reference_pays_the_worst_case():
+def test_mass_outside_the_reference_takes_the_worst_case():
     stays = np.stack([np.eye(4) / 4] * 2)
     value = sharp_bound(stays)(PROBLEM, {"couplings": CHAIN})
     assert value == pytest.approx((CHAIN * SIGMA).sum() / math.sqrt(N), rel=1e-11)
@@ -203,3 +203,24 @@ def test_many_hypotheses_are_refused_by_the_free_chain_only():
     with pytest.raises(ValueError, match=r"25,000,000.*AudibertBousquet"):
         Transductive()(problem)
     assert 0 < AudibertBousquet()(problem) < np.inf
+
+
+@pytest.mark.parametrize("offset", [1e6, 1.7e9 * np.arange(N)], ids=["constant", "per sample"])
+def test_an_offset_survives_the_boundary_of_a_jit(offset):
+    problem = ObservedProblem(POSTERIOR, 0.03 * LOSSES + offset, ghost_losses=0.03 * GHOST + offset)
+    with jax.enable_x64(False):
+        free, tree, gap, narrowed = _at_the_boundary(problem)
+    wanted = 0.03 * sharp_formula(along_tree(POSTERIOR), along_tree(PRIOR))
+    assert 1 <= free / (0.03 * sharp_formula(CHAIN, REFERENCES)) <= 1.1
+    assert 1 <= tree / wanted <= 1.1
+    assert gap == pytest.approx(0.03 * PROBLEM.transductive_gap(PRIOR), abs=1e-5)
+    assert jb.tighten(_TREE_BOUND, narrowed).value == pytest.approx(wanted, rel=1e-3)
+
+
+_TREE_BOUND = AudibertBousquet(representatives=TREE, reference=PRIOR, theta=0.75, **FIXED)
+
+
+@jax.jit
+def _at_the_boundary(problem):
+    free = sharp_bound()(problem, {"couplings": CHAIN})
+    return free, _TREE_BOUND(problem), problem.transductive_gap(PRIOR), problem
