@@ -30,6 +30,7 @@ from .gaussian import GaussianProblem
 from .optimize import Result, search, sweep, tighten
 from .report import Comparison, compare, load
 from .sampled import SampledProblem
+from .training import GradientVariance, TotalVariation, TrainingProblem, WholePath
 
 __all__ = [
     "BestPossible",
@@ -44,6 +45,7 @@ __all__ = [
     "FiniteProblem",
     "GaussianProblem",
     "GeodesicChain",
+    "GradientVariance",
     "HypothesisInformation",
     "MutualInformation",
     "OrliczChain",
@@ -55,7 +57,10 @@ __all__ = [
     "StochasticChain",
     "SymmetrizedChain",
     "SymmetrizedCoupling",
+    "TotalVariation",
+    "TrainingProblem",
     "Wasserstein",
+    "WholePath",
     "best_possible",
     "compare",
     "concentration",

@@ -15,6 +15,7 @@ _OTHERS = {
     "gaussian-mean": examples.gaussian_mean,
     "circle": examples.circle,
     "stumps": examples.stumps,
+    "langevin": examples.langevin,
 }
 _CACHE_BYTES = 2**28
 

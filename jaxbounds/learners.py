@@ -1,5 +1,6 @@
-"""Built-in learners over finitely many hypotheses."""
+"""Built-in learners: two over finitely many hypotheses, and gradient descent."""
 
 from .finite import ERM, Gibbs
+from .training import GradientDescent
 
-__all__ = ["ERM", "Gibbs"]
+__all__ = ["ERM", "Gibbs", "GradientDescent"]

@@ -1,5 +1,25 @@
 """Plots, on matplotlib (the ``plot`` extra). Each draws onto `ax` or a new axis, and returns it."""
 
-from .report import against_n, comparison, coupling, history, prior, shares, tails
+from .report import (
+    against_n,
+    against_steps,
+    comparison,
+    coupling,
+    gains,
+    history,
+    prior,
+    shares,
+    tails,
+)
 
-__all__ = ["against_n", "comparison", "coupling", "history", "prior", "shares", "tails"]
+__all__ = [
+    "against_n",
+    "against_steps",
+    "comparison",
+    "coupling",
+    "gains",
+    "history",
+    "prior",
+    "shares",
+    "tails",
+]

@@ -5,15 +5,18 @@ from ._compare import compare, compare_rows
 from ._load import load
 from ._plot_curves import against_n, comparison, tails
 from ._plot_results import coupling, history, prior, shares
+from ._plot_training import against_steps, gains
 from ._table import Comparison
 
 __all__ = [
     "Comparison",
     "against_n",
+    "against_steps",
     "compare",
     "compare_rows",
     "comparison",
     "coupling",
+    "gains",
     "history",
     "listed_for",
     "load",

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from .. import bounds, circle, finite, gaussian, suprema, tails
+from .. import bounds, circle, finite, gaussian, suprema, tails, training
 from ..bounds import Bound, Problem, Row, applies_to, check_bound
 
 Bounds = Mapping[str, Bound] | Iterable[Bound]
@@ -14,6 +14,7 @@ CATALOGUE: tuple[Row, ...] = (
     *finite.ROWS,
     *gaussian.ROWS,
     *circle.ROWS,
+    *training.ROWS,
     *tails.ROWS,
     *suprema.ROWS,
 )

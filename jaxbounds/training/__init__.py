@@ -1,0 +1,19 @@
+"""Real learners, bounded by pairs of runs that differ in one example."""
+
+# Importing the file registers its forms.
+from . import _forms  # noqa: F401
+from ._bounds import GradientVariance, TotalVariation, WholePath
+from ._descent import GradientDescent
+from ._over_time import over_time
+from ._problem import TrainingProblem
+from ._rows import ROWS
+
+__all__ = [
+    "ROWS",
+    "GradientDescent",
+    "GradientVariance",
+    "TotalVariation",
+    "TrainingProblem",
+    "WholePath",
+    "over_time",
+]

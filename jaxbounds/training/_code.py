@@ -1,0 +1,46 @@
+"""Holding a user's functions, and trying them out on shapes alone."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+
+class Opaque:
+    """A value that pytrees do not look into, so that no transform or cast reaches its arrays."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+def check_function(function: Any, name: str, call: str) -> None:
+    if not callable(function) or isinstance(function, type):
+        raise ValueError(f"{name} must be a function, {call}, but is {function!r:.60}")
+
+
+def trace(function: Callable, name: str, *arguments: Any) -> tuple[Any, int]:
+    """The shapes that a function returns, and the number of entries that it computes on the way."""
+    try:
+        # JAX keeps traces by function, so a new function sees today's globals.
+        closed, shapes = jax.make_jaxpr(lambda *x: function(*x), return_shape=True)(*arguments)
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+        reason = str(error).partition("\n")[0]
+        raise ValueError(f"{name} must be a JAX function that can be jitted: {reason}") from error
+    except (TypeError, IndexError, KeyError, AttributeError) as error:
+        raise ValueError(f"{name} fails on its arguments: {error!r:.300}") from error
+    values = (x.aval for step in closed.jaxpr.eqns for x in step.outvars)
+    return shapes, sum(math.prod(getattr(x, "shape", ())) for x in values)
+
+
+def entries(tree: Any) -> int:
+    return sum(math.prod(x.shape) for x in jax.tree.leaves(tree) if hasattr(x, "shape"))
+
+
+def one_number(value: Any, name: str) -> Array:
+    shapes = jax.tree.map(jnp.shape, value)
+    if isinstance(value, tuple | list | dict | None) or jnp.size(value) != 1:
+        raise ValueError(f"{name} must return one number for one example, but returns {shapes}")
+    return jnp.reshape(value, ())

@@ -1,0 +1,182 @@
+"""Trials of learners that give their output in one call: Gibbs, ERM, and a user's function."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from .._core import eps
+from ..finite import RiskLearner
+from ._code import Opaque, entries, one_number, trace
+from ._data import take, with_example
+from ._losses import excess
+from ._outputs import DRAWS, OUTPUTS
+from ._trial import Outcome, Trial, crossed_gap, extremes
+
+
+class _Direct(Trial):
+    def prepare(self) -> None:
+        self.learner: Any = self.problem.learner or self.problem.function
+        self.on_table = isinstance(self.learner, RiskLearner)
+
+    def output(self, sample: Any) -> tuple[Any, dict[str, Array]]:
+        if self.on_table:
+            return self.on_swapped_table(sample, jnp.int32(-1), take(sample, 0))
+        return OUTPUTS[self.problem.returns].read(self.learner.value(self.learner_key, sample))
+
+    def on_swapped_table(self, sample: Any, place: Array, example: Any) -> tuple[Any, dict]:
+        """The output after a swap, from the sample's means. A place of -1 swaps nothing."""
+        n, old = self.problem.n, take(sample, place)
+        risks, errors = (
+            rows.mean(0) + jnp.where(place < 0, 0, new - gone) / n
+            for rows, new, gone in zip(sample[:2], example[:2], old[:2], strict=True)
+        )
+        # The sums' own rounding includes that of the row which was taken out.
+        size = jnp.abs(sample[0]).mean(0) + jnp.where(place < 0, 0, jnp.abs(example[0])) / n
+        resolution = jax.lax.stop_gradient(errors + 8 * eps(risks) * size)
+        return OUTPUTS["probabilities"].read(self.learner._posterior(risks, resolution))
+
+    def loss_at(self, example: Any) -> Callable | None:
+        """The loss on an example, of weights or, given their number, of all the hypotheses."""
+        problem = self.problem
+        if self.on_table:
+            return lambda count: example[0] + example[2]
+        if not problem._has_loss:
+            return None
+        if problem.loss is None:
+            return lambda count: excess(example, problem._origin)
+
+        def loss(weights: Any) -> Array:
+            return excess(one_number(problem._loss(weights, example), "loss"), problem._origin)
+
+        if problem.returns == "probabilities":
+            return lambda count: jax.vmap(loss)(jnp.arange(count))
+        return loss
+
+    def risks(self, output: Any, sample: Any) -> tuple[Array, Array]:
+        def risk(example: Any, key: Array) -> tuple[Array, Array]:
+            return output.risk(self.loss_at(example), key)
+
+        return jax.vmap(risk)(sample, jax.random.split(self.draw_key, self.problem.n))
+
+
+def _member(outputs: Any, index: Any) -> Any:
+    return jax.tree.map(lambda x: x[index] if eqx.is_array(x) else x, outputs)
+
+
+class Swaps(_Direct):
+    """The learner's output on the sample, and on the sample after each swap."""
+
+    coupled = False
+
+    def finish(self, carry: Any, steps: Any) -> Outcome:
+        places, examples = self.draw_swaps()
+        n, sample = self.problem.n, self.sample
+
+        def swapped(place: Array, example: Any) -> tuple[Any, dict[str, Array]]:
+            if self.on_table:
+                return self.on_swapped_table(sample, place, example)
+            return self.output(with_example(sample, jnp.arange(n) == place, example))
+
+        outputs, checks = eqx.filter_vmap(swapped)(places, examples)
+        first, checks = _member(outputs, 0), jax.tree.map(jnp.any, checks)
+
+        def pair(twin: Any, example: Any, number: Array) -> tuple[dict[str, Array], Any]:
+            key = jax.random.fold_in(jax.random.fold_in(self.draw_key, n), number)
+            return first.pair(twin, self.loss_at(example), key, self.coupled)
+
+        twins = _member((outputs, examples), slice(1, None))
+        terms, losses = eqx.filter_vmap(pair)(*twins, self.swaps)
+        if losses is not None:
+            risks, training = self.risks(first, sample)
+            terms["training"], checks = risks.mean(), checks | extremes(losses, training)
+        return Outcome(terms, checks)
+
+
+class CoupledSwaps(Swaps):
+    """With the coupled term of finitely many hypotheses too, which needs a sort for each swap."""
+
+    coupled = True
+
+
+class TwoSamples(_Direct):
+    """The outputs on two independent samples. Each sample tests the other's output."""
+
+    swapped = False
+
+    def finish(self, carry: Any, steps: Any) -> Outcome:
+        samples = self.two_samples()
+        outputs, checks = eqx.filter_vmap(self.output)(samples)
+
+        def on_both(output: Any) -> tuple[Array, Array]:
+            return jax.vmap(functools.partial(self.risks, output))(samples)
+
+        risks, losses = eqx.filter_vmap(on_both)(outputs)
+        checks = jax.tree.map(jnp.any, checks) | extremes(losses)
+        return Outcome({"gap": crossed_gap(risks).mean()}, checks)
+
+
+def try_out(
+    learner: Opaque, n: int, example: Any, loss: Any, returns: str | None
+) -> tuple[str, bool, int]:
+    """What a user's function returns, whether an example is its losses, and a call's entries."""
+    if returns not in (None, *OUTPUTS):
+        raise ValueError(f"returns must be one of {', '.join(OUTPUTS)}, but is {returns!r:.60}")
+    key = jax.random.key(0)
+    sample = jax.tree.map(lambda x: jax.ShapeDtypeStruct((n, *x.shape), x.dtype), example)
+    seen = []
+
+    def call(key: Array, sample: Any) -> Any:
+        seen.append(learner.value(key, sample))
+        return eqx.filter(seen[0], eqx.is_array)
+
+    shapes, computed = trace(call, "learner(key, rows)", key, sample)
+    is_vector = len(getattr(shapes, "shape", ())) == 1
+    is_pair = type(seen[0]) is tuple and len(seen[0]) == 2
+
+    def check(kind: str) -> None:
+        def judged(key: Array, sample: Any, example: Any) -> Any:
+            output = OUTPUTS[kind].read(learner.value(key, sample))[0]
+
+            def of(weights: Any) -> Array:
+                return one_number(loss(weights, example), "loss")
+
+            each = (
+                (lambda count: jax.vmap(of)(jnp.arange(count))) if kind == "probabilities" else of
+            )
+            return None if loss is None else output.risk(each, key)
+
+        trace(judged, "loss", key, sample, example)
+
+    if returns is not None:
+        kinds = [returns]
+    elif loss is None:
+        kinds = ["probabilities" if is_vector else "gaussian" if is_pair else "weights"]
+    else:
+        kinds = ["gaussian"] * is_pair + ["weights"] + ["probabilities"] * is_vector
+    kind = _first_that_fits(kinds, check)
+    is_table = kind == "probabilities" and getattr(example, "shape", None) == shapes.shape
+    copies = 2 * DRAWS if kind == "gaussian" else 8
+    return kind, is_table and loss is None, computed + entries(sample) + copies * entries(shapes)
+
+
+def _first_that_fits(kinds: list[str], check: Callable[[str], None]) -> str:
+    fitting, errors = [], []
+    for kind in kinds:
+        try:
+            check(kind)
+            fitting.append(kind)
+        except ValueError as error:
+            errors.append(error)
+    if not fitting:
+        raise errors[0]
+    if fitting[:2] == ["gaussian", "weights"]:
+        raise ValueError(
+            "the learner returns a pair, and loss takes both the pair and its first entry: pass "
+            'returns="gaussian" or returns="weights"'
+        )
+    return fitting[0]

@@ -1,0 +1,47 @@
+"""Each bound as it would be had training stopped earlier."""
+
+from typing import Any
+
+import numpy as np
+
+from .._core import Claim, cast, float64, one_trace, read_count, seed_for
+from ..bounds import bind
+from ..optimize import Result
+from ._problem import TrainingProblem
+from ._rows import ROWS
+
+_POINTS = 6
+
+
+@one_trace()
+def over_time(source: Any, steps: Any, key: Any) -> tuple[list[int], dict[str, list[Claim]]]:
+    """The numbers of steps, and at each an estimate of every row that applies, and of the truth.
+
+    `source` is a problem, or a result whose factors are reused as a function of the steps left.
+    A shorter run is the start of the whole one, so all the points share their compiled code.
+    """
+    problem = source.problem if isinstance(source, Result) else source
+    if not (isinstance(problem, TrainingProblem) and problem._steps):
+        raise ValueError("source must be a TrainingProblem of GradientDescent, or a result on one")
+    problem._valid()
+    if steps is None:
+        steps = np.geomspace(max(1, problem._steps / 100), problem._steps, _POINTS).round()
+    stops = sorted({read_count(stop, "steps") for stop in np.ravel(steps)})
+    if not stops or stops[-1] > problem._steps:
+        raise ValueError(f"steps must list numbers from 1 to {problem._steps}, but is {stops}")
+    learnt, seed = getattr(source, "params", None), seed_for(key, "over time")
+    curves: dict[str, list[Claim]] = {}
+    if problem._has_loss:
+        curves["truth"] = [problem._gap(key, problem.runs, stop) for stop in stops]
+    with float64():
+        for row in ROWS:
+            try:
+                form: Any = cast(bind(row.bound, problem), np.float64)
+            except ValueError:
+                continue
+            params = cast(learnt, np.float64) if learnt and form.learnt else form.init()
+            runs = (form.run(params, seed, problem.runs, stop) for stop in stops)
+            curves[row.label] = [form.estimate(terms) for terms in runs]
+    if not curves:
+        raise ValueError("no bound applies to the problem: compare(problem) gives the reasons")
+    return stops, curves

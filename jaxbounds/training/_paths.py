@@ -1,0 +1,228 @@
+"""Trials of gradient descent: a run with its twins, with a second sample, or with a reference."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from ..measures import safe_sqrt
+from ._code import entries, one_number
+from ._data import take, with_example
+from ._descent import GradientDescent, Run, zero_if_finite
+from ._losses import excess
+from ._trial import Outcome, Trial, crossed_gap, density_terms, extremes
+
+# Up to this product of batch size and weights, each twin gets its own copy of the batch.
+_COPIED = 2**12
+# A run has diverged once its objective is this many times what the start and the noise explain.
+_GROWTH = 1e6
+# The reference gradient is exact up to this many rows, or this many batches' worth.
+_REFERENCE_ROWS, _REFERENCE_BATCHES = 2048, 16
+
+
+class Carry(NamedTuple):
+    """The weights and the optimizer's states have a leading axis, with the first run at 0."""
+
+    weights: Any
+    states: Any
+    order: Array
+    # 0 while every gradient was finite, and then NaN.
+    health: Array
+    # Running sums, and what their additions have lost to rounding.
+    sums: Array
+    lost: Array
+
+    def adding(self, terms: Array) -> "Carry":
+        # Kahan's summation: a plain float32 sum over a million steps comes out too low.
+        terms = terms + self.lost
+        sums = self.sums + terms
+        return self._replace(sums=sums, lost=jax.lax.stop_gradient(terms - (sums - self.sums)))
+
+
+class _Path(Trial):
+    def prepare(self) -> None:
+        learner = self.problem.learner
+        assert isinstance(learner, GradientDescent)
+        self.run, self.noise = Run(learner, self.problem.n, self.learner_key), learner.noise
+
+    def begin(self, copies: int, sums: tuple[int, ...]) -> Carry:
+        def stack(tree: Any) -> Any:
+            return jax.tree.map(lambda x: jnp.broadcast_to(x, (copies, *jnp.shape(x))), tree)
+
+        run, zeros = self.run, jnp.zeros(sums)
+        states = stack(run.optimizer.init(run.weights))
+        return Carry(stack(run.weights), states, run.order, jnp.zeros(copies), zeros, zeros)
+
+    def shaken(self, weights: Any, deviation: Array, normal: Any) -> Any:
+        return jax.tree.map(lambda w, xi: (w + deviation * xi).astype(w.dtype), weights, normal)
+
+    def loss(self, weights: Any, example: Any) -> Array:
+        value = self.problem._loss(self.run.model(weights), example)
+        return excess(one_number(value, "loss"), self.problem._origin)
+
+    def checks(self, carry: Carry, steps: Any) -> dict[str, Array]:
+        run, noise = self.run, jax.lax.stop_gradient(self.noise)
+        last = take(jax.lax.stop_gradient(carry.weights), 0)
+        wandered = self.shaken(run.weights, jnp.linalg.norm(noise), run.noise(len(noise)))
+        points = jax.tree.map(lambda *x: jnp.stack(x), last, run.weights, wandered)
+        batch = jax.tree.map(lambda x: x[: run.size], self.sample)
+        values = jax.vmap(run.total, (0, None))(jax.lax.stop_gradient(points), batch)
+        usual = jnp.abs(values[1:]).max()
+        rounding = [
+            jnp.abs(x).max(initial=0) * jnp.finfo(x.dtype).eps for x in jax.tree.leaves(last)
+        ]
+        return {
+            "diverged": jnp.isnan(carry.health.sum() + zero_if_finite(carry.weights)),
+            "exploded": (usual > 0) & (values[0] > _GROWTH * usual),
+            "noise lost": noise[steps - 1] < 4 * jnp.stack(rounding).max(),
+            "overflow": ~jnp.isfinite(carry.sums).all(),
+        }
+
+
+def _row_sums(tree: Any) -> Array:
+    return jnp.asarray(sum(x.reshape(len(x), -1).sum(1) for x in jax.tree.leaves(tree)), float)
+
+
+class Twins(_Path):
+    """A run, and a twin for each swap that has the same noise and is steered by the gains."""
+
+    def prepare(self) -> None:
+        super().prepare()
+        self.places, self.examples = self.draw_swaps()
+
+    def start(self) -> Carry:
+        return self.begin(len(self.places), (2, len(self.places)))
+
+    def step(self, step: Array, carry: Carry) -> Carry:
+        run = self.run
+        order, places = run.next_batch(step, carry.order)
+        batch, real = take(self.sample, places), places < run.n
+
+        def descend(weights: Any, state: Any, place: Array, example: Any) -> tuple:
+            swapped = places == place
+
+            def total(weights: Any) -> Array:
+                if run.size * entries(run.weights) <= _COPIED:
+                    return run.total(weights, with_example(batch, swapped, example), real)
+                # One batch for all twins makes their products one large one.
+                new = jnp.where(swapped.any(), run.objective(weights, example), 0)
+                return run.total(weights, batch, real & ~swapped) + new
+
+            return run.descend(weights, state, total, real.sum())
+
+        moved, states, health = jax.vmap(descend)(
+            carry.weights, carry.states, self.places, self.examples
+        )
+        gain, deviation, normal = self.gains[step], self.noise[step], run.noise(step)
+        apart = jax.tree.map(lambda x: x[:1] - x, moved)
+        ratio = gain / jnp.where(deviation > 0, deviation, 1)
+        along = _row_sums(jax.tree.map(lambda d, xi: ratio * d * xi, apart, normal))
+        squares = _row_sums(jax.tree.map(lambda d: (ratio * d) ** 2, apart))
+        weights = jax.tree.map(
+            lambda x, d, xi: (x + gain * d + deviation * xi).astype(x.dtype), moved, apart, normal
+        )
+        carry = carry._replace(
+            weights=weights, states=states, order=order, health=carry.health + health
+        )
+        return carry.adding(jnp.stack([along, squares / 2]))
+
+    def finish(self, carry: Carry, steps: Any) -> Outcome:
+        along, divergence = carry.sums[:, 1:]
+        terms, checks, unseen = {"root": safe_sqrt(divergence)}, self.checks(carry, steps), None
+        if self.problem.loss is not None:
+            first = take(carry.weights, 0)
+            both = jax.tree.map(lambda *x: jnp.concatenate(x), self.examples, self.sample)
+            losses = jax.vmap(self.loss, (None, 0))(first, both)
+            unseen, training = losses[1 : len(self.places)], losses[len(self.places) :]
+            seen = jax.vmap(self.loss)(carry.weights, self.examples)[1:]
+            # Two products may round differently, so a twin that equals the run is given its loss.
+            differs = _row_sums(jax.tree.map(lambda x: x[:1] != x, carry.weights))[1:] > 0
+            terms["coupled"] = jnp.where(differs, jnp.maximum(unseen - seen, 0), 0)
+            terms["training"] = training.mean()
+            checks |= extremes(unseen, seen, training)
+        return Outcome(terms | density_terms(along + divergence, divergence, unseen), checks)
+
+
+class TwoRuns(_Path):
+    """Runs on two independent samples with the same randomness. Each sample tests the other run."""
+
+    swapped = False
+
+    def prepare(self) -> None:
+        super().prepare()
+        self.samples = self.two_samples()
+
+    def start(self) -> Carry:
+        return self.begin(2, (1,))
+
+    def step(self, step: Array, carry: Carry) -> Carry:
+        run = self.run
+        order, places = run.next_batch(step, carry.order)
+
+        def descend(weights: Any, state: Any, sample: Any) -> tuple:
+            batch, real = take(sample, places), places < run.n
+            return run.descend(weights, state, lambda x: run.total(x, batch, real), real.sum())
+
+        moved, states, health = jax.vmap(descend)(carry.weights, carry.states, self.samples)
+        weights = self.shaken(moved, self.noise[step], run.noise(step))
+        return carry._replace(
+            weights=weights, states=states, order=order, health=carry.health + health
+        )
+
+    def finish(self, carry: Carry, steps: Any) -> Outcome:
+        on_both = jax.vmap(jax.vmap(self.loss, (None, 0)), (None, 0))
+        losses = jax.vmap(on_both, (0, None))(carry.weights, self.samples)
+        return Outcome(
+            {"gap": crossed_gap(losses).mean()}, self.checks(carry, steps) | extremes(losses)
+        )
+
+
+def reference_size(batch_size: int) -> int:
+    return max(_REFERENCE_ROWS, _REFERENCE_BATCHES * batch_size)
+
+
+class Reference(_Path):
+    """A run, beside the step that the population's gradient would take from each of its points.
+
+    That step has an optimizer state of its own, at index 1, which never sees the sample.
+    """
+
+    swapped = False
+
+    def prepare(self) -> None:
+        super().prepare()
+        law, size = self.law, reference_size(self.run.size)
+        exact = law.sampler is None and len(law) <= size
+        self.population = law.rows if exact else law.draw(self.other_key, size)
+        self.count = len(law) if exact else size
+
+    def start(self) -> Carry:
+        carry = self.begin(1, (1,))
+        return carry._replace(states=(take(carry.states, 0),) * 2)
+
+    def step(self, step: Array, carry: Carry) -> Carry:
+        run, weights = self.run, take(carry.weights, 0)
+        order, places = run.next_batch(step, carry.order)
+        batch, real = take(self.sample, places), places < run.n
+        moved, state, health = run.descend(
+            weights, carry.states[0], lambda x: run.total(x, batch, real), real.sum()
+        )
+        expected, own_state, own_health = run.descend(
+            weights, carry.states[1], lambda x: run.total(x, self.population), self.count
+        )
+        deviation = self.noise[step]
+        squares = jax.tree.map(lambda f, g: ((f - g) / deviation)[None] ** 2, moved, expected)
+        carry = carry._replace(
+            weights=jax.tree.map(lambda x: x[None], self.shaken(moved, deviation, run.noise(step))),
+            states=(state, own_state),
+            order=order,
+            health=carry.health + health + own_health,
+        )
+        return carry.adding(_row_sums(squares) / 2)
+
+    def finish(self, carry: Carry, steps: Any) -> Outcome:
+        checks = self.checks(carry, steps)
+        if self.problem.loss is not None:
+            checks |= extremes(jax.vmap(self.loss, (None, 0))(take(carry.weights, 0), self.sample))
+        return Outcome({"information": carry.sums[0]}, checks)
