@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._core import aligned, is_traced, labels_of, read, refuse_missing, storable
+from .._core import aligned, as_key, is_traced, labels_of, read, refuse_missing, storable
 from ..sampled import check_sampler
 from ._code import Opaque, trace
+from ._random import Words, below
 
 # Narrowing a column to float32 may move its values by this share of their spread.
 _NARROWING = 0.01
@@ -29,15 +30,19 @@ class Law(eqx.Module):
     def __len__(self) -> int:
         return len(jax.tree.leaves(self.rows)[0])
 
-    def one(self, key: Array) -> Any:
-        if self.sampler is not None:
-            return jax.tree.map(jnp.asarray, self.sampler.value(key))
-        return take(self.rows, jax.random.randint(key, (), 0, len(self), jnp.int32))
+    def draw(self, bits: Words) -> Any:
+        """An example for each pair of random words."""
+        if self.sampler is None:
+            return take(self.rows, below(bits, len(self)))
+        sampler = self.sampler.value
+        return jax.vmap(lambda seed: jax.tree.map(jnp.asarray, sampler(as_key(seed))))(bits)
 
-    def draw(self, key: Array, count: int) -> Any:
-        if self.sampler is not None:
-            return jax.vmap(self.one)(jax.random.split(key, count))
-        return take(self.rows, jax.random.randint(key, (count,), 0, len(self), jnp.int32))
+    def example(self) -> Any:
+        """The shapes and dtypes of one example."""
+        rows = self.rows
+        if rows is None:
+            rows = trace(self.draw, "the sampler in data", np.zeros((1, 2), np.uint32))[0]
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), rows)
 
 
 def take(rows: Any, places: Any) -> Any:

@@ -11,8 +11,9 @@ import optax
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
-from .._core import Values, check_nonnegative, namespace, read64, read_count, storable
+from .._core import Values, as_key, check_nonnegative, namespace, read64, read_count, storable
 from ._code import Opaque, check_function, entries, one_number, trace
+from ._random import Words, shuffle, words
 
 
 @storable("GradientDescent")
@@ -98,10 +99,11 @@ def _read_noise(noise: Any, steps: int) -> Values:
 class Run:
     """The learner's own randomness in one run, and its step. It is built under a trace."""
 
-    def __init__(self, learner: GradientDescent, n: int, key: Array) -> None:
+    def __init__(self, learner: GradientDescent, n: int, seeds: Words) -> None:
         init, self._objective, self.optimizer = learner.functions.value
-        init_key, self._order_key, self._noise_key = jax.random.split(key, 3)
-        self.weights, self._rest = eqx.partition(_as_arrays(init(init_key)), eqx.is_inexact_array)
+        self._order_seed, self._noise_seed = seeds[1], seeds[2]
+        first = _as_arrays(init(as_key(seeds[0])))
+        self.weights, self._rest = eqx.partition(first, eqx.is_inexact_array)
         self.n, self.size = n, learner.batch_size or n
         self._batches = -(-n // self.size)
         # The place n marks the padding of an epoch's last batch.
@@ -124,8 +126,8 @@ class Run:
         epoch, within = jnp.divmod(step, self._batches)
 
         def shuffled() -> Array:
-            key = jax.random.fold_in(self._order_key, epoch)
-            return self.order.at[: self.n].set(jax.random.permutation(key, self.order[: self.n]))
+            bits = words(self._order_seed, epoch, jnp.arange(self.n))
+            return jnp.concatenate([shuffle(bits), self.order[self.n :]])
 
         order = jax.lax.cond(within == 0, shuffled, lambda: order)
         return order, jax.lax.dynamic_slice_in_dim(order, within * self.size, self.size)
@@ -152,7 +154,9 @@ class Run:
         """Standard normal entries in the shape of the weights."""
         leaves, structure = jax.tree.flatten(self.weights)
         # One flat draw compiles several times faster than one for each leaf.
-        flat = jax.random.normal(jax.random.fold_in(self._noise_key, step), (entries(leaves),))
+        flat = jax.random.normal(
+            jax.random.fold_in(as_key(self._noise_seed), step), (entries(leaves),)
+        )
         parts = jax.lax.split(jax.lax.optimization_barrier(flat), [x.size for x in leaves])
         return structure.unflatten(p.reshape(x.shape) for p, x in zip(parts, leaves, strict=True))
 
@@ -185,14 +189,14 @@ def try_out(learner: GradientDescent, n: int, example: Any, loss: Any) -> tuple[
     size = learner.batch_size or n
     if size > n:
         raise ValueError(f"batch_size must be at most n = {n}, but is {size}")
-    key = jax.random.key(0)
-    weights, _ = trace(lambda key: Run(learner, n, key).weights, "init", key)
+    seeds = np.zeros((3, 2), np.uint32)
+    weights, _ = trace(lambda key: Run(learner, n, seeds).weights, "init", seeds)
     kinds = {np.dtype(x.dtype).kind for x in jax.tree.leaves(weights)}
     if not entries(weights) or "c" in kinds:
         raise ValueError("init must return real floating-point weights, such as jnp.zeros(3)")
 
-    def state_of(key: Array, weights: Any) -> Any:
-        state = Run(learner, n, key).optimizer.init(weights)
+    def state_of(seeds: Words, weights: Any) -> Any:
+        state = Run(learner, n, seeds).optimizer.init(weights)
         inner = jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, optax.LookaheadState))
         if any(isinstance(x, optax.LookaheadState) for x in inner):
             raise ValueError(
@@ -201,18 +205,18 @@ def try_out(learner: GradientDescent, n: int, example: Any, loss: Any) -> tuple[
             )
         return state
 
-    def total(key: Array, weights: Any, batch: Any) -> Array:
-        return Run(learner, n, key).total(weights, batch)
+    def total(seeds: Words, weights: Any, batch: Any) -> Array:
+        return Run(learner, n, seeds).total(weights, batch)
 
-    def judged(key: Array, weights: Any, example: Any) -> Array:
-        return one_number(loss(Run(learner, n, key).model(weights), example), "loss")
+    def judged(seeds: Words, weights: Any, example: Any) -> Array:
+        return one_number(loss(Run(learner, n, seeds).model(weights), example), "loss")
 
     batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((size, *x.shape), x.dtype), example)
-    value, computed = trace(total, "objective", key, weights, batch)
+    value, computed = trace(total, "objective", seeds, weights, batch)
     if not jnp.issubdtype(value.dtype, jnp.floating):
         raise ValueError(f"objective must return a float to descend, but returns {value.dtype}")
-    state, _ = trace(state_of, "optimizer", key, weights)
+    state, _ = trace(state_of, "optimizer", seeds, weights)
     if loss is not None:
-        trace(judged, "loss", key, weights, example)
+        trace(judged, "loss", seeds, weights, example)
     held = computed + 2 * entries(weights) + entries(state)
     return held, size * entries(weights) + 8 * held

@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._core import eps
+from .._core import as_key, eps
 from ..finite import RiskLearner
 from ._code import Opaque, entries, one_number, trace
 from ._data import take, with_example
 from ._losses import excess
 from ._outputs import DRAWS, OUTPUTS
+from ._random import words
 from ._trial import Outcome, Trial, crossed_gap, extremes
 
 
@@ -26,7 +27,8 @@ class _Direct(Trial):
     def output(self, sample: Any) -> tuple[Any, dict[str, Array]]:
         if self.on_table:
             return self.on_swapped_table(sample, jnp.int32(-1), take(sample, 0))
-        return OUTPUTS[self.problem.returns].read(self.learner.value(self.learner_key, sample))
+        key = as_key(self.learner_seeds[0])
+        return OUTPUTS[self.problem.returns].read(self.learner.value(key, sample))
 
     def on_swapped_table(self, sample: Any, place: Array, example: Any) -> tuple[Any, dict]:
         """The output after a swap, from the sample's means. A place of -1 swaps nothing."""
@@ -61,7 +63,7 @@ class _Direct(Trial):
         def risk(example: Any, key: Array) -> tuple[Array, Array]:
             return output.risk(self.loss_at(example), key)
 
-        return jax.vmap(risk)(sample, jax.random.split(self.draw_key, self.problem.n))
+        return jax.vmap(risk)(sample, as_key(words(self.draw_seed, 0, jnp.arange(self.problem.n))))
 
 
 def _member(outputs: Any, index: Any) -> Any:
@@ -74,8 +76,7 @@ class Swaps(_Direct):
     coupled = False
 
     def finish(self, carry: Any, steps: Any) -> Outcome:
-        places, examples = self.draw_swaps()
-        n, sample = self.problem.n, self.sample
+        n, sample, places, examples = self.problem.n, self.sample, self.places, self.examples
 
         def swapped(place: Array, example: Any) -> tuple[Any, dict[str, Array]]:
             if self.on_table:
@@ -86,7 +87,7 @@ class Swaps(_Direct):
         first, checks = _member(outputs, 0), jax.tree.map(jnp.any, checks)
 
         def pair(twin: Any, example: Any, number: Array) -> tuple[dict[str, Array], Any]:
-            key = jax.random.fold_in(jax.random.fold_in(self.draw_key, n), number)
+            key = as_key(words(self.draw_seed, 1, number))
             return first.pair(twin, self.loss_at(example), key, self.coupled)
 
         twins = _member((outputs, examples), slice(1, None))

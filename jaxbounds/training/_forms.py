@@ -11,7 +11,6 @@ from jaxtyping import Array
 
 from .._core import (
     Figure,
-    as_key,
     block_size,
     compiled,
     float64,
@@ -103,8 +102,9 @@ class PairedForm(Form[Bound, TrainingProblem]):
 
     def __call__(self, params: Params) -> Array:
         problem, gains = self.problem, self.gains(params)
-        key = as_key(_CALL_SEED)
-        found = differentiable(problem, self.trial(), key, problem.runs, problem.swaps, gains)
+        found = differentiable(
+            problem, self.trial(), _CALL_SEED, problem.runs, problem.swaps, gains
+        )
         faults = list(find_faults(problem, found.checks, self.needs).values())
         if gains is not None:
             faults.append((gains != 0) & ~(problem._noise > 0))
@@ -118,8 +118,8 @@ class PairedForm(Form[Bound, TrainingProblem]):
     def objective(self, params: Params, key: Array) -> Array:
         # The mean root of the path's divergence is smooth, and for small divergences it is close
         # to sqrt(pi) times the total variation. The same gains then serve every form.
-        key = as_key(jax.random.bits(key, (2,), jnp.uint32))
-        found = differentiable(self.problem, Twins, key, 1, self._swaps(), self.gains(params))
+        seed = jnp.resize(jax.random.key_data(key), 2)
+        found = differentiable(self.problem, Twins, seed, 1, self._swaps(), self.gains(params))
         return found.terms["root"].mean() / math.sqrt(math.pi)
 
     def _swaps(self) -> int:
@@ -273,7 +273,7 @@ class InformationForm(PairedForm):
         return problem._width * jnp.where(jnp.isinf(means[0]), 1 - training, gap)
 
 
-_largest_gap = compiled(largest_gap)
+_largest_gap = compiled(largest_gap, runs=10)
 
 
 @form_of(GradientVariance, TrainingProblem)

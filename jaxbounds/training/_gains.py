@@ -1,5 +1,6 @@
 """The gains by which a twin is pushed towards the first run."""
 
+import functools
 import math
 from typing import Any
 
@@ -25,7 +26,7 @@ def even_gains(noise: Float[Array, " T"]) -> Float[Array, " T"]:
     return variance / jnp.maximum(remaining, jnp.finfo(noise.dtype).tiny ** 0.5)
 
 
-@compiled
+@functools.partial(compiled, runs=10)
 def gains_of(params: Params, noise: Float[Array, " T"], steps: Any = None) -> Array:
     """The gains of a run that stops after `steps`, the last of them exactly 1, and then zeros."""
     total = len(noise)

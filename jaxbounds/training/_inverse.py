@@ -10,7 +10,8 @@ from .._core import round_up
 def largest_gap(training: Array, divergence: Array) -> Array:
     """The largest p - q with kl(p, q) <= divergence, for q = `training` strictly inside (0, 1).
 
-    The unknown is the first argument of kl, where `kl_inverse` solves for the second. Gradients are implicit.
+    The unknown is the first argument of kl, where `kl_inverse` solves for the second.
+    Gradients are implicit.
     """
     q, budget = jax.lax.stop_gradient((training, divergence))
 

@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from .._core import check_finite, is_traced, read, read64
 from ..finite import comparable_losses
-from ._code import Opaque, trace
+from ._code import Opaque
 from ._data import Law, read_law
 
 Range = tuple[float, float]
@@ -78,7 +78,7 @@ def read_table(data: Any, stated: Range | None) -> tuple[Law, Range | None]:
         loss_range = table_range(table, stated)
         return Law(_parts(table, origin_of(loss_range))), loss_range
 
-    shape = trace(read_law(data).one, "the sampler in data", jax.random.key(0))[0]
+    shape = read_law(data).example()
     if len(getattr(shape, "shape", ())) != 1:
         raise ValueError("for Gibbs or ERM the sampler must return one loss for each hypothesis")
 

@@ -1,5 +1,6 @@
 """Trials of gradient descent: a run with its twins, with a second sample, or with a reference."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -44,7 +45,7 @@ class _Path(Trial):
     def prepare(self) -> None:
         learner = self.problem.learner
         assert isinstance(learner, GradientDescent)
-        self.run, self.noise = Run(learner, self.problem.n, self.learner_key), learner.noise
+        self.run, self.noise = Run(learner, self.problem.n, self.learner_seeds), learner.noise
 
     def begin(self, copies: int, sums: tuple[int, ...]) -> Carry:
         def stack(tree: Any) -> Any:
@@ -64,7 +65,11 @@ class _Path(Trial):
     def checks(self, carry: Carry, steps: Any) -> dict[str, Array]:
         run, noise = self.run, jax.lax.stop_gradient(self.noise)
         last = take(jax.lax.stop_gradient(carry.weights), 0)
-        wandered = self.shaken(run.weights, jnp.linalg.norm(noise), run.noise(len(noise)))
+        # All the noise together would move each weight about this far.
+        reach = jnp.linalg.norm(noise)
+        wandered = jax.tree.map(
+            lambda w: w + (reach * _signs(w.shape)).astype(w.dtype), run.weights
+        )
         points = jax.tree.map(lambda *x: jnp.stack(x), last, run.weights, wandered)
         batch = jax.tree.map(lambda x: x[: run.size], self.sample)
         values = jax.vmap(run.total, (0, None))(jax.lax.stop_gradient(points), batch)
@@ -80,16 +85,17 @@ class _Path(Trial):
         }
 
 
+def _signs(shape: tuple[int, ...]) -> Array:
+    """A fixed pattern of signs that looks random."""
+    return jnp.sign(jnp.cos(jnp.arange(math.prod(shape), dtype=float) ** 2)).reshape(shape)
+
+
 def _row_sums(tree: Any) -> Array:
     return jnp.asarray(sum(x.reshape(len(x), -1).sum(1) for x in jax.tree.leaves(tree)), float)
 
 
 class Twins(_Path):
     """A run, and a twin for each swap that has the same noise and is steered by the gains."""
-
-    def prepare(self) -> None:
-        super().prepare()
-        self.places, self.examples = self.draw_swaps()
 
     def start(self) -> Carry:
         return self.begin(len(self.places), (2, len(self.places)))
@@ -178,8 +184,8 @@ class TwoRuns(_Path):
         )
 
 
-def reference_size(batch_size: int) -> int:
-    return max(_REFERENCE_ROWS, _REFERENCE_BATCHES * batch_size)
+def reference_size(problem: Any) -> int:
+    return max(_REFERENCE_ROWS, _REFERENCE_BATCHES * (problem.learner.batch_size or problem.n))
 
 
 class Reference(_Path):
@@ -190,12 +196,14 @@ class Reference(_Path):
 
     swapped = False
 
+    def others(self) -> int:
+        return reference_size(self.problem)
+
     def prepare(self) -> None:
         super().prepare()
-        law, size = self.law, reference_size(self.run.size)
-        exact = law.sampler is None and len(law) <= size
-        self.population = law.rows if exact else law.draw(self.other_key, size)
-        self.count = len(law) if exact else size
+        exact = self.law.sampler is None and len(self.law) <= self.others()
+        self.population = self.law.rows if exact else self.examples
+        self.count = len(self.law) if exact else self.others()
 
     def start(self) -> Carry:
         carry = self.begin(1, (1,))

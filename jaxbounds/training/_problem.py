@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
@@ -29,13 +28,14 @@ from .._core import (
     seed_for,
     storable,
     to_numpy,
+    under_trace,
 )
 from ..bounds import Coupling, Problem, read_params
 from ..finite import RiskLearner
 from ..optimize import Result
 from ..sampled import Estimate, moments_of
 from . import _descent, _direct
-from ._code import Opaque, check_function, entries, trace
+from ._code import Opaque, check_function, entries
 from ._data import Law, read_law
 from ._descent import GradientDescent
 from ._direct import Swaps, TwoSamples
@@ -146,11 +146,7 @@ class TrainingProblem(Problem):
         stored = isinstance(learner, RiskLearner) and law.sampler is None
         self.table, self.source = (law, None) if stored else (None, Opaque(law))
         self.wide = stored or jnp.result_type(float) == np.float64
-        example = (
-            trace(law.one, "the sampler in data", jax.random.key(0))[0]
-            if law.rows is None
-            else jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), law.rows)
-        )
+        example = law.example()
         self.returns, self.rows_are_losses, held, work, usual = self._try_out(example, returns)
         if self.function and self.rows_are_losses and law.rows is not None:
             self.loss_range = table_range(law.rows, self.loss_range)
@@ -217,7 +213,7 @@ class TrainingProblem(Problem):
         self._valid()
         if not self._has_loss:
             raise ValueError("the problem cannot estimate its gap: pass loss=")
-        if is_traced(self, jnp.zeros(())):
+        if under_trace(self):
             raise ValueError("estimate_gap cannot run under jit, vmap or grad")
         trial, seed = TwoRuns if self._steps else TwoSamples, seed_for(key, "gap")
         terms = simulate(self, trial, seed, runs, steps=steps, label=f"gap, {runs} runs")

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array
 
 from .._core import (
-    as_key,
+    LOOP_TRIPS,
     block_size,
     cast,
     check_interrupt,
@@ -41,6 +41,8 @@ PIECE = 2**33
 STEP_OVERHEAD = 10**5
 # A block of swaps may outgrow the cache, since each block repeats the first run.
 _SWAP_BYTES, _LEAST_SWAPS = 2**25, 7
+# How many sets of runs a compiled block usually serves.
+_USES = 3
 
 
 class Blocks(NamedTuple):
@@ -59,7 +61,7 @@ def plan(problem: "TrainingProblem", trial: type[Trial], runs: int, swaps: int) 
     copies = swaps + 1
     if trial is Reference:
         size = getattr(problem.learner, "batch_size", None) or problem.n
-        copies = 1 + reference_size(size) // size
+        copies = 1 + reference_size(problem) // size
     needed = word * (copies * held + 2 * problem.n * example)
     refuse_memory(needed, "one run with its twins", "lower n or batch_size, or shrink the model")
     each = _even_part(-(-runs // devices), block_size(needed))
@@ -76,7 +78,6 @@ def _means(outcome: Outcome, kept: Array, count: Any) -> Outcome:
     return Outcome(terms, {k: jnp.asarray(x, float) for k, x in outcome.checks.items()})
 
 
-@compiled
 def _advance(
     trial: type[Trial],
     problem: "TrainingProblem",
@@ -91,7 +92,7 @@ def _advance(
     runs, swaps, count = numbers
 
     def one(number: Array, carry: Any) -> tuple[Any, Outcome]:
-        run = trial(problem, law, jax.random.fold_in(as_key(seed), number), swaps, gains)
+        run = trial(problem, law, seed, number, swaps, gains)
         carry = run.start() if carry is None else carry
         carry = jax.lax.fori_loop(span[0], span[1], run.step, carry)
         return carry, _means(run.finish(carry, span[1]), swaps < count, count)
@@ -159,7 +160,10 @@ def _blocks(
     bare = replace(problem, table=None, source=None, runs=0, swaps=0, delta=None, mesh=None)
     fixed = place(_narrowed(to_numpy((bare, problem._law, gains, seed))), mesh)
     pieces = [(t, min(t + size.steps, steps)) for t in range(0, max(steps, 1), size.steps)]
-    total = len(range(0, runs, size.runs)) * len(range(0, swaps, size.swaps)) * len(pieces)
+    calls = len(range(0, swaps, size.swaps)) * len(pieces)
+    total = calls * len(range(0, runs, size.runs))
+    passes = _USES * calls * max(runs, problem.runs) / size.runs
+    advance = compiled(_advance, runs=passes * max(1, min(problem._steps, size.steps) / LOOP_TRIPS))
     with progress_bar(total, label, None) as bar:
         for first in range(0, runs, size.runs):
             numbers = place(np.arange(first, first + size.runs, dtype=np.int32), mesh, True)
@@ -170,7 +174,7 @@ def _blocks(
                 for span in pieces:
                     check_interrupt()
                     span = np.array(span, np.int32)
-                    carry, found = _advance(trial, *fixed, (numbers, *block), span, carry)
+                    carry, found = advance(trial, *fixed, (numbers, *block), span, carry)
                     found = jax.tree.map(lambda x, k=kept: np.float64(x[k]), to_numpy(found))
                     if np.any(found.checks.get("diverged", 0)):
                         raise_faults(problem, found.checks, frozenset(), first)
@@ -192,7 +196,7 @@ def _merge(left: Outcome, right: Any) -> Outcome:
 
 
 def differentiable(
-    problem: "TrainingProblem", trial: type[Trial], key: Array, runs: int, swaps: int, gains: Any
+    problem: "TrainingProblem", trial: type[Trial], seed: Any, runs: int, swaps: int, gains: Any
 ) -> Outcome:
     """As `simulate`, under a trace. Its gradient's memory grows as the root of the steps."""
     swaps = swaps if trial.swapped else 1
@@ -207,7 +211,7 @@ def differentiable(
         numbers = column * size.swaps + jnp.arange(size.swaps, dtype=jnp.int32)
 
         def one(number: Array) -> Outcome:
-            run = trial(problem, problem._law, jax.random.fold_in(key, number), numbers, gains)
+            run = trial(problem, problem._law, seed, number, numbers, gains)
             carry = _through(run, problem._steps)
             return _means(run.finish(carry, problem._steps), numbers < swaps, swaps)
 

@@ -10,6 +10,7 @@ from jaxtyping import Array
 from .._core import namespace
 from ._data import Law
 from ._losses import SLACK
+from ._random import Words, below, words
 
 if TYPE_CHECKING:
     from ._problem import TrainingProblem
@@ -23,22 +24,41 @@ class Outcome(NamedTuple):
 
 
 class Trial:
-    """One independent run. It is built under a trace, and its key gives all its randomness.
+    """One independent run. It is built under a trace, and its number gives all its randomness.
 
-    A swap's place and example depend only on the key and the swap's number, so neither the size
-    of a block nor a mesh changes a result. The first run is the same in every kind of trial.
+    A swap's place and example depend only on the seed and on the numbers of the run and the swap,
+    so neither blocks nor a mesh change a result. The first run is the same in every kind of trial.
     """
 
     # Whether it has swaps, and so a term for each of them.
     swapped = True
 
     def __init__(
-        self, problem: "TrainingProblem", law: Law, key: Array, swaps: Array, gains: Any
+        self,
+        problem: "TrainingProblem",
+        law: Law,
+        seed: Words,
+        number: Array,
+        swaps: Array,
+        gains: Any,
     ) -> None:
         self.problem, self.law, self.swaps, self.gains = problem, law, swaps, gains
-        sample_key, self.learner_key, self.other_key, self.draw_key = jax.random.split(key, 4)
-        self.sample = law.draw(sample_key, problem.n)
+        # The numbers of a run's words are 4 i for seeds, 4 i + 1 for the sample, 4 i + 2 for the
+        # other examples, and 4 i + 3 for the swaps' places.
+        lanes = jnp.concatenate([swaps[:1], swaps])
+        others = lanes if self.swapped else jnp.arange(self.others())
+        parts = [4 * jnp.arange(4), 4 * jnp.arange(problem.n) + 1, 4 * others + 2, 4 * lanes + 3]
+        bits = words(seed, number, jnp.concatenate(parts))
+        seeds, sample, fresh, places = jax.lax.split(bits, [len(part) for part in parts])
+        self.learner_seeds, self.draw_seed = seeds[:3], seeds[3]
+        self.sample, self.examples = law.draw(sample), law.draw(fresh)
+        # The first run is a swap that changes no place.
+        self.places = below(places, problem.n).at[0].set(-1)
         self.prepare()
+
+    def others(self) -> int:
+        """How many fresh examples a trial without swaps has."""
+        return self.problem.n
 
     def prepare(self) -> None:
         """Set up what the steps share."""
@@ -52,21 +72,9 @@ class Trial:
     def finish(self, carry: Any, steps: Any) -> Outcome:
         raise NotImplementedError
 
-    def draw_swaps(self) -> tuple[Array, Any]:
-        """Each swap's place in the sample and its new example, led by a swap that changes none."""
-
-        def one(number: Array) -> tuple[Array, Any]:
-            place_key, example_key = jax.random.split(jax.random.fold_in(self.other_key, number))
-            place = jax.random.randint(place_key, (), 0, self.problem.n, jnp.int32)
-            return place, self.law.one(example_key)
-
-        places, examples = jax.vmap(one)(jnp.concatenate([self.swaps[:1], self.swaps]))
-        return places.at[0].set(-1), examples
-
     def two_samples(self) -> Any:
         """The sample, stacked with an independent one."""
-        other = self.law.draw(self.other_key, self.problem.n)
-        return jax.tree.map(lambda *x: jnp.stack(x), self.sample, other)
+        return jax.tree.map(lambda *x: jnp.stack(x), self.sample, self.examples)
 
 
 def extremes(*losses: Array) -> dict[str, Array]:
