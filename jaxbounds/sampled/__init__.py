@@ -6,12 +6,14 @@ from ._confidence import upper_confidence
 from ._moments import Estimate, Moments, moments_of
 from ._problem import SampledProblem
 from ._samplers import check_sampler
+from ._traces import equations
 
 __all__ = [
     "Estimate",
     "Moments",
     "SampledProblem",
     "check_sampler",
+    "equations",
     "moments_of",
     "upper_confidence",
 ]

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array
 
 from .._core import Values, as_key, check_nonnegative, namespace, read64, read_count, storable
+from ..sampled import equations
 from ._code import Opaque, check_function, entries, one_number, trace
 from ._random import Words, shuffle, words
 
@@ -135,20 +136,21 @@ class Run:
     def descend(
         self, weights: Any, state: Any, total: Callable[[Any], Array], count: Any
     ) -> tuple[Any, Any, Array]:
-        """The weights after a step on `total / count`, the state, and 0 if the gradient is finite.
+        """The weights after a step on `total / count`, the state, and NaN if one was hidden.
 
-        The gradient is checked here, since an optimizer may drop one that is NaN.
+        A NaN that reaches the weights stays in them. An optimizer that tests its numbers may drop
+        it on the way, so there the gradient itself is checked.
         """
         value, grad = jax.value_and_grad(total)(weights)
-        grad = jax.tree.map(lambda g: g / jnp.asarray(count, g.dtype), grad)
-        updates, after = self.optimizer.update(
-            *(grad, state, weights),
-            value=value / count,
-            grad=grad,
-            value_fn=lambda x: total(x) / count,
-        )
-        after = jax.tree.map(_like, after, state)
-        return optax.apply_updates(weights, updates), after, zero_if_finite(grad)
+        grad = jax.tree.map(lambda g: (g * (1 / count)).astype(g.dtype), grad)
+
+        def update(grad: Any) -> tuple[Any, Any]:
+            options = {"value": value / count, "grad": grad, "value_fn": lambda x: total(x) / count}
+            return self.optimizer.update(grad, state, weights, **options)
+
+        updates, after = update(grad)
+        health = zero_if_finite(grad if _tests_floats(update, grad) else ())
+        return optax.apply_updates(weights, updates), jax.tree.map(_like, after, state), health
 
     def noise(self, step: Any) -> Any:
         """Standard normal entries in the shape of the weights."""
@@ -159,6 +161,16 @@ class Run:
         )
         parts = jax.lax.split(jax.lax.optimization_barrier(flat), [x.size for x in leaves])
         return structure.unflatten(p.reshape(x.shape) for p, x in zip(parts, leaves, strict=True))
+
+
+def _tests_floats(function: Callable, *arguments: Any) -> bool:
+    """Whether a function turns a float into a flag or an integer."""
+
+    def floats(values: Any) -> list[bool]:
+        return [jnp.issubdtype(x.aval.dtype, jnp.floating) for x in values]
+
+    steps = equations(jax.make_jaxpr(function)(*arguments).jaxpr)
+    return any(any(floats(x.invars)) and x.outvars and not any(floats(x.outvars)) for x in steps)
 
 
 def _like(new: Any, old: Any) -> Any:

@@ -1,0 +1,13 @@
+import math
+
+import pytest
+
+from jaxbounds._core import _effort
+
+
+@pytest.fixture(autouse=True, scope="module")
+def unoptimized():
+    """These programs are small, and compiling them well would take most of the time."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_effort, "_LITTLE", math.inf)
+        yield
