@@ -1,6 +1,5 @@
 """Small seeded problems of one shape, so that each bound is compiled once for all of them."""
 
-import contextlib
 import functools
 
 import jax
@@ -8,24 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxbounds as jb
+from jaxbounds._core._effort import compiler_options
 
 HYPOTHESES, SYMBOLS, N = 4, 3, 3
-
-
-@functools.cache
-def _unoptimized():
-    options = {"xla_backend_optimization_level": 0}
-    # The older code generator is three times quicker still, where this XLA has it.
-    with contextlib.suppress(jax.errors.JaxRuntimeError):
-        older = options | {"xla_cpu_use_fusion_emitters": False}
-        jax.jit(jnp.sin, compiler_options=older)(1.0)
-        return older
-    return options
+# On a fair coin, with these opposite pairs of hypotheses, the sharp bounds are nearly equalities.
+OPPOSITES = np.array([[0, 1, 1], [0, 1, 0], [1, 0, 0], [1, 0, 1.0]])
 
 
 def quick_jit(function):
     """jit without XLA's optimizations, which take far longer than these tiny problems run."""
-    return jax.jit(function, compiler_options=_unoptimized())
+    return jax.jit(function, compiler_options=compiler_options(0))
 
 
 def linear_learner(matrix, offset):
@@ -50,8 +41,7 @@ def random_problem(seed):
     rng = np.random.default_rng(seed)
     loss, p_z = rng.random((HYPOTHESES, SYMBOLS)), rng.dirichlet(np.full(SYMBOLS, 1.5))
     if seed % 2:
-        # A fair coin and opposite pairs of hypotheses: the sharp bounds are nearly equalities.
-        loss, p_z = np.array([[0, 1, 1], [0, 1, 0], [1, 0, 0], [1, 0, 1.0]]), [0.5, 0.5, 0]
+        loss, p_z = OPPOSITES, [0.5, 0.5, 0]
     learner = [
         jb.learners.ERM(),
         jb.learners.Gibbs(10 ** rng.uniform(-1, 2)),

@@ -269,7 +269,7 @@ def test_wasserstein_is_the_transport_distance_after_the_best_shifts():
 
     gains = []
     for seed in range(3):
-        loss = np.random.default_rng(seed).random((3, 3)) + [[0], [0.3], [0.1]]
+        loss = np.random.default_rng(seed).random((3, 3)) + np.array([[0], [0.3], [0.1]])
         problem = jb.FiniteProblem.from_learner(loss, [0.5, 0.3, 0.2], 1, jb.learners.Gibbs(3))
         grid = itertools.product(np.linspace(-1, 1, 9), repeat=2)
         start = min(grid, key=lambda c: exact(problem, [0, *c]))

@@ -10,6 +10,7 @@ import pytest
 from scipy.special import logsumexp, softmax
 
 import jaxbounds as jb
+from jaxbounds._core._compiled import PROGRAMS
 from jaxbounds.finite._types import enumerate_types, type_index
 from tests.finite.cases import N, ordinary, quick_jit, with_zeros
 
@@ -234,3 +235,18 @@ def test_a_learner_of_your_own_runs_in_float64_and_is_never_stale():
 def test_a_learner_may_read_the_values_of_its_constants():
     problem = build(learner=lambda counts: jnp.ones(4) / float(jnp.ones(4).sum()))
     np.testing.assert_array_equal(problem.posterior, 0.25)
+
+
+def test_what_cannot_fit_in_memory_is_refused_at_once(monkeypatch):
+    with pytest.raises(ValueError, match=r"StochasticChain needs about .* GB"):
+        jb.StochasticChain(levels=10**12)(ordinary())
+    monkeypatch.setattr("jaxbounds._core._limits.device_memory", lambda: 10**8)
+    with pytest.raises(ValueError, match=r"enumerating the types .* needs about 0.4\d* GB"):
+        build(n=2000)
+
+
+def test_building_a_problem_for_a_new_n_compiles_nothing():
+    build()
+    made = PROGRAMS.made
+    build(n=17).per_sample()
+    assert made == PROGRAMS.made
