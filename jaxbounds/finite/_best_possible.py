@@ -165,11 +165,8 @@ def _process(variables: np.ndarray, paths: np.ndarray, law: np.ndarray) -> np.nd
 
 def _scaled_to_fit(process: np.ndarray, law: np.ndarray, metric: np.ndarray) -> np.ndarray:
     """The process over its largest ratio of enclosed scale to metric, among all pairs."""
-    # Symbols of no weight pad the table to a few sizes, which share what is compiled.
-    extra = 2 ** (len(law) - 1).bit_length() - len(law)
     with float64():
-        table = np.pad(process.T, ((0, 0), (0, extra)))
-        scales = np.asarray(table_scales(table, np.pad(law, (0, extra)), False)[1])
+        scales = np.asarray(table_scales(process.T, law, False)[1])
     with np.errstate(divide="ignore"):
         ratio = np.max(scales[scales > 0] / metric[scales > 0], initial=0)
     # The last factor covers the rounding of this division in the closest pairs.

@@ -35,7 +35,7 @@ from .._core import (
 from ..measures import in_one_order, normalize
 from ._learners import RiskLearner, comparable_losses
 from ._offsets import Contrasts, contrasts_of, product, without_exact_offsets
-from ._scales import describe_shortfall, table_scales
+from ._scales import describe_shortfall, stays_on_host, table_scales
 from ._types import count_types, enumerate_types, stirling_terms, type_weights
 
 MAX_TYPES = 5_000_000
@@ -158,6 +158,8 @@ def _scales(loss: Values, contrasts: Contrasts, p_z: Values, half_range: bool) -
     """The scale of each hypothesis' loss, and the metric."""
     if is_traced(loss):
         return table_scales(without_exact_offsets(loss, p_z), jnp.asarray(p_z), half_range)
+    if stays_on_host(loss, p_z):
+        return table_scales(without_exact_offsets(loss, p_z), p_z, half_range)
     if not under_trace(p_z):
         with float64():
             return to_numpy(table_scales(without_exact_offsets(loss, p_z), p_z, half_range))

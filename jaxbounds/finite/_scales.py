@@ -20,13 +20,18 @@ def table_scales(
     loss: Float[Values, "W Z"], law: Float[Values, " Z"], half_range: bool
 ) -> tuple[Float[Values, " W"], Float[Values, "W W"]]:
     """The scale of each hypothesis' loss, and the metric: the scale of each pair's difference."""
-    on_host = all(isinstance(x, np.ndarray) and x.dtype == np.float64 for x in (loss, law))
-    if not on_host or loss.size * (len(loss) + 1) // 2 > _ON_HOST:
+    if not stays_on_host(loss, law):
         return _on_device(loss, law, half_range)
     table = _with_zero(loss)
     pairs, upper = np.triu_indices(len(table), 1), np.zeros((len(table), len(table)))
     upper[pairs] = _pair_scales(table, law, half_range, pairs)
     return _from_upper(upper)
+
+
+def stays_on_host(loss: Values, law: Values) -> bool:
+    """Whether `table_scales` works in NumPy float64, as it then does under a trace too."""
+    wide = all(isinstance(x, np.ndarray) and x.dtype == np.float64 for x in (loss, law))
+    return wide and loss.size * (len(loss) + 1) // 2 <= _ON_HOST
 
 
 @partial(compiled, runs=30)

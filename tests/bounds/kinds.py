@@ -3,7 +3,9 @@
 import functools
 
 import equinox as eqx
+import jax.numpy as jnp
 import numpy as np
+import optax
 from scipy.special import dawsn, softmax
 
 import jaxbounds as jb
@@ -195,8 +197,30 @@ class Sampled(Kind):
         return truths(self.sources, bound)
 
 
-KINDS = FINITE, GAUSSIAN, CIRCLE, OBSERVED, SPACE, SAMPLED = [
-    kind() for kind in (Finite, Gaussian, Circle, Observed, Space, Sampled)
+class Training(Kind):
+    """Two noisy steps towards the mean of three fair signs, with a unit and an offset."""
+
+    name, has_units = "training", False
+    unit, offset = 0.25, 1e6
+
+    def pair(self, unit, offset):
+        learner = jb.learners.GradientDescent(
+            lambda key: jnp.zeros(()),
+            lambda w, z: -w * z,
+            optimizer=optax.sgd(0.5),
+            steps=2,
+            noise=1,
+        )
+
+        def loss(w, z):
+            return self.offset + self.unit * (w * z < 0)
+
+        options = {"loss_range": (self.offset, self.offset + self.unit), "runs": 400, "swaps": 4}
+        return [jb.TrainingProblem(np.array([-1.0, 1.0]), learner, 3, loss=loss, **options)]
+
+
+KINDS = FINITE, GAUSSIAN, CIRCLE, OBSERVED, SPACE, SAMPLED, TRAINING = [
+    kind() for kind in (Finite, Gaussian, Circle, Observed, Space, Sampled, Training)
 ]
 
 
