@@ -37,6 +37,8 @@ class Form(eqx.Module, Generic[B_co, P_co]):
 
     # The peak step size of the default optimizer, Adam.
     learning_rate: ClassVar[float] = 0.1
+    # An `optimize.Tuning` for that optimizer, or None for the usual one.
+    tuning: ClassVar[Any] = None
     # Whether `objective` uses its key, so that single values cannot rank iterates.
     stochastic: ClassVar[bool] = False
     # Whether `init` is already the minimizer.

@@ -27,7 +27,7 @@ from ._problem import Problem
 _LOGITS = "prior_logits"
 _SETTINGS = (
     *("learning_rate", "stochastic", "shards", "assumptions", "one_sided", "reads_loss"),
-    *("scenario_axes", "stacked"),
+    *("scenario_axes", "stacked", "tuning"),
 )
 
 

@@ -19,6 +19,7 @@ from ..measures import (
     row_kernels,
     tilted_coupling,
 )
+from ..optimize import Tuning
 from ..transport import sinkhorn_potentials
 from ._chain_statistics import Rows
 from ._chain_value import Moves, chain_shares, chain_value
@@ -29,6 +30,13 @@ from ._problem import FiniteProblem
 @form_of(Chain, FiniteProblem)
 class _Finite(FiniteForm[Chain]):
     learning_rate: ClassVar = 0.05
+    # An edge's gradient shrinks with its mass. A short memory lets Adam follow that, and weight
+    # decay keeps edges from being emptied early, which would end in a poor local minimum.
+    tuning: ClassVar = Tuning(
+        b2=0.9,
+        rates={"log_kernels": 3.0, "prior_logits": 3.0},
+        decays=dict.fromkeys(("log_kernels", "log_tilts", "log_widths", "prior_logits"), 0.3),
+    )
     shards: ClassVar = True
     stacked: ClassVar = ("log_tilts",)
 

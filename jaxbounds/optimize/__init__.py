@@ -1,10 +1,19 @@
 """The search for a bound's best parameters, and the certified result."""
 
 from .._core import read_key
-from ._optimizers import read_optimizer, transformation
+from ._optimizers import Tuning, read_optimizer, transformation
 from ._result import Result
 from ._search import search
 from ._sweep import sweep
 from ._tighten import tighten
 
-__all__ = ["Result", "read_key", "read_optimizer", "search", "sweep", "tighten", "transformation"]
+__all__ = [
+    "Result",
+    "Tuning",
+    "read_key",
+    "read_optimizer",
+    "search",
+    "sweep",
+    "tighten",
+    "transformation",
+]

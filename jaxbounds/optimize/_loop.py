@@ -11,7 +11,7 @@ from jaxtyping import Array
 
 from .._core import Values
 from ..bounds import Form, Params
-from ._optimizers import transformation
+from ._optimizers import Tuning, transformation
 from ._params import Layout
 
 # Points of the history that are kept.
@@ -21,6 +21,8 @@ _TOLERANCE = 1e-5
 _WINDOW = 100
 # So many steps in which a user's optimizer only gathers gradients count as one of the window.
 _IDLE = 100
+# The part of the schedule by whose end any weight decay has fallen to 0.
+_DECAYING = 0.7
 
 
 class Loop(eqx.Module):
@@ -34,10 +36,13 @@ class Loop(eqx.Module):
     steps: Values
     layout: Layout
     optimizer: optax.GradientTransformation | None = eqx.field(static=True)
+    # Whether the state keeps the start, for weight decay.
+    anchored: bool = eqx.field(static=True)
 
 
 class State(eqx.Module):
     point: Any
+    start: Any
     optimizer_state: Any
     best: Any
     best_value: Array
@@ -58,7 +63,8 @@ class State(eqx.Module):
 
 def make_loop(form: Form, params: Params, optimizer: Any, steps: int, join: bool = True) -> Loop:
     layout = Layout(form, params, rearrange=optimizer is None, join=join)
-    return Loop(np.asarray(steps, np.int32), layout, optimizer)
+    anchored = optimizer is None and bool(_tuning(form).decays)
+    return Loop(np.asarray(steps, np.int32), layout, optimizer, anchored)
 
 
 def begin(loop: Loop, params: Params) -> State:
@@ -67,6 +73,7 @@ def begin(loop: Loop, params: Params) -> State:
     unknown, zero, no = jnp.array(jnp.inf, dtype), jnp.zeros((), jnp.int32), jnp.zeros((), bool)
     return State(
         point=point,
+        start=point if loop.anchored else None,
         optimizer_state=transformation(loop.optimizer, point).init(point),
         best=point,
         best_value=unknown,
@@ -88,7 +95,9 @@ def history_stride(steps: Any) -> Any:
 
 def advance(loop: Loop, form: Form, state: State, key: Array, until: Any) -> State:
     """The state at step `until`, or at the search's end if that comes first."""
-    own = loop.optimizer is not None
+    own, tuning = loop.optimizer is not None, _tuning(form)
+    rates = loop.layout.by_name(state.point, tuning.rates, 1.0)
+    decays = loop.layout.by_name(state.point, tuning.decays, 0.0)
     stride, skip = history_stride(loop.steps), loop.steps if own else loop.steps // 5
 
     def step(state: State) -> State:
@@ -106,30 +115,40 @@ def advance(loop: Loop, form: Form, state: State, key: Array, until: Any) -> Sta
         best_value = jnp.where(better, value, state.best_value)
 
         grad = jax.tree.map(lambda g: jnp.where(jnp.isfinite(g), g if own else g / unit, 0), grad)
-        updates, optimizer_state = _update(loop, state, value, grad, value_of)
-        rate = 1 if own else form.learning_rate * _descent(loop, state).astype(value.dtype)
+        updates, optimizer_state = _update(loop, tuning, state, value, grad, value_of)
+        used = state.spent.astype(value.dtype) / (loop.steps + 1).astype(value.dtype)
+        if loop.anchored:
+            strength = jnp.maximum(1 - used / _DECAYING, 0)
+            updates = jax.tree.map(
+                lambda update, decay, p, start: update - strength * decay * (p - start),
+                *(updates, decays, state.point, state.start),
+            )
+        if not own:
+            rate = form.learning_rate * (1 + jnp.cos(jnp.pi * used)) / 2
+            updates = jax.tree.map(lambda update, factor: rate * factor * update, updates, rates)
         point = jax.tree.map(
-            lambda p, update, b: jnp.where(finite, p + rate * update, b).astype(p.dtype),
+            lambda p, update, b: jnp.where(finite, p + update, b).astype(p.dtype),
             *(state.point, updates, best),
         )
 
-        moved, arrived, sloped, used = state.moved, state.arrived, state.sloped, _IDLE
+        moved, arrived, sloped, ticks = state.moved, state.arrived, state.sloped, _IDLE
         if own:
             arrived |= finite & moved
             moved = finite & _any(jax.tree.map(jnp.not_equal, point, state.point))
             sloped |= (slope := _any(grad))
-            used = jnp.where(finite & slope & ~moved, 1, _IDLE)
-        closes = state.window + used >= _WINDOW * _IDLE
+            ticks = jnp.where(finite & slope & ~moved, 1, _IDLE)
+        closes = state.window + ticks >= _WINDOW * _IDLE
         gain = state.window_value - best_value
         stalled = closes & ~(gain > _TOLERANCE * jnp.abs(best_value)) & (not form.stochastic)
         return State(
             point=point,
+            start=state.start,
             optimizer_state=optimizer_state,
             best=best,
             best_value=best_value,
             step=state.step + 1,
             spent=state.spent + 1 + jnp.where(stalled, skip, 0),
-            window=jnp.where(closes, 0, state.window + used),
+            window=jnp.where(closes, 0, state.window + ticks),
             window_value=jnp.where(closes, best_value, state.window_value),
             unit=unit,
             history=jax.lax.dynamic_update_index_in_dim(
@@ -143,8 +162,10 @@ def advance(loop: Loop, form: Form, state: State, key: Array, until: Any) -> Sta
     return jax.lax.while_loop(lambda s: (s.step < until) & (s.spent <= loop.steps), step, state)
 
 
-def _update(loop: Loop, state: State, value: Array, grad: Any, value_of: Any) -> tuple[Any, Any]:
-    update = transformation(loop.optimizer, state.point).update
+def _update(
+    loop: Loop, tuning: Tuning, state: State, value: Array, grad: Any, value_of: Any
+) -> tuple[Any, Any]:
+    update = transformation(loop.optimizer, state.point, tuning.b2).update
     try:
         extras = {"value": value, "grad": grad, "value_fn": value_of}
         return update(grad, state.optimizer_state, state.point, **extras)
@@ -159,5 +180,5 @@ def _any(tree: Any) -> Array:
     return jnp.any(jnp.stack([jnp.any(leaf) for leaf in jax.tree.leaves(tree)]))
 
 
-def _descent(loop: Loop, state: State) -> Array:
-    return (1 + jnp.cos(jnp.pi * state.spent / (loop.steps + 1))) / 2
+def _tuning(form: Form) -> Tuning:
+    return form.tuning or Tuning()

@@ -1,6 +1,7 @@
 """Parameters: where a search starts, and the layout in which the loop holds them."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import equinox as eqx
@@ -94,6 +95,25 @@ class Layout(eqx.Module):
     def params(self, point: Any) -> Params:
         params = self.for_objective(point)
         return params | {k: tuple(params[k]) for k in self.stacked} if self.stacked else params
+
+    def by_name(self, point: Any, values: Mapping[str, float], default: float) -> Any:
+        """A tree like the point, with each named parameter's value for all of its entries."""
+
+        def value(path: tuple, _: Any) -> float:
+            names = (getattr(step, "key", None) for step in path)
+            return next((values[name] for name in names if name in values), default)
+
+        if self.shapes is None:
+            return jax.tree.map_with_path(value, point)
+        each = jax.tree.leaves(
+            jax.tree.map_with_path(value, self.structure.unflatten(range(len(self.shapes))))
+        )
+        if len(set(each)) == 1:
+            return each[0]
+        parts = (
+            jnp.full(math.prod(s), x, point.dtype) for x, s in zip(each, self.shapes, strict=True)
+        )
+        return jnp.concatenate(list(parts))
 
     def _stack(self, arrays: Any) -> Any:
         return arrays | {k: jnp.stack(arrays[k]) for k in self.stacked} if self.stacked else arrays

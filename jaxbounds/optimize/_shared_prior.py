@@ -74,7 +74,7 @@ class _Mean(Form):
 
     forms: tuple[Form, ...]
 
-    _FIRST: ClassVar = ("learning_rate", "piece")
+    _FIRST: ClassVar = ("learning_rate", "tuning", "piece")
 
     def __init__(self, forms: tuple[Form, ...]) -> None:
         self.forms = forms
