@@ -42,6 +42,13 @@ from ._orlicz import (
     psi_inverse,
     psi_terms,
 )
+from ._points import (
+    euclidean_distances,
+    large_integers,
+    raise_subnormal,
+    read_points,
+    read_translated,
+)
 from ._rounding import round_plan, round_to_marginals, with_margin
 from ._safe import negligible, normalize, safe_divide, safe_log, safe_power, safe_sqrt
 from ._subgaussian_tails import decorrelation_tail, default_theta, kl_tail

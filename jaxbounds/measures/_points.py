@@ -1,0 +1,86 @@
+"""Points and their Euclidean distances, with no difference lost to an offset."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+from scipy.spatial.distance import cdist
+
+from .._core import Values, check_finite, is_traced, labels_of, read64, tiny
+from ._safe import safe_sqrt
+
+
+def read_points(points: Any, name: str) -> Values:
+    """Numbers or rows as a floating array of shape [N, dimension]."""
+    rows = read64(points, name)
+    if rows.ndim not in (1, 2):
+        raise ValueError(f"{name} must have shape [N] or [N, dimension], but has {rows.shape}")
+    check_finite(rows, name)
+    return rows.reshape(len(rows), -1)
+
+
+def large_integers(points: Any, rows: np.ndarray) -> dict[int, np.ndarray]:
+    """The integer or time columns that `rows` may have rounded, as exact Python integers."""
+    columns = {}
+    for j in np.flatnonzero(np.abs(rows).max(0) >= 2.0**53).tolist():
+        if labels_of(points, 1) is not None:
+            column = np.asarray(points.iloc[:, j])
+        else:
+            dtype = None if hasattr(points, "dtype") else object
+            column = np.asarray(points, dtype).reshape(rows.shape)[:, j]
+        column = (column.astype(np.int64) if column.dtype.kind in "mM" else column).tolist()
+        column = [x.astype(np.int64) if isinstance(x, np.datetime64) else x for x in column]
+        if all(isinstance(x, int | np.integer) for x in column):
+            columns[j] = np.array([int(x) for x in column], object)
+    return columns
+
+
+def read_translated(points: Any, name: str) -> Values:
+    """As `read_points`, but only the differences are kept. Traced integers stay integers."""
+    rows = read_points(points, name)
+    if is_traced(rows):
+        given = jnp.asarray(points).reshape(rows.shape)
+        return given if jnp.issubdtype(given.dtype, jnp.integer) else rows
+    for j, column in large_integers(points, rows).items():
+        rows[:, j] = column - column.min()
+    return rows
+
+
+def euclidean_distances(rows: Values, others: Values) -> Values:
+    """The distances from differences, since a Gram matrix loses those of close points."""
+    if is_traced(rows, others):
+        one_row = jax.checkpoint(lambda row: _lengths(row, jnp.asarray(others)))  # pyright: ignore
+        return jax.lax.map(one_row, rows, batch_size=16)
+    spreads = np.ptp(np.concatenate([rows, others]), axis=0)
+    # A power of 2 rescales exactly, so that no square overflows or vanishes with the unit.
+    unit = np.ldexp(1.0, np.frexp(spreads.max())[1] - 1)
+    return unit * cdist(rows * (spreads > 0) / unit, others * (spreads > 0) / unit)
+
+
+def _lengths(row: Array, others: Array) -> Array:
+    if jnp.issubdtype(row.dtype, jnp.integer):
+        gaps = jnp.maximum(row, others) - jnp.minimum(row, others)
+        gaps = gaps.view(f"uint{8 * gaps.dtype.itemsize}").astype(float)
+    else:
+        gaps = row - others
+    largest = jax.lax.stop_gradient(jnp.abs(gaps).max(-1))
+    unit = jnp.where(largest > 0, largest, 1)
+    lengths = unit * safe_sqrt(jnp.square(gaps / unit[:, None]).sum(-1))
+    # A subnormal difference reads as 0.
+    return lengths + tiny(lengths) * jnp.sqrt((_bits(row) != _bits(others)).sum(-1)).astype(
+        unit.dtype
+    )
+
+
+def raise_subnormal(sizes: Values, least: float) -> Values:
+    """Traced sizes, with `least` for each that is positive and smaller.
+
+    Arithmetic reads a subnormal number as 0, so only its bits tell the two apart.
+    """
+    return jnp.where((_bits(sizes) > 0) & (sizes < least), least, sizes)
+
+
+def _bits(values: Array) -> Array:
+    return jax.lax.stop_gradient(values).view(f"int{8 * values.dtype.itemsize}")
