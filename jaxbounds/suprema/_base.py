@@ -1,19 +1,31 @@
 """What the bounds on a metric space share."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._core import Values, check_law, check_shape, namespace, or_inf, read64, round_up, tiny
+from .._core import (
+    Values,
+    check_law,
+    check_shape,
+    namespace,
+    or_inf,
+    read64,
+    replace,
+    round_up,
+    tiny,
+)
 from ..bounds import BuiltIn, Form, Params
 from ..measures import negligible, normalize
 from ._increments import Increments, increments_of
+from ._labels import Labels, order_of, read_labels
 from ._space import SUPREMUM, MetricSpace
 
 INCREMENTS = "a centred process whose increments obey the space's condition"
+B_co = TypeVar("B_co", bound=BuiltIn, covariant=True)
 
 
 class Selecting(BuiltIn):
@@ -21,11 +33,13 @@ class Selecting(BuiltIn):
 
     # An array, or None. It is read from any array-like.
     law: Any = eqx.field(default=None, kw_only=True)
+    _labels: Labels = eqx.field(default=None, static=True, init=False, repr=False)
 
     assumptions: ClassVar = INCREMENTS
 
     def __post_init__(self) -> None:
         if self.law is not None:
+            self._labels = read_labels(self.law)
             self.law = read64(self.law, "law", 1)
             check_law(self.law, "law")
 
@@ -34,7 +48,7 @@ class Selecting(BuiltIn):
         return SUPREMUM if self.law is None else "E X_tau"
 
 
-class SpaceForm(Form):
+class SpaceForm(Form[B_co, MetricSpace]):
     """A form that works in units of the diameter, where no square overflows."""
 
     diameter: Values
@@ -44,11 +58,15 @@ class SpaceForm(Form):
     twins: Values
 
     shards: ClassVar = False
+    guards_underflow: ClassVar = True
 
     def __init__(self, bound: Any, problem: MetricSpace) -> None:
-        self.bound, self.problem = bound, problem
+        # Without the labels, spaces of one size share their compiled code.
+        self.bound, self.problem = bound, replace(problem, _labels=None)
         if self.given_law is not None:
             check_shape(bound.law, (self.size,), "law", "one probability for each point")
+            law = bound.law[order_of(bound._labels, problem._labels)]
+            self.bound = replace(bound, law=law, _labels=None)
         self.diameter = problem.metric.max()
         self.spread = self.diameter > 0
         self.twins = namespace(problem.metric).argmax(problem.metric == 0, axis=1)

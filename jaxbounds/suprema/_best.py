@@ -1,12 +1,12 @@
-"""The best of the bounds, and a Monte Carlo estimate to set beside it."""
+"""The best of the bounds, and a Monte Carlo figure for a Gaussian process."""
 
 import contextlib
 from typing import Any
 
 from jaxtyping import Array
 
-from .._core import is_traced, read_count
-from ..optimize import Result, read_key, tighten
+from .._core import check_delta, is_traced, read, read_count, read_key
+from ..optimize import Result, tighten
 from ._chain import MetricChain
 from ._classical import Dudley, Union
 from ._gaussian import DRAWS, Estimate, simulate
@@ -80,8 +80,16 @@ def monte_carlo(
     draws: int = DRAWS,
     key: Array | int | None = None,
     progress: bool | None = None,
+    delta: float | None = None,
 ) -> Estimate:
-    """An estimate of E max_t X_t for a centred Gaussian process, from simulated paths.
+    """E max_t X_t for a centred Gaussian process, from simulated paths.
+
+    It averages (max X - min X) / 2, which has the same mean. That is an estimate. With `delta` the
+    result is a confidence bound, by Gaussian concentration: with probability 1 - delta::
+
+        E max_t X_t  <=  the average + (diameter / 2) sqrt(2 log(1 / delta) / draws)
+
+    The key and the number of draws must not be chosen by looking at the results.
 
     Args:
         metric: a Gaussian :class:`MetricSpace`, or the standard deviations of the increments,
@@ -89,16 +97,22 @@ def monte_carlo(
         draws: the number of paths.
         key: a JAX random key or a seed.
         progress: as in :func:`~jaxbounds.tighten`.
+        delta: the probability with which the confidence bound may fail.
 
     >>> estimate = jb.suprema.monte_carlo([[0, 2], [2, 0]], key=0)
     >>> print(f"{estimate.value:.1f} {estimate.kind}")
     0.8 estimate
+    >>> jb.suprema.monte_carlo([[0, 2], [2, 0]], key=0, delta=1e-6).kind
+    'confidence bound'
     """
-    if is_traced(metric, key):
+    if is_traced(metric, key, delta):
         raise ValueError("monte_carlo cannot run under jit, vmap or grad")
+    if delta is not None:
+        delta = float(read(delta, "delta", 0))
+        check_delta(delta)
     space = metric if isinstance(metric, MetricSpace) else MetricSpace(metric, gaussian=True)
     if not space.gaussian:
         raise ValueError("metric must be a Gaussian space: build it with gaussian=True")
     space = space._for_certificate()
     space._valid()
-    return simulate(space.metric, read_count(draws, "draws", 2), read_key(key), progress)
+    return simulate(space.metric, read_count(draws, "draws", 2), read_key(key), progress, delta)

@@ -3,7 +3,7 @@
 A walk starts at t and moves by the kernels K_1, K_2, ..., the last of which forgets where it was.
 A node is a level with a point u. Its increment is Y = X_u - sum_v K[u, v] X_v, and A[t] is the
 chance that the walk from t visits it. Then X_t is the sum over nodes of A[t] Y, plus a centred term
-that is the same for all t, and each node pays for the information that A[tau] carries.
+that is the same for all t, and each node's term in the bound grows with the information in A[tau].
 """
 
 import itertools
@@ -19,7 +19,7 @@ from ..bounds import Params, form_of, steps_within
 from ..measures import negligible, safe_divide
 from ._base import Selecting, SpaceForm, positive_law
 from ._excess import excess_of
-from ._nets import farthest_first
+from ._nets import net_order
 from ._space import MetricSpace
 
 # Each level has half the points of the one before it, down to this many.
@@ -30,7 +30,7 @@ _INEXACT = 4e-6
 
 @storable("MetricChain")
 class MetricChain(Selecting):
-    """Chaining along a random walk whose kernels are learnt: as a rule, by far the tightest.
+    """Chaining along a random walk whose kernels are learnt: usually the tightest of these bounds.
 
     The walk starts at tau and moves by `levels` Markov kernels, the last of which leads to one law,
     a result's `prior`. Let F be the chance, given tau, that level k starts from the point u, and s
@@ -39,14 +39,14 @@ class MetricChain(Selecting):
         E X_tau  <=  sum over k and u of  s sqrt(2 E[F] Ent(F)),     Ent(F) = E[F log(F / E F)]
 
     For Orlicz norms each term is s E[F] (Ent(F) / E[F] + log 2)^(1/p). It is the sharp form of
-    Theorem 5, with tau as the data. Since the increments are centred, a constant may be added to
-    each F. At the first level F is an indicator, and pays only what such an event can gain. On a
-    Gaussian space s is the standard deviation of the averaged step, which is smaller. For E sup X
-    the later terms are replaced by tangents, and the worst law of tau is taken. No parameter may
-    depend on X.
+    Chu and Raginsky (2023), Theorem 5, with tau as the data. Since the increments are centred, a
+    constant may be added to each F. At the first level F is an indicator, and its term is the
+    largest mean that the increment can have on such an event. On a Gaussian space s is the standard
+    deviation of the averaged step, which is smaller. For E sup X the later terms are replaced by
+    tangents, and the worst law of tau is taken. No parameter may depend on X.
 
     Args:
-        levels: the number of kernels, the closing one included.
+        levels: the number of kernels, the last one included.
         centres: the most points that the first kernel moves to. Time and memory grow with it.
         law: the law of a random point tau, which may depend on X in any way; shape [N].
 
@@ -65,7 +65,7 @@ class MetricChain(Selecting):
 
 
 @form_of(MetricChain, MetricSpace)
-class _Chain(SpaceForm):
+class _Chain(SpaceForm[MetricChain]):
     # The distances that each level can move over: from its points to the next level's.
     lengths: tuple[Values, ...]
     # On a Gaussian space, the squared distances among the points that each level moves to.
@@ -78,7 +78,7 @@ class _Chain(SpaceForm):
         xp, metric = namespace(problem.metric), self.scaled(problem.metric)
         fewest, order = min(_FEWEST, bound.centres), np.arange(self.size)
         if self.size > fewest:
-            order = farthest_first(problem.metric, min(bound.centres, self.size))
+            order = net_order(problem.metric, min(bound.centres, self.size))
         nets = [order[: max(fewest, bound.centres >> k)] for k in range(bound.levels)]
         moves = itertools.pairwise([np.arange(self.size), *nets])
         self.lengths = tuple(metric[xp.ix_(*move)] for move in moves)
@@ -95,7 +95,7 @@ class _Chain(SpaceForm):
         return self._start(0.1, 1)
 
     def starts(self) -> list[Params]:
-        # The search is not convex, and seldom changes how many of the levels do any work.
+        # The search is not convex, and seldom changes how many of the levels move the walk.
         return [self._start(0.03, 0.3), self._start(1, 3)] if self.bound.levels > 1 else []
 
     def _start(self, finest: float, coarsest: float) -> Params:
@@ -168,7 +168,7 @@ class _Chain(SpaceForm):
         return kernel, jnp.sqrt(jnp.maximum(square - scatter, 0) + margin)
 
     def _node_costs(self, visits: Array, law: Array, shifts: Array) -> Array:
-        """What each start pays at each node of scale 1, by the tangent that is best for `law`."""
+        """Each start's term at each node of scale 1, by the tangent that is best for `law`."""
         visits = visits + shifts * matmul(law, visits) + negligible(law) ** 0.5
         mean = matmul(law, visits)
         logs = visits * jnp.log(visits / mean)

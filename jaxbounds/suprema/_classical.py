@@ -11,7 +11,7 @@ from .._core import Values, eps, matmul, storable
 from ..bounds import BuiltIn, Params, form_of
 from ..measures import safe_log
 from ._base import INCREMENTS, Selecting, SpaceForm
-from ._nets import farthest_first, shortest_path
+from ._nets import net_order, shortest_path
 from ._space import SUPREMUM, MetricSpace
 
 
@@ -61,7 +61,7 @@ class Dudley(BuiltIn):
 
 
 @form_of(Union, MetricSpace)
-class _Union(SpaceForm):
+class _Union(SpaceForm[Union]):
     # A row for each centre: the scales of X_t less the process there.
     lengths: Values
     scales: Values | None
@@ -82,13 +82,13 @@ class _Union(SpaceForm):
 
 
 @form_of(Dudley, MetricSpace)
-class _Dudley(SpaceForm):
+class _Dudley(SpaceForm[Dudley]):
     # A row for each point, in the nets' order.
     lengths: Values
 
     def __init__(self, bound: Dudley, problem: MetricSpace) -> None:
         super().__init__(bound, problem)
-        self.lengths = self.scaled(problem.metric)[farthest_first(problem.metric, self.size)]
+        self.lengths = self.scaled(problem.metric)[net_order(problem.metric, self.size)]
 
     def __call__(self, params: Params) -> Array:
         def cover(nearest: Array, row: Array) -> tuple[Array, Array]:

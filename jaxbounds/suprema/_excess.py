@@ -1,4 +1,4 @@
-"""What a centred variable Y of scale 1 can gain from being selected.
+"""The largest mean that a centred variable Y of scale 1 can have on an event.
 
 Let phi(q) be the most that E[Y; A] can be on an event of probability q. It is concave, and
 E (Y - x)_+ is at most the convex function e(x) = max_q phi(q) - q x::

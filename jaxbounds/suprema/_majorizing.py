@@ -1,4 +1,4 @@
-"""Majorizing measures: Theorem 8 and equation 19, and the chain of balls that proves them."""
+"""Majorizing measures, and the chain of balls that proves their bound."""
 
 import math
 
@@ -11,7 +11,7 @@ from jaxtyping import Array
 from .._core import Values, matmul, namespace, storable
 from ..bounds import Params, form_of, steps_within
 from ..measures import normalize, safe_divide, safe_power
-from ._base import Selecting, SpaceForm, positive_law
+from ._base import B_co, Selecting, SpaceForm, positive_law
 from ._nets import shortest_path
 from ._space import MetricSpace
 
@@ -25,10 +25,11 @@ _SMOOTHING = 3e-3
 
 @storable("MajorizingMeasure")
 class MajorizingMeasure(Selecting):
-    """The Fernique-Talagrand bound (Theorem 8 and equation 19), with explicit constants.
+    """The Fernique-Talagrand bound, with explicit constants.
 
-    For any law mu on the points, let J(t) be the integral of log(1 / mu(B(t, x)))^(1/p) over
-    x > 0, which is a finite sum. With J the largest J(t), or its mean under `law`::
+    This is Chu and Raginsky (2023), Theorem 8 and equation 19. For any law mu on the points, let
+    J(t) be the integral of log(1 / mu(B(t, x)))^(1/p) over x > 0, which is a finite sum. With J the
+    largest J(t), or its mean under `law`::
 
         E sup X, or E X_tau  <=  C_p J + 1.95 (log 2)^(1/p) diam,      C_1 < 4.55,  C_2 < 3.99
 
@@ -51,7 +52,7 @@ class MajorizingMeasure(Selecting):
 
 @storable("BallChain")
 class BallChain(Selecting):
-    """The chain behind Theorem 8, before its sum is bounded by an integral.
+    """The chain that proves :class:`MajorizingMeasure`, before an integral replaces its sum.
 
     For any law mu and radii diam = e_0 > ... > e_K = 0, with h_k(t) = log(1 / mu(B(t, e_k)))::
 
@@ -69,8 +70,8 @@ class BallChain(Selecting):
     """
 
 
-class _Majorizing(SpaceForm):
-    """Both bounds are a cost for each point, and a length that pays for the moment."""
+class _Majorizing(SpaceForm[B_co]):
+    """Both bounds are a cost for each point, and a length that multiplies the log-moment."""
 
     def parts(self, measure: Array) -> tuple[Array, Array]:
         raise NotImplementedError
@@ -118,7 +119,7 @@ class _Majorizing(SpaceForm):
         return jnp.sqrt(-2 / jnp.expm1(-2 * c)) * (cost + jnp.sqrt(c) * length)
 
 
-def _surprises(shells: Array) -> Array:
+def _log_inverse_masses(shells: Array) -> Array:
     """-log of each ball's mass, from the masses of a point's shells, without the last ball."""
     # From the mass outside, since a root would magnify the rounding of a mass near 1.
     outside = jax.lax.cumsum(shells[:, 1:], axis=1, reverse=True)
@@ -126,7 +127,7 @@ def _surprises(shells: Array) -> Array:
 
 
 @form_of(MajorizingMeasure, MetricSpace)
-class _Integral(_Majorizing):
+class _Integral(_Majorizing[MajorizingMeasure]):
     # For each point, all points from the nearest, and the gaps between their distances.
     order: Values
     gaps: Values
@@ -138,7 +139,7 @@ class _Integral(_Majorizing):
         self.gaps = xp.diff(xp.take_along_axis(metric, self.order, axis=1), axis=1)
 
     def parts(self, measure: Array) -> tuple[Array, Array]:
-        heights = safe_power(_surprises(measure[self.order]), 1 / self.increments.order)
+        heights = safe_power(_log_inverse_masses(measure[self.order]), 1 / self.increments.order)
         return (self.gaps * heights).sum(1), jnp.ones((), measure.dtype)
 
     def total(self, cost: Array, length: Array) -> Array:
@@ -151,7 +152,7 @@ class _Integral(_Majorizing):
 
 
 @form_of(BallChain, MetricSpace)
-class _Balls(_Majorizing):
+class _Balls(_Majorizing[BallChain]):
     lengths: Values
     # The first radius of the grid that reaches from one point to another.
     shells: Values
@@ -171,11 +172,11 @@ class _Balls(_Majorizing):
         # Each radius shrinks to the largest distance within it, which keeps its balls.
         radii = jax.lax.cummax(empty.at[self.shells].max(self.lengths))
         masses = jax.vmap(lambda shells: empty.at[shells].add(measure))(self.shells)
-        surprises = jnp.pad(_surprises(masses), ((0, 0), (0, 1))).T
+        logs = jnp.pad(_log_inverse_masses(masses), ((0, 0), (0, 1))).T
 
         def step(inner: Array, outer: Array) -> tuple[Array, Array]:
             length = jnp.where(inner < outer, jnp.minimum(radii[inner] + radii[outer], 1), 0)
-            heights = safe_power(surprises[inner] + surprises[outer], 1 / self.increments.order)
+            heights = safe_power(logs[inner] + logs[outer], 1 / self.increments.order)
             return length[..., None] * heights, length
 
         nodes = jnp.arange(len(_GRID))

@@ -1,34 +1,20 @@
 """Nested nets of a space, and the best choice among a chain's possible levels."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, Int
 
 from .._core import Values, is_traced, namespace
+from ..measures import farthest_first
 
 
-def farthest_first(metric: Values, count: int) -> Values:
+def net_order(metric: Values, count: int) -> Values:
     """The centre, then each time the point that is farthest from those before it."""
     # Ties must break alike in both dtypes, since parameters are laid out in this order.
     xp = namespace(metric)
     metric = jax.lax.stop_gradient(metric) if is_traced(metric) else metric
     narrow = xp.ldexp(metric, -xp.frexp(metric.max())[1]).astype("float32")
-
-    def add(carry: tuple[Any, Any], _: None) -> tuple[tuple[Any, Any], Any]:
-        nearest, point = carry
-        nearest = xp.where(xp.arange(len(narrow)) == point, -1, xp.minimum(nearest, narrow[point]))
-        return (nearest, xp.argmax(nearest)), point
-
-    carry = (xp.full_like(narrow[0], xp.inf), xp.argmin(narrow.max(0)))
-    if is_traced(metric):
-        return jax.lax.scan(add, carry, length=count)[1]
-    order = np.empty(count, int)
-    for place in range(count):
-        carry, order[place] = add(carry, None)
-    return order
+    return farthest_first(lambda point: narrow[point], xp.argmin(narrow.max(0)), count)[0]
 
 
 def shortest_path(costs: Float[Array, "K K"]) -> Int[Array, " K"]:

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
-from scipy.spatial.distance import cdist
 
 from .._core import (
     Flag,
@@ -26,17 +25,27 @@ from .._core import (
     require,
     round_up,
     storable,
+    tiny,
     to_numpy,
 )
 from ..bounds import Problem
-from ..measures import safe_sqrt
-from ._gaussian import DRAWS, gram_of, simulate
+from ..measures import (
+    euclidean_distances,
+    in_one_order,
+    raise_subnormal,
+    read_points,
+    read_translated,
+    safe_sqrt,
+)
+from ._gaussian import DRAWS, centred_gram, gram_of, simulate
+from ._labels import Labels, labels_of_square, read_labels
 
 SUPREMUM = "E sup"
 MAX_POINTS = 5000
 # How negative an eigenvalue may be, against the largest: enough for a float32 Gram matrix.
 _INDEFINITE = 1e-5
 _NOT_EUCLIDEAN = "metric is not that of a Gaussian process: it must be Euclidean distances"
+_NOT_COVARIANCE = "covariance must be positive semidefinite"
 
 
 @storable("MetricSpace")
@@ -44,14 +53,14 @@ class MetricSpace(Problem):
     """N points that index a centred process X, with the scales of its increments.
 
     By default `metric` holds MGF scales, which for a Gaussian process are the standard deviations
-    of the increments. With `p` it holds Orlicz norms, as in the paper's equation 18::
+    of the increments. With `p` it holds Orlicz norms, as in Chu and Raginsky (2023), equation 18::
 
         p=None:   log E exp(s (X_u - X_v))  <=  s^2 metric[u, v]^2 / 2     for all real s
         p >= 1:   E exp((|X_u - X_v| / metric[u, v])^p)  <=  2
 
     The two differ by a constant: a Gaussian's Orlicz norm for p = 2 is sqrt(8/3) times its standard
     deviation. Points may repeat, and the triangle inequality is not needed. There may be up to
-    5000 points.
+    5000 points. pandas arguments are matched by their labels, and so is a bound's `law`.
 
     Args:
         metric: the scales of the increments, shape [N, N].
@@ -68,6 +77,7 @@ class MetricSpace(Problem):
     scales: Values | None
     p: float | None = eqx.field(static=True)
     gaussian: bool = eqx.field(static=True)
+    _labels: Labels = eqx.field(default=None, static=True, repr=False)
 
     def __init__(
         self,
@@ -77,20 +87,22 @@ class MetricSpace(Problem):
         scales: ArrayLike | None = None,
         gaussian: bool = False,
     ) -> None:
-        distances = read64(metric, "metric", 2)
+        metric, scales = in_one_order(metric=(metric, 0, 1), scales=(scales, 0))
+        distances = _no_subnormals(read64(metric, "metric", 2))
         _refuse_many(len(distances))
         valid = check_distances(distances, "metric")
         xp = namespace(distances)
         distances = xp.maximum(distances, distances.T) * ~np.eye(len(distances), dtype=bool)
         if gaussian:
             valid &= _check_semidefinite(gram_of(distances), _NOT_EUCLIDEAN)
-        own = None if scales is None else read64(scales, "scales")
+        own = None if scales is None else _no_subnormals(read64(scales, "scales"))
         if own is not None:
             own = own + np.zeros(len(distances), own.dtype) if own.ndim == 0 else own
             check_shape(own, distances.shape[:1], "scales", "one for each point")
             valid &= check_nonnegative(own, "scales")
         self.metric, self.scales = _or_nan(valid, distances), own
         self.p, self.gaussian = _read_order(p, gaussian), bool(gaussian)
+        self._labels = labels_of_square(metric) or read_labels(scales)
 
     @classmethod
     def from_points(
@@ -107,18 +119,16 @@ class MetricSpace(Problem):
         >>> jb.suprema.MetricSpace.from_points([[0, 0], [3, 4]]).metric.round(9).tolist()
         [[0.0, 5.0], [5.0, 0.0]]
         """
-        rows = read64(points, "points")
-        if rows.ndim not in (1, 2):
-            raise ValueError(f"points must have shape [N, D] or [N], but has {rows.shape}")
-        rows = rows.reshape(len(rows), -1)
+        rows = read_points(points, "points")
         _refuse_many(len(rows))
-        valid = check_finite(rows, "points")
+        valid, moved = check_finite(rows, "points"), read_translated(points, "points")
         return replace(
             object.__new__(cls),
-            metric=_or_nan(valid, _distances(rows, rows)),
+            metric=_or_nan(valid, _distances(moved, moved)),
             scales=_distances(rows, 0 * rows[:1])[:, 0] if gaussian else None,
             p=_read_order(p, gaussian),
             gaussian=bool(gaussian),
+            _labels=read_labels(points),
         )
 
     @classmethod
@@ -129,6 +139,7 @@ class MetricSpace(Problem):
         >>> print(f"{space.metric[0, 1]:.3f}", space.gaussian)
         2.000 True
         """
+        (covariance,) = in_one_order(covariance=(covariance, 0, 1))
         matrix = read64(covariance, "covariance", 2)
         check_shape(matrix, (len(matrix),) * 2, "covariance", "a square matrix")
         _refuse_many(len(matrix))
@@ -136,12 +147,20 @@ class MetricSpace(Problem):
         symmetric = abs(matrix - matrix.T) <= 1e-6 * abs(matrix).max()
         valid &= require(symmetric, "covariance must be symmetric")
         matrix = (matrix + matrix.T) / 2
-        valid &= _check_semidefinite(matrix, "covariance must be positive semidefinite")
+        if is_traced(matrix):
+            # A variance may have underflowed, though its root would not.
+            matrix += 4 * len(matrix) * tiny(matrix) * np.eye(len(matrix), dtype=matrix.dtype)
+        valid &= _check_semidefinite(matrix, _NOT_COVARIANCE)
         # These differences are exact for close points, where the plain three-term sum cancels.
         halves = xp.diagonal(matrix)[:, None] - matrix
         squares = (halves + halves.T) * (1 + 8 * eps(matrix))
+        # Beside a large part that all points share, the test above cannot see the increments.
+        if is_traced(matrix) or squares.max() < 0.01 * matrix.max():
+            noise = 4 * len(matrix) * eps(read(covariance, "covariance")) * matrix.max()
+            valid &= _check_semidefinite(centred_gram(squares), _NOT_COVARIANCE, noise)
         metric, scales = _or_nan(valid, _root(squares)), _root(xp.diagonal(matrix))
-        return replace(object.__new__(cls), metric=metric, scales=scales, p=None, gaussian=True)
+        fields = {"p": None, "gaussian": True, "_labels": labels_of_square(covariance)}
+        return replace(object.__new__(cls), metric=metric, scales=scales, **fields)
 
     def true_gap(self, *, absolute: bool = False) -> Any:
         """Raises ValueError: a metric does not fix the expected supremum."""
@@ -160,7 +179,9 @@ class MetricSpace(Problem):
     def _without_truth(self) -> Self:
         # Forms prepare their tables in NumPy where they can, and rely on a diagonal of exactly 0.
         space = self if is_traced(self) else to_numpy(self)
-        return replace(space, metric=space.metric * ~np.eye(len(self.metric), dtype=bool))
+        return replace(
+            space, metric=_no_subnormals(space.metric) * ~np.eye(len(self.metric), dtype=bool)
+        )
 
     def _for_certificate(self) -> Self:
         def widen(leaf: np.ndarray) -> np.ndarray:
@@ -169,27 +190,22 @@ class MetricSpace(Problem):
         return jax.tree.map(widen, to_numpy(self))
 
 
-def _check_semidefinite(matrix: Values, message: str) -> Flag:
+def _check_semidefinite(matrix: Values, message: str, noise: Values = 0) -> Flag:
     if is_traced(matrix):
         spectrum = jnp.linalg.eigvalsh(jax.lax.stop_gradient(matrix))
     else:
         spectrum = np.linalg.eigvalsh(matrix)
-    return require(spectrum[0] >= -_INDEFINITE * spectrum[-1], message)
+    return require(spectrum[0] >= -_INDEFINITE * spectrum[-1] - noise, message)
 
 
 def _distances(rows: Values, others: Values) -> Values:
-    """Euclidean distances from differences, since a Gram matrix loses those of close points."""
-    xp = namespace(rows)
-    largest = jax.lax.stop_gradient(abs(rows).max()) if is_traced(rows) else abs(rows).max()
-    # A power of 2 rescales exactly, so that no square overflows or vanishes with the unit.
-    unit = xp.ldexp(xp.ones_like(largest), xp.frexp(largest)[1] - 1)
-    rows, others = rows / unit, others / unit
-    if is_traced(rows):
-        one_row = jax.checkpoint(lambda row: safe_sqrt(jnp.square(row - others).sum(-1)))  # pyright: ignore
-        distances = jax.lax.map(one_row, rows)
-    else:
-        distances = cdist(rows, others)
-    return unit * distances * (1 + (2 + rows.shape[1] ** 0.5) * eps(distances))
+    """Euclidean distances, from above."""
+    distances = euclidean_distances(rows, others)
+    return distances * (1 + (2 + rows.shape[1] ** 0.5) * eps(distances))
+
+
+def _no_subnormals(sizes: Values) -> Values:
+    return raise_subnormal(sizes, tiny(sizes)) if is_traced(sizes) else sizes
 
 
 def _root(squares: Values) -> Values:

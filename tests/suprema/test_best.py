@@ -85,7 +85,25 @@ def test_monte_carlo_against_quadrature():
 
 
 def test_monte_carlo_error_and_seed():
-    # Less its average, the process has the supremum abs(G).
+    # Half the range of a path is abs(G).
     estimate, again, other = (monte_carlo([[0, 2], [2, 0]], key=key) for key in (0, 0, 1))
     assert estimate.standard_error == pytest.approx(np.sqrt((1 - 2 / np.pi) / 20_000), rel=0.03)
     assert estimate.value == again.value != other.value
+
+
+def test_the_confidence_bound_adds_the_gaussian_concentration_margin():
+    metric = metric_of(REFERENCE["brownian"][0])
+    # Spitzer's formula for the maximum of a random walk, here of 63 steps from the first point.
+    truth = np.sum(T[1:] ** -0.5) / np.sqrt(2 * np.pi * 64)
+    found = monte_carlo(metric, delta=1e-6)
+    margin = metric.max() / 2 * np.sqrt(2 * np.log(1e6) / 20_000)
+    assert margin <= found.value - found.mean <= margin * 1.001
+    assert truth < found.value < truth + 0.025 and found.mean == monte_carlo(metric).value
+    assert (found.kind, found.delta) == ("confidence bound", 1e-6)
+    assert "with probability 1 - 1e-06" in repr(found)
+
+
+def test_the_confidence_bound_covers_the_truth():
+    space = MetricSpace([[0, 2], [2, 0]], gaussian=True)
+    values = [monte_carlo(space, draws=5, key=key, delta=0.5).value for key in range(200)]
+    assert 0 < np.mean(np.array(values) < np.sqrt(2 / np.pi)) <= 0.5
