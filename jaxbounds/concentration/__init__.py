@@ -1,9 +1,9 @@
 """How far a Lipschitz statistic strays from its mean, also where distances are unbounded.
 
-After Kontorovich, "Concentration in unbounded metric spaces and algorithmic stability" (2014),
-whose numbering the docstrings use.
+After Kontorovich, "Concentration in unbounded metric spaces and algorithmic stability" (2014).
 """
 
+from ._cumulant import CumulantLaw
 from ._deviation import radius, sample_size, tail_probability
 from ._diameters import orlicz_diameter, subgaussian_diameter
 from ._distances import total_variation, transport_distance
@@ -18,6 +18,7 @@ from ._stability import Stability
 
 __all__ = [
     "Bernoulli",
+    "CumulantLaw",
     "Exponential",
     "FiniteSpace",
     "Gaussian",

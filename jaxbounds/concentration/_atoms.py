@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._core import eps, round_up, tiny
+from .._core import compiled, eps, round_up, tiny
 from ..measures import cumulants, enclose_scale
-from ._sizes import unit_of
+from ._sizes import times, unit_of
 from ._source import DistanceLaw
 
 # The log-weight of nothing. It is finite, which keeps gradients finite, and so errs upwards.
@@ -18,15 +18,17 @@ ABSENT = -1e30
 # Cells of the grid, and distances summed at once. Rounding grows with the second.
 _FLOAT32_GRID, _FLOAT64_GRID = (2**10, 2**11), (2**14, 2**18)
 
-_enclose = jax.jit(lambda atoms, weights, p: enclose_scale(atoms, weights, p, symmetric=True))
-_enclose_square = jax.jit(lambda atoms, weights: enclose_scale(atoms, weights, symmetric=True))
+
+@compiled
+def _enclose(atoms: Array, log_weights: Array, p: Array | int) -> Array:
+    return enclose_scale(atoms, log_weights, p, symmetric=True)
 
 
 class Atoms(DistanceLaw):
     """The distance is 2 unit atoms[k] with probability exp(log_weights[k]), and otherwise 0.
 
     The weights may be too small by the relative `error`. As log(1 + c x) <= c log(1 + x) for
-    c >= 1, the same factor on the log-MGF pays for that. The `mean` distance is kept apart, since
+    c >= 1, the same factor on the log-MGF covers that. The `mean` distance is kept apart, since
     a grid that raises E cosh can lower it.
     """
 
@@ -50,13 +52,13 @@ class Atoms(DistanceLaw):
         return cumulants(t, self.atoms, self.log_weights, symmetric=True).value * (1 + self.error)
 
     def _diameter(self, p: Array | int) -> Array:
-        if isinstance(p, int):
-            scale = _enclose_square(self.atoms, self.log_weights)
-        else:
-            scale = _enclose(self.atoms, self.log_weights, jnp.where(p > 2, 2, p))
+        order = p if isinstance(p, int) else jnp.where(p > 2, 2, p)
+        scale = _enclose(self.atoms, self.log_weights, order)
         scale = round_up(scale * (1 + self.error) ** (1 / p), 8)
-        # Lemma 1 holds whatever the margins add. Above p = 2 the variance alone is too much.
-        diameter = unit_of(self.largest) * jnp.where(p == 2, jnp.fmin(2 * scale, 1), 2 * scale)
+        # The largest distance bounds it whatever the margins add. Above p = 2 it is infinite,
+        # since the log-MGF is quadratic near 0.
+        ratio = jnp.where(p == 2, jnp.fmin(2 * scale, 1), 2 * scale)
+        diameter = times(unit_of(self.largest), ratio)
         return jnp.where(self.largest == 0, 0, jnp.where(p > 2, jnp.inf, diameter))
 
 
@@ -71,7 +73,7 @@ def from_distances(distances: Array, log_weights: Array, cells: int | None = Non
     cells = min(cells or most, most)
     # The small term covers the weights that underflow.
     mean = (jnp.exp(log_weights) * ratios + tiny(ratios) * (largest > 0)).reshape(live.shape)
-    mean = unit_of(largest) * mean.sum(-1).sum()
+    mean = times(unit_of(largest), mean.sum(-1).sum())
     if ratios.size <= 2 * cells:
         return Atoms(ratios / 2, log_weights, largest, mean)
     block = min(block, ratios.size)
@@ -92,7 +94,8 @@ def _spread(ratios: Array, log_weights: Array, cells: int) -> Array:
     cosh(lambda x) is convex in x**2, so the split raises E cosh for every lambda at once, by a
     term of second order in the cell's width, and by nothing at lambda -> 0.
     """
-    position = ratios * cells
+    # The cell and the share must come from one rounding of each ratio.
+    position = jax.lax.optimization_barrier(ratios) * cells
     # A division by a constant becomes a product, which can leave the largest just above 1.
     position -= jax.lax.stop_gradient(jnp.maximum(position - cells, 0))
     floor = jnp.clip(jnp.floor(position), 0, cells - 1)

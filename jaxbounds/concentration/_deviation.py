@@ -18,15 +18,17 @@ from .._core import (
     check_finite,
     check_nonnegative,
     namespace,
+    one_trace,
     or_inf,
     read,
     read64,
     require,
     round_up,
 )
-from ..measures import safe_divide
+from ..measures import in_one_order, safe_divide
 from ._diameters import read_order
-from ._sizes import cast_sizes, common_dtype, times
+from ._scipy import read_source
+from ._sizes import cast_sizes, common_dtype, compiled_bound, hidden_size, times
 from ._source import Independent, Source
 from ._tails import probability
 
@@ -35,7 +37,7 @@ _DOUBLINGS = 50
 
 
 def tail_probability(
-    source: Source,
+    source: Any,
     deviation: ArrayLike,
     *,
     n: ArrayLike = 1,
@@ -50,17 +52,21 @@ def tail_probability(
     a Lipschitz function. For a sum, multiply `lipschitz` by n. The statistic and the source are
     fixed before the data; the method need not be, since no bound looks at the data.
 
-    For independent draws, with metric diameter D and subgaussian diameter a, the methods are:
+    For independent draws, with metric diameter D and subgaussian diameter a, the methods are
+    these. The theorems are those of Kontorovich (2014).
 
-    * "mcdiarmid": 2 exp(-2 n t**2 / D**2), equation 17.
+    * "mcdiarmid": 2 exp(-2 n t**2 / D**2).
     * "subgaussian": 2 exp(-n t**2 / (2 a**2)), Theorem 1.
     * "minimum": the same with min(a, D / 2), taken in each coordinate of a `Product`.
     * "orlicz": 2 exp(-n (t / a_p)**q / q) with q = p / (p - 1), Theorem 4.
     * "chernoff": 2 exp(-n (s t - k(s))) at the best s, where k(s) is the smaller of
       log E cosh(s distance) and (s D)**2 / 8. It also covers sub-exponential laws.
+    * "gaussian", for Gaussian data only: 2 exp(-n t**2 / (2 v)), where v is the covariance's
+      largest eigenvalue. In a `Product` it is "chernoff" with k(s) = v s**2 / 2 for each Gaussian.
 
     Args:
-        source: A space, a `Product`, or a dependent process, which lists its own methods.
+        source: A space, a frozen scipy.stats law, a `Product`, or a dependent process, which lists
+            its own methods.
         deviation: How far from the mean. Arrays broadcast with `n` and `lipschitz`.
         n: The number of draws, or of steps of a chain.
         lipschitz: n times the statistic's Lipschitz constant in one draw.
@@ -73,12 +79,13 @@ def tail_probability(
         >>> print(f"{c.tail_probability(c.Gaussian(), 0.4, n=100, method='subgaussian'):.3f}")
         0.037
     """
-    methods = choose(source, method)
-    return solve(source, methods, n, None, deviation, lipschitz, two_sided, p).min(0)
+    source, methods = choose(source, method)
+    given = {"n": n, "deviation": deviation}
+    return solve(source, methods, given, lipschitz, two_sided, p).min(0)
 
 
 def radius(
-    source: Source,
+    source: Any,
     *,
     delta: ArrayLike,
     n: ArrayLike = 1,
@@ -97,12 +104,12 @@ def radius(
         >>> print(f"{c.radius(c.Bernoulli(0.001), n=1000, delta=0.05, two_sided=False):.4f}")
         0.0038
     """
-    methods, n = choose(source, method), read(n, "n")
-    return solve(source, methods, n, read(delta, "delta"), None, lipschitz, two_sided, p).min(0)
+    source, methods = choose(source, method)
+    return solve(source, methods, {"n": n, "delta": delta}, lipschitz, two_sided, p).min(0)
 
 
 def sample_size(
-    source: Source,
+    source: Any,
     deviation: ArrayLike,
     *,
     delta: ArrayLike,
@@ -119,21 +126,30 @@ def sample_size(
     Example:
         >>> c = jb.concentration
         >>> print(c.sample_size(c.Gaussian(), 0.1, delta=0.05))
-        1476.0
+        738.0
     """
-    methods, delta = choose(source, method), read(delta, "delta")
-    return solve(source, methods, None, delta, deviation, lipschitz, two_sided, p).min(0)
+    source, methods = choose(source, method)
+    given = {"delta": delta, "deviation": deviation}
+    return solve(source, methods, given, lipschitz, two_sided, p).min(0)
 
 
-def choose(source: Source, method: str | None) -> tuple[str, ...]:
+def choose(source: Any, method: str | None) -> tuple[Source, tuple[str, ...]]:
+    """The source, and the one method or else those among which the best is."""
+    source = read_source(source)
     if not isinstance(source, Source):
         raise ValueError(
-            f"source must be a space or a process, such as FiniteSpace(distances), but is a "
-            f"{type(source).__name__}"
+            "source must be a space, a process or a frozen scipy.stats law, such as "
+            f"FiniteSpace(distances), but is a {type(source).__name__}"
         )
-    if method is not None and method not in source._methods:
-        raise ValueError(f"method must be one of {source._methods}, but is {method!r}")
-    return source._strongest if method is None else (method,)
+    if method is None:
+        return source, ("gaussian",) if source._has_gaussian() else source._strongest
+    if method not in methods_of(source):
+        raise ValueError(f"method must be one of {methods_of(source)}, but is {method!r}")
+    return source, (method,)
+
+
+def methods_of(source: Source) -> tuple[str, ...]:
+    return source._methods + ("gaussian",) * source._has_gaussian()
 
 
 def read_n(n: Any) -> tuple[Flag, Values]:
@@ -152,28 +168,28 @@ def read_budget(delta: Any, sides: int, spent: float) -> tuple[Flag, Values]:
     return valid, math.log(sides) - namespace(delta).log(delta - spent)
 
 
+@one_trace()
 def solve(
     source: Source,
     methods: tuple[str, ...],
-    n: Any,
-    delta: Any,
-    deviation: Any,
+    named: dict[str, Any],
     lipschitz: Any,
     two_sided: bool,
     p: Any,
 ) -> Array:
-    """Whichever of n, delta and deviation is None, for each method along the first axis."""
-    sides, lipschitz = 2 if two_sided else 1, read(lipschitz, "lipschitz")
-    valid, given = check_nonnegative(lipschitz, "lipschitz"), {}
-    if delta is None or n is None:
-        given["deviation"] = read(deviation, "deviation")
+    """Whichever of n, delta and deviation is not `named`, for each method along the first axis."""
+    named = named | {"lipschitz": lipschitz}
+    ordered = in_one_order(**{name: (x, 0) for name, x in named.items()})
+    given = {name: read(x, name) for name, x in zip(named, ordered, strict=True)}
+    sides, dtype = 2 if two_sided else 1, common_dtype(source, given)
+    lipschitz, hidden = given.pop("lipschitz"), hidden_size(source, dtype)
+    valid = check_nonnegative(lipschitz, "lipschitz")
+    if "deviation" in given:
         valid &= check_nonnegative(given["deviation"], "deviation")
-    if n is not None or delta is None or deviation is None:
-        flag, given["n"] = read_n(n)
-        valid &= flag
-    dtype = common_dtype(source, given, delta, lipschitz)
-    if delta is not None:
-        flag, given["budget"] = read_budget(delta, sides, source._spent())
+    if "n" in given:
+        valid &= read_n(given["n"])[0]
+    if "delta" in given:
+        flag, given["budget"] = read_budget(given.pop("delta"), sides, source._spent())
         valid &= flag
     source, given["lipschitz"] = cast_sizes((source, lipschitz), dtype)
     try:
@@ -183,12 +199,11 @@ def solve(
         raise ValueError(f"these shapes must broadcast together: {shapes}") from None
     flag, order = read_order(p, dtype)
     given = {name: jnp.asarray(x, dtype) for name, x in given.items()}
-    return _solve(
-        source, given, order if "orlicz" in methods else None, valid & flag, methods, sides
-    )
+    order = order if "orlicz" in methods else None
+    return _solve(source, given, order, valid & flag, methods, sides, hidden)
 
 
-@partial(jax.jit, static_argnames=("methods", "sides"))
+@compiled_bound
 def _solve(
     source: Source,
     given: dict[str, Array],
@@ -196,16 +211,17 @@ def _solve(
     valid: Flag,
     methods: tuple[str, ...],
     sides: int,
+    hidden: float,
 ) -> Array:
     tails = source._tails(2 if p is None else p)
 
     def one(method: str, given: dict[str, Array]) -> Array:
         lipschitz = given["lipschitz"]
         if "deviation" not in given:
-            return times(lipschitz, tails(given["n"])[method].radius(given["budget"]))
+            return times(lipschitz, tails(given["n"])[method].radius(given["budget"]) + hidden)
 
         def exponent(n: Array) -> Array:
-            found = tails(n)[method].exponent(safe_divide(given["deviation"], lipschitz))
+            found = tails(n)[method].exponent(safe_divide(given["deviation"], lipschitz) - hidden)
             return jnp.where(lipschitz == 0, jnp.inf, found)
 
         if "n" in given:

@@ -15,16 +15,19 @@ from .._core import (
     check_finite,
     check_nonnegative,
     check_shape,
+    eps,
     is_traced,
     namespace,
     read64,
     require,
     round_up,
+    tiny,
 )
-from ..measures import safe_sqrt
+from ..measures import in_one_order, large_integers, safe_divide, safe_sqrt
 from ._atoms import Atoms, from_pairs
-from ._sizes import norm, times
-from ._source import DistanceLaw, Space
+from ._sizes import norm, times, unit_of
+from ._source import DistanceLaw, Increments, Space
+from ._tails import PowerTail, Tail
 
 _UNIFORM_CELLS = 1024
 
@@ -58,7 +61,10 @@ class _ScaleFamily(Space, DistanceLaw):
 
 
 class Gaussian(_ScaleFamily):
-    """A Gaussian law, whose subgaussian diameter is sqrt(2 trace covariance) (equation 9).
+    """A Gaussian law, whose subgaussian diameter is sqrt(2 trace covariance).
+
+    That is Kontorovich (2014), equation 9. The method "gaussian" does better: its scale is the root
+    of the covariance's largest eigenvalue, whatever the dimension.
 
     Args:
         scale: The standard deviation, 1 by default; or one for each coordinate of a vector.
@@ -71,19 +77,35 @@ class Gaussian(_ScaleFamily):
     """
 
     dimension: int = eqx.field(static=True)
+    # For a vector, the deviation along its widest axis as a fraction of `scale`.
+    _widest: Values | None = eqx.field(repr=False)
 
     def __init__(self, scale: ArrayLike | None = None, *, covariance: ArrayLike | None = None):
         if covariance is not None:
             if scale is not None:
                 raise ValueError("give scale or covariance, not both")
-            valid, scales = _read_covariance(covariance)
+            valid, scales, widest = _read_covariance(covariance)
         else:
             scales = read64(1.0 if scale is None else scale, "scale")
             if scales.ndim > 1:
                 raise ValueError("scale must be a number or a vector: pass a matrix as covariance=")
-            valid = check_nonnegative(scales, "scale")
+            valid, widest = check_nonnegative(scales, "scale"), scales.max()
         total = norm(scales) if is_traced(scales) else np.hypot.reduce(scales.ravel())
         self.scale, self.dimension = namespace(total).where(valid, total, np.nan), scales.size
+        share = safe_divide(widest, total) if is_traced(total) else widest / (total or 1)
+        self._widest = share if scales.size > 1 else None
+
+    def _has_gaussian(self) -> bool:
+        return True
+
+    def _concentrated(self) -> Increments:
+        share = 1 if self._widest is None else round_up(self._widest, 8 + self.dimension**0.5)
+        # No axis is narrower than the average one.
+        share = jnp.where(share < self.dimension**-0.5, 1, share).astype(self.scale.dtype)
+        return _Concentrated(times(self.scale, share), self._mean_distance())
+
+    def _gaussian_tail(self, law: Increments, n: Array) -> Tail:
+        return PowerTail(times(law._unit(), n**-0.5))
 
     def _mean_distance(self) -> Array:
         # For a vector, the root mean square stands in.
@@ -96,16 +118,43 @@ class Gaussian(_ScaleFamily):
         return jnp.where(p == 2, round_up(math.sqrt(2) * self.scale, 8), self._infinite())
 
 
-def _read_covariance(covariance: ArrayLike) -> tuple[Flag, Values]:
-    matrix = read64(covariance, "covariance", ndim=2)
+class _Concentrated(Increments):
+    """A 1-Lipschitz function of a Gaussian vector has the MGF scale of the vector's widest axis."""
+
+    widest: Array
+    mean: Array
+
+    def _scales(self, p: Array | int) -> dict[str, Array]:
+        infinite = times(self.widest, jnp.full_like(self.widest, jnp.inf))
+        others = {"mcdiarmid": infinite, "orlicz": jnp.where(p == 2, self.widest, infinite)}
+        return others | {"subgaussian": self.widest, "minimum": self.widest}
+
+    def _log_mgf(self, lam: Array) -> Array:
+        return (lam * self.widest) ** 2 / 2
+
+    def _mean_distance(self) -> Array:
+        return self.mean
+
+    def _unit(self) -> Array:
+        return self.widest
+
+
+def _read_covariance(covariance: ArrayLike) -> tuple[Flag, Values, Values]:
+    """Whether it is valid, each coordinate's deviation, and that along the widest axis."""
+    matrix = read64(in_one_order(covariance=(covariance, 0, 1))[0], "covariance", ndim=2)
     check_shape(matrix, (len(matrix),) * 2, "covariance", "a square matrix")
     valid, xp = check_finite(matrix, "covariance"), namespace(matrix)
     slack = 1e-5 * xp.abs(matrix).max()
     valid &= require(xp.abs(matrix - matrix.T) <= slack, "covariance must be symmetric")
-    spectrum = xp.linalg.eigvalsh(jax.lax.stop_gradient(matrix) if xp is jnp else matrix)
-    valid &= require(spectrum >= -slack * len(matrix), "covariance must be positive semidefinite")
-    variances = xp.diagonal(matrix)
-    return valid, safe_sqrt(variances) if xp is jnp else np.sqrt(np.maximum(variances, 0))
+    if xp is jnp:
+        # A traced variance may have underflowed, though its root would not.
+        matrix += 2 * len(matrix) * tiny(matrix) * jnp.eye(len(matrix), dtype=matrix.dtype)
+    unit = unit_of(xp.abs(matrix).max()) if xp is jnp else np.abs(matrix).max() or 1
+    spectrum = xp.linalg.eigvalsh((matrix / unit + matrix.T / unit) / 2)
+    valid &= require(spectrum >= -1e-5 * len(matrix), "covariance must be positive semidefinite")
+    root = safe_sqrt if xp is jnp else lambda x: np.sqrt(np.maximum(x, 0))
+    widest = root(spectrum[-1] * (1 + 2 * len(matrix) * eps(matrix))) * root(unit)
+    return valid, root(xp.diagonal(matrix)), widest
 
 
 class Exponential(_ScaleFamily):
@@ -119,7 +168,7 @@ class Exponential(_ScaleFamily):
         return self.scale
 
     def _log_cosh(self, lam: Array) -> Array:
-        return _pole(lam * self.scale)
+        return pole(lam * self.scale)
 
 
 class Laplace(_ScaleFamily):
@@ -133,11 +182,14 @@ class Laplace(_ScaleFamily):
         return 1.5 * self.scale
 
     def _log_cosh(self, lam: Array) -> Array:
-        return 2 * _pole(lam * self.scale)
+        return 2 * pole(lam * self.scale)
 
 
-def _pole(x: Array) -> Array:
-    return jnp.where(x < 1, -jnp.log1p(-(jnp.where(x < 1, x, 0) ** 2)), jnp.inf)
+def pole(x: Array) -> Array:
+    """-log(1 - x**2) for x >= 0, and +inf from 1 on."""
+    # A clamp, since two uses of one comparison need not agree.
+    inside = jnp.minimum(x, 1 - eps(x) / 2)
+    return jnp.where(x < 1, tiny(x) - jnp.log1p(-(inside**2)), jnp.inf)
 
 
 class Uniform(Space, DistanceLaw):
@@ -150,7 +202,7 @@ class Uniform(Space, DistanceLaw):
     width: Values
 
     def __init__(self, low: ArrayLike = 0.0, high: ArrayLike = 1.0):
-        self.width = read64(high, "high", ndim=0) - read64(low, "low", ndim=0)
+        self.width = width_between(low, high)
         self._valid()
 
     def _valid(self) -> Flag:
@@ -171,7 +223,7 @@ class Uniform(Space, DistanceLaw):
     def _log_cosh(self, lam: Array) -> Array:
         """2 log(sinh(x) / x) at x = lambda width / 2."""
         x = lam * self.width / 2
-        small, large = jnp.where(x < 1, x, 0) ** 2, jnp.where(x < 1, 1, x)
+        small, large = jnp.minimum(x, 2) ** 2, jnp.maximum(x, 0.5)
         series = sum(small**k / float(math.factorial(2 * k + 1)) for k in range(9, 0, -1))
         far = large + jnp.log(-jnp.expm1(-2 * large) / (2 * large))
         return 2 * jnp.where(x < 1, jnp.log1p(series), far)
@@ -189,6 +241,26 @@ class Uniform(Space, DistanceLaw):
         one = jnp.ones_like(self.width)
         orlicz = Atoms(atoms, logs, one, one / 3)._diameter(p)
         return jnp.where(p == 2, subgaussian, times(self.width, orlicz))
+
+
+def width_between(low: ArrayLike, high: ArrayLike) -> Values:
+    """high - low, formed before either is rounded."""
+    ends = [read64(low, "low", ndim=0), read64(high, "high", ndim=0)]
+    if not is_traced(ends):
+        exact = large_integers([low, high], np.array(ends)[:, None]).get(0, ends)
+        return np.float64(exact[1] - exact[0])
+    dtype = jnp.result_type(*filter(is_traced, ends))
+
+    def split(given: ArrayLike, end: Values) -> tuple[Values, Values]:
+        if not is_traced(end):
+            return end.astype(dtype), (end - end.astype(dtype)).astype(dtype)
+        given = jnp.asarray(given)
+        whole = jnp.issubdtype(given.dtype, jnp.integer)
+        return end, (given - end.astype(given.dtype)).astype(dtype) if whole else 0
+
+    (start, start_rest), (stop, stop_rest) = map(split, (low, high), ends)
+    # The barrier keeps the compiler from adding a constant's two parts together again.
+    return jax.lax.optimization_barrier(stop - start) + (stop_rest - start_rest)
 
 
 class Bernoulli(Space):

@@ -20,11 +20,11 @@ from .._core import (
     read_count,
     require,
 )
-from ..measures import normalize, safe_divide
+from ..measures import in_one_order, normalize, safe_divide
 from ._atoms import from_pairs
-from ._finite import obeys_triangle
+from ._metrics import obeys_triangle
 from ._mixing import Coupling, couplings
-from ._sizes import cast_sizes, common_dtype, norm, times, unit_of
+from ._sizes import cast_sizes, common_dtype, compiled_bound, norm, times, unit_of
 from ._source import Source, Tails
 from ._tails import PowerTail, Tail
 
@@ -38,8 +38,8 @@ class MarkovChain(Source):
 
     Let a_i be the largest subgaussian diameter of step i given the past, tau_i as in `tau`, and T
     the sum of the largest tau_i. For a statistic that is 1-Lipschitz in each step, "shifted" is
-    Theorem 3, repaired below its shift: 2 exp(-max(t - T, 0)**2 / (2 sum a_i**2)). The other
-    methods have no shift, and are 2 exp(-t**2 / (2 sum s_i**2)) with s_i as follows:
+    2 exp(-max(t - T, 0)**2 / (2 sum a_i**2)): Kontorovich (2014), Theorem 3, repaired below its
+    shift. The other methods have no shift, and are 2 exp(-t**2 / (2 sum s_i**2)) with these s_i:
 
     * "additive": a_i + max tau_i / 2.
     * "contraction": a_i (1 + max tau_i / distance).
@@ -48,12 +48,13 @@ class MarkovChain(Source):
     * "minimum": the least of these, for each step and each state before it.
 
     Deviations are from the statistic's mean under the initial law, not the stationary one.
+    pandas arguments are matched by their labels, and the states take the order of `transition`.
 
     Args:
         transition: Row x is the law of the state after x. At most 128 states, or 40 with distances.
         initial: The law of the first step. By default the bounds hold for every one.
         distances: A metric on the states. The default is the discrete one.
-        horizon: How many steps ahead tau is computed. Later ones are paid for by a geometric
+        horizon: How many steps ahead tau is computed. Later ones are bounded by a geometric
             series, which is loose only if the chain has not mixed by then.
 
     Example:
@@ -78,6 +79,9 @@ class MarkovChain(Source):
         distances: ArrayLike | None = None,
         horizon: int = 1024,
     ):
+        transition, initial, distances = in_one_order(
+            transition=(transition, 0, 1), initial=(initial, 0), distances=(distances, 0, 1)
+        )
         self.transition = read64(transition, "transition", ndim=2)
         self.initial = None if initial is None else read64(initial, "initial", ndim=1)
         self.distances = None if distances is None else read64(distances, "distances", ndim=2)
@@ -91,7 +95,7 @@ class MarkovChain(Source):
         self._valid()
 
     def tau(self, n: int) -> Float[Array, "n S S"]:
-        """The coefficients of Theorem 3 for a path of n steps, from above.
+        """The mixing coefficients for a path of n steps, from above.
 
         Entry [i, x, y] is the transport distance between the rest of the path after step i, from x
         and from y. For the discrete metric it is exact: a sum of total variations. Otherwise it is
@@ -156,18 +160,18 @@ class MarkovChain(Source):
                 grown = jnp.ones_like(growth) if name == "shifted" else growth
                 ends = jnp.stack([first[name][last], times(rest, later[name][-1])])
                 steps = jnp.append(jnp.where(h < n - 1, later[name], 0), times(grown, ends))
-                moved = unit * shift / n if name == "shifted" else 0.0
-                tails[name] = PowerTail(times(unit / n, norm(steps)), shift=moved)
+                moved = times(unit, shift / n) if name == "shifted" else 0.0
+                tails[name] = PowerTail(times(unit, norm(steps) / n), shift=moved)
             return tails
 
         return at
 
 
-@partial(jax.jit, static_argnames="n")
+@compiled_bound
 def _tau(chain: MarkovChain, n: int) -> Array:
     unit, _, found = chain._couple(max(n - 1, 1))
     tau = reduce(jnp.minimum, [coupling.costs for coupling in found])
-    return or_inf(chain._valid(), unit * tau[:n][::-1])
+    return or_inf(chain._valid(), times(unit, tau[:n][::-1]))
 
 
 def _step_scales(laws: Array, distances: Array, tau: Array) -> dict[str, Array]:
@@ -189,7 +193,7 @@ def _step_scales(laws: Array, distances: Array, tau: Array) -> dict[str, Array]:
 
 
 def _for_any_law(distances: Array, tau: Array) -> dict[str, Array]:
-    """The scales by Lemma 1, which needs no law."""
+    """The scales with the metric diameter for the subgaussian one, which needs no law."""
     coupled = (distances + tau).max((1, 2))[:, None]
     return {name: s[:, 0] for name, s in _combine(coupled[0], coupled, distances, tau).items()}
 

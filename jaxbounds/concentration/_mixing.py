@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._core import matmul
-from ._distances import moving_plan, plan_error
+from .._core import eps, matmul
+from ._plans import covering_plan, plan_cost
 
 # Plans are solved afresh for this many steps, and after them whenever the count has doubled.
 _EAGER_STEPS = 8
@@ -28,8 +28,8 @@ class Coupling(NamedTuple):
         """A bound on tau for any number of steps above H: those still apart start again."""
         horizon, again = len(self.costs) - 1, self.apart.max()
         rounds = jnp.ceil(jnp.maximum(steps - horizon, 0) / horizon)
-        mixing = rounds * (1 - again) > 1
-        rounds = jnp.where(mixing, 1 / jnp.where(mixing, 1 - again, 1), rounds)
+        # The smaller of their number and the whole geometric series.
+        rounds /= jnp.maximum(rounds * (1 - again), 1)
         return self.costs[-1] + self.apart * self.costs[-1].max() * rounds
 
 
@@ -59,7 +59,7 @@ def _maximal(transition: Array, steps: int) -> Coupling:
     (_, _, apart), costs = jax.lax.scan(step, start, length=steps)
     # An error made at one step is in proportion to the distance there, and lasts as long as tau.
     memory = 1 + jax.lax.stop_gradient(costs.max((1, 2), keepdims=True))
-    error = plan_error(transition) * memory * distinct
+    error = (16 + len(transition)) * eps(transition) * memory * distinct
     costs = jnp.concatenate([start[1][None], costs + error * memory])
     return Coupling(costs, jnp.minimum(apart + error[-1], 1))
 
@@ -67,19 +67,22 @@ def _maximal(transition: Array, steps: int) -> Coupling:
 def _stepwise(transition: Array, distances: Array, steps: int) -> Coupling:
     """B[h](x, y) = the cost of a plan from P[x] to P[y] under distances + B[h - 1].
 
-    Any plan with exact marginals will do, so one is kept while the costs change little.
+    Any plan will do, so one is kept while the costs change little.
     """
-    count, error = len(transition), plan_error(transition)
+    count = len(transition)
     first, second = np.triu_indices(count, 1)
     pair = np.zeros((count, count), int)
     pair[first, second] = pair[second, first] = 1 + np.arange(len(first))
 
+    gaps = transition[first] - transition[second]
+    # The rows were cast, and divided by their sums.
+    errors = (2 + count) * eps(gaps) / 2 * (transition[first] + transition[second])
+
     def solve(cost: Array, _: Array) -> Array:
-        return jax.vmap(moving_plan, (0, 0, None))(transition[first], transition[second], cost)
+        return jax.vmap(covering_plan, (0, 0, None))(gaps, errors, cost)
 
     def mean(plans: Array, cost: Array) -> Array:
-        means = jnp.sum(plans * cost, (1, 2)) + error * jax.lax.stop_gradient(cost.max())
-        return jnp.pad(means, (1, 0))[pair]
+        return jnp.pad(plan_cost(plans, cost), (1, 0))[pair]
 
     def step(state: tuple[Array, Array, Array], fresh: Array) -> tuple[tuple, Array]:
         plans, total, apart = state

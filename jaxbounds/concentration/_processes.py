@@ -11,9 +11,11 @@ from jaxtyping import Array
 from .._core import (
     Flag,
     Values,
+    aligned,
     check_finite,
     check_nonnegative,
     check_shape,
+    labels_of,
     read64,
     require,
     round_up,
@@ -27,16 +29,16 @@ _BITS = 53
 
 
 class MixingProcess(Source):
-    """Any dependent sequence, given by the inputs of Theorem 3.
+    """Any dependent sequence, given by the inputs of Kontorovich (2014), Theorem 3.
 
     As for a `Product`, one draw is the whole sequence, and n counts independent copies of it. For a
     statistic that is 1-Lipschitz in each step, with T = sum(tau), the methods are:
 
-    * "shifted": 2 exp(-max(t - T, 0)**2 / (2 sum diameters**2)), which is Theorem 3 repaired.
+    * "shifted": 2 exp(-max(t - T, 0)**2 / (2 sum diameters**2)), which is that theorem, repaired.
     * "additive": 2 exp(-t**2 / (2 sum (diameters + tau / 2)**2)), useful even if T is O(n).
 
     Args:
-        diameters: For each step, its largest subgaussian diameter given the past (equation 30).
+        diameters: For each step, its largest subgaussian diameter given the past.
         tau: For each step, the largest transport distance between the futures of two of its values.
 
     Example:
@@ -51,6 +53,7 @@ class MixingProcess(Source):
     _methods = _strongest = ("shifted", "additive")
 
     def __init__(self, diameters: ArrayLike, tau: ArrayLike):
+        tau = aligned(tau, labels_of(diameters), "tau", "diameters")
         self.diameters, self.tau = read64(diameters, "diameters", 1), read64(tau, "tau", 1)
         check_shape(self.tau, self.diameters.shape, "tau", "one for each of diameters")
         self._valid()
@@ -60,18 +63,22 @@ class MixingProcess(Source):
 
     def _tails(self, p: Array | int) -> Tails:
         return lambda n: {
-            "shifted": PowerTail(norm(self.diameters) * n**-0.5, shift=self.tau.sum()),
-            "additive": PowerTail(norm(self.diameters + self.tau / 2) * n**-0.5),
+            "shifted": PowerTail(times(norm(self.diameters), n**-0.5), shift=self.tau.sum()),
+            "additive": PowerTail(times(norm(self.diameters + self.tau / 2), n**-0.5)),
         }
 
 
 class GaussianAR1(Source):
     """n steps of X[i + 1] = coefficient X[i] + noise, with Gaussian noise.
 
-    Its tau is infinite, so Theorem 3 says nothing. But each step brings two paths closer by
-    r = abs(coefficient), which gives the one method, "contraction". For a statistic that is
-    1-Lipschitz in each step it is 2 exp(-t**2 / (2 sum s_i**2)), where s_i is
-    (1 + r + ... + r**(n - i)) times the subgaussian diameter of step i given the past.
+    Its tau is infinite, so Kontorovich (2014), Theorem 3 says nothing. But each step brings two
+    paths closer by r = abs(coefficient). For a statistic that is 1-Lipschitz in each step, that
+    gives 2 exp(-t**2 / (2 sum s_i**2)), where s_i is (1 + r + ... + r**(n - i)) times a size of
+    step i given the past:
+
+    * "contraction": its subgaussian diameter.
+    * "gaussian": its standard deviation, which is smaller by sqrt(2). For the mean, and a
+      coefficient that is not negative, this is the exact scale.
 
     Args:
         coefficient: The weight of the last value.
@@ -82,7 +89,7 @@ class GaussianAR1(Source):
     Example:
         >>> c = jb.concentration
         >>> print(f"{c.radius(c.GaussianAR1(0.5), n=1000, delta=0.05):.3f}")
-        0.243
+        0.172
     """
 
     coefficient: Values
@@ -112,6 +119,9 @@ class GaussianAR1(Source):
         message = "coefficient must lie strictly between -1 and 1, or else give initial_scale"
         return valid & require(abs(self.coefficient) < 1, message)
 
+    def _has_gaussian(self) -> bool:
+        return True
+
     def _tails(self, p: Array | int) -> Tails:
         # The error of a power grows with its exponent, so the margin goes on the base.
         rate = round_up(jnp.abs(self.coefficient), 2)
@@ -123,8 +133,8 @@ class GaussianAR1(Source):
             n = jax.lax.stop_gradient(jnp.ceil(n))
             last, squares = _geometric_sums(rate, n - 1)
             sizes = times(jnp.stack([initial, self.scale]), jnp.stack([1 + rate * last, squares]))
-            scale = times(math.sqrt(2) / n, norm(sizes))
-            return {"contraction": PowerTail(jnp.where(n < 2.0**_BITS, scale, jnp.inf))}
+            scale = jnp.where(n < 2.0**_BITS, times(1 / n, norm(sizes)), jnp.inf)
+            return {"contraction": PowerTail(math.sqrt(2) * scale), "gaussian": PowerTail(scale)}
 
         return at
 

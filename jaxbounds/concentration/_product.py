@@ -11,18 +11,19 @@ import numpy as np
 from jaxtyping import Array
 
 from .._core import Flag, Values, check_nonnegative, namespace, read64
+from ._scipy import read_source
 from ._sizes import norm, times
 from ._source import Increments, Independent
 
 
 class Product(Independent):
-    """Independent coordinates, at the distance sum_i lipschitz[i] distance_i (equation 3).
+    """Independent coordinates, at the distance sum_i lipschitz[i] distance_i.
 
     A statistic that is lipschitz[i]-Lipschitz in coordinate i is 1-Lipschitz in one draw from the
     product. Spaces of one kind and size are batched, so a long list compiles quickly.
 
     Args:
-        spaces: A list of spaces, or one space that all coordinates share.
+        spaces: A list of spaces or frozen scipy.stats laws, or one that all coordinates share.
         lipschitz: One constant for each space; 1 by default. A vector in place of a constant
             stands for as many independent coordinates from that space.
 
@@ -37,10 +38,12 @@ class Product(Independent):
     lipschitz: tuple[Values, ...]
     _delta: float = eqx.field(static=True, repr=False)
 
-    def __init__(self, spaces: Independent | Sequence[Independent], lipschitz: Any = None):
-        if isinstance(spaces, Independent):
+    def __init__(self, spaces: Any, lipschitz: Any = None):
+        if not isinstance(spaces, Sequence | np.ndarray):
             spaces, lipschitz = [spaces], [1.0 if lipschitz is None else lipschitz]
-        listed = list(spaces) if isinstance(spaces, Sequence | np.ndarray) else []
+        given = list(spaces)
+        read = {name: read_source(space) for name, space in {id(x): x for x in given}.items()}
+        listed = [read[id(space)] for space in given]
         if not listed or not all(isinstance(space, Independent) for space in listed):
             raise ValueError("spaces must be a space or a list of them, such as [Gaussian()]")
         shared: dict[int, list] = defaultdict(list)
@@ -66,6 +69,9 @@ class Product(Independent):
 
     def _is_metric(self) -> Flag:
         return self._all(lambda space: space._is_metric())
+
+    def _has_gaussian(self) -> bool:
+        return any(batch._has_gaussian() for batch in self.spaces)
 
     def _spent(self) -> float:
         return self._delta
@@ -111,6 +117,10 @@ class _Sum(Increments):
 
     def _unit(self) -> Array:
         return self._weighted(lambda law: law._unit()).max()
+
+    def _concentrated(self) -> Increments:
+        laws = tuple(jax.vmap(lambda law: law._concentrated())(batch) for batch in self.laws)
+        return _Sum(laws, self.lipschitz)
 
     def _log_mgf(self, lam: Array) -> Array:
         each = jax.vmap(lambda law, constants: jax.vmap(law._log_mgf)(lam * constants).sum())

@@ -1,23 +1,18 @@
 """Numbers reported in float64, with what they mean."""
 
 import dataclasses
+import os
 from typing import Any
 
 import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from .._core import float64, is_traced, read, shown_above
-from ._deviation import choose, solve
-from ._source import Source
+from .._core import Figure, float64, html_table, is_traced, number, read, storable, storage
+from ._deviation import choose, methods_of, solve
 
 # Methods this close are the same bound but for their rounding margins.
 _TIE = 1e-10
-
-
-def shown(value: float) -> str:
-    """Four digits, rounded up, so that a printed bound is still one."""
-    return f"{shown_above(value, 4):g}"
 
 
 def refuse_traces(function: str, instead: str, *arguments: Any) -> None:
@@ -25,6 +20,7 @@ def refuse_traces(function: str, instead: str, *arguments: Any) -> None:
         raise ValueError(f"{function} returns Python floats: under jit, vmap or grad use {instead}")
 
 
+@storable("TailBound")
 @dataclasses.dataclass(frozen=True, repr=False)
 class TailBound:
     """The statement that f strays from E f by more than `deviation` with probability <= `delta`.
@@ -39,6 +35,7 @@ class TailBound:
         delta: The probability of straying farther.
         n: The number of draws.
         two_sided: Whether both directions count, or only f above E f.
+        standard_error: Always None, since nothing is simulated.
 
     >>> best = jb.concentration.best_bound(jb.concentration.Laplace(), n=100, delta=0.05)
     >>> best.quantity, best.kind
@@ -54,22 +51,44 @@ class TailBound:
     delta: float
     n: float
     two_sided: bool
+    standard_error: float | None = None
 
-    def __repr__(self) -> str:
+    def save(self, path: str | os.PathLike) -> None:
+        """Write one .npz file at exactly `path`, which :func:`jaxbounds.load` opens."""
+        storage.write(path, self)
+
+    @staticmethod
+    def _restore(fields: dict[str, Any], like: Any) -> dict[str, Any]:
+        copies = fields[fields["quantity"]], fields["by_method"][fields["method"]]
+        if any(copy != fields["value"] for copy in copies):
+            raise ValueError("the file is damaged: its value is not that of its method")
+        return fields
+
+    def _lines(self) -> tuple[str, list[tuple[str, str]]]:
+        """The statement, and a row for each method."""
+
         def text(quantity: str, value: float) -> str:
             if quantity == "n":
                 return f"{value:.0f}"
-            return shown(value) if quantity == self.quantity else repr(value)
+            return number(Figure(value), 4) if quantity == self.quantity else repr(value)
 
         deviation, delta, n = (text(q, getattr(self, q)) for q in ("deviation", "delta", "n"))
         event = "|f - E f|" if self.two_sided else "f - E f"
-        rows = (f"  {name:<12} {text(self.quantity, v)}" for name, v in self.by_method.items())
         headline = f"P({event} > {deviation}) <= {delta} at n = {n} ({self.kind}, by {self.method})"
-        return "\n".join([headline, f"  {'method':<12} {self.quantity}", *rows])
+        return headline, [(name, text(self.quantity, x)) for name, x in self.by_method.items()]
+
+    def __repr__(self) -> str:
+        headline, rows = self._lines()
+        rows = [("method", self.quantity), *rows]
+        return "\n".join([headline, *(f"  {name:<12} {value}" for name, value in rows)])
+
+    def _repr_html_(self) -> str:
+        headline, rows = self._lines()
+        return html_table(rows, header=("method", self.quantity), caption=headline, right=[1])
 
 
 def best_bound(
-    source: Source,
+    source: Any,
     *,
     n: ArrayLike | None = None,
     delta: ArrayLike | None = None,
@@ -81,7 +100,7 @@ def best_bound(
     """Every method in float64, and which is best. Give two of `n`, `delta` and `deviation`.
 
     It finds the third, under the assumptions of `tail_probability`. With `delta` or `deviation`
-    alone, n is 1. Choosing costs no confidence, because no method looks at the data.
+    alone, n is 1. Choosing needs no union bound, because no method looks at the data.
 
     Example:
         >>> c = jb.concentration
@@ -89,7 +108,7 @@ def best_bound(
         >>> print(best.method, f"{best.value:.3f}", best.by_method["subgaussian"])
         chernoff 0.546 inf
     """
-    choose(source, None)
+    source = choose(source, None)[0]
     refuse_traces(
         "best_bound", "radius or tail_probability", source, n, delta, deviation, lipschitz, p
     )
@@ -103,15 +122,10 @@ def best_bound(
     with float64():
         options = float(read(lipschitz, "lipschitz", ndim=0)), two_sided, p
         exact = jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), source)
-        values = solve(
-            exact,
-            source._methods,
-            given.get("n"),
-            given.get("delta"),
-            given.get("deviation"),
-            *options,
-        ).tolist()
-    by_method = dict(zip(source._methods, values, strict=True))
+        values = solve(exact, methods_of(source), given, *options)
+        refuse_traces("best_bound", "radius or tail_probability", values)
+        values = values.tolist()
+    by_method = dict(zip(methods_of(source), values, strict=True))
     method = next(name for name, v in by_method.items() if v <= min(values) * (1 + _TIE))
     return TailBound(
         value=by_method[method],

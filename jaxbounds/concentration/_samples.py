@@ -1,20 +1,42 @@
 """The subgaussian diameter from samples: an estimate, and a confidence bound."""
 
 import dataclasses
-import math
+import hashlib
+from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from .._core import Flag, Values, check_delta, check_nonnegative, float64, read, require
+from .._core import (
+    Flag,
+    Values,
+    check_delta,
+    check_nonnegative,
+    float64,
+    generator_for,
+    one_trace,
+    read,
+    read_key,
+    refuse_above,
+    require,
+    statement,
+)
 from ._atoms import Atoms, from_distances
+from ._band import upper_band
 from ._diameters import orlicz_diameter
-from ._finite import MAX_POINTS, FiniteSpace, Metric, distance_function, euclidean, read_points
-from ._results import refuse_traces, shown
+from ._finite import MAX_POINTS, FiniteSpace
+from ._metrics import Metric, distance_matrix, obeys_triangle, paired_distances, read_rows
+from ._results import refuse_traces
 from ._source import Space
+
+# Up to this many distinct rows every pair is measured. Past it, so many random pairings are.
+_ALL_PAIRS, _PAIRINGS = 2048, 4
+# The number of values of the law that stands in for the true one.
+_ATOMS = 2048
+# The triangle inequality is tested on all triples of at most this many rows.
+_TRIANGLE_ROWS = 256
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -30,6 +52,7 @@ class SampleDiameter:
         space: For a confidence bound, a space that `radius`, `Stability` and the rest take in place
             of the unknown one. They add `delta` to their own probability of failure, and what they
             return on it, an expected gap too, holds with probability 1 - `delta` over the samples.
+        standard_error: Always None. The error of an estimate lies in what the samples missed.
 
     >>> jb.concentration.plug_in_diameter([0, 1, 0, 1]).kind
     'estimate'
@@ -41,15 +64,12 @@ class SampleDiameter:
     n: int
     delta: float | None = None
     space: Space | None = None
+    standard_error: float | None = None
 
     def __repr__(self) -> str:
         name = "subgaussian diameter" if self.p == 2 else f"{self.p:g}-Orlicz diameter"
-        if self.delta is None:
-            return f"{name} about {self.value:.4g} from {self.n} samples (estimate, not a bound)"
-        return (
-            f"{name} <= {shown(self.value)} with probability 1 - {self.delta:g}, "
-            f"from {self.n} samples ({self.kind})"
-        )
+        kind = "estimate, not a bound" if self.kind == "estimate" else self.kind
+        return f"{statement(self, name, 4)}, from {self.n} samples ({kind})"
 
 
 def plug_in_diameter(
@@ -67,18 +87,18 @@ def plug_in_diameter(
 
     Example:
         >>> jb.concentration.plug_in_diameter(np.arange(10))
-        subgaussian diameter about 4.062 from 10 samples (estimate, not a bound)
+        subgaussian diameter is about 4.062, from 10 samples (estimate, not a bound)
     """
     refuse_traces("plug_in_diameter", "FiniteSpace.from_points", samples, p)
-    rows = read_points(samples, "samples")
-    points, counts = np.unique(rows, axis=0, return_counts=True)
-    if len(points) > MAX_POINTS:
-        raise ValueError(f"samples has {len(points)} distinct rows, over the limit of {MAX_POINTS}")
+    rows = read_rows(samples, "samples", metric)
+    points, counts = _distinct(rows)
+    refuse_above(len(points), MAX_POINTS, "the distinct rows of samples", "pass fewer")
+    space = FiniteSpace(distance_matrix(points, metric), np.log(counts))
     with float64():
-        space = FiniteSpace.from_points(points, np.log(counts), metric=metric)
         return SampleDiameter(float(orlicz_diameter(space, p=p)), "estimate", float(p), len(rows))
 
 
+@one_trace()
 def diameter_confidence_bound(
     samples: ArrayLike,
     *,
@@ -86,56 +106,100 @@ def diameter_confidence_bound(
     delta: float,
     metric: Metric | None = None,
     p: float = 2,
-    key: jax.Array | None = None,
+    key: Any = None,
 ) -> SampleDiameter:
     """A diameter that is at least the true one with probability 1 - delta, from iid samples.
 
-    The samples form k disjoint pairs, and a mass of sqrt(log(1 / delta) / (2 k)) moves from their
-    smallest distances to `metric_diameter`. By the one-sided Dvoretzky-Kiefer-Wolfowitz inequality
-    the result dominates the true law of the distance. An unbounded space has no such bound.
+    It counts how many pairs of samples are more than x apart, and bounds the true probability of
+    that for every x at once. Part of delta goes to a Clopper-Pearson band, which is narrow for rare
+    distances, and the rest to the Dvoretzky-Kiefer-Wolfowitz inequality, which is narrower for
+    common ones. The order of the rows has no effect. An unbounded space has no such bound.
 
     Args:
         samples: Shape [n] or [n, dimension], with n >= 2.
         metric_diameter: A bound on every possible distance, known before the data.
-        delta: The probability of failure. More than 1/2 gains nothing.
-        metric: A JAX function of two rows. The default is the Euclidean distance.
+        delta: The probability of failure.
+        metric: A JAX function of two rows. The default is the Euclidean distance. `Stability`
+            refuses the result's space if the triangle inequality fails among 256 of the rows.
         p: The order of the Orlicz diameter; 2 for the subgaussian one.
-        key: Chooses the pairs; the default is one fixed shuffle. Do not keep the best of several.
+        key: A JAX random key or a seed. With more than 2048 distinct rows the pairs are drawn at
+            random, from the key and a hash of the rows. Do not keep the best of several keys.
 
     Example:
         >>> c = jb.concentration
         >>> found = c.diameter_confidence_bound(np.zeros(1000), metric_diameter=1, delta=0.05)
         >>> print(found.kind, f"{found.value:.3f}")
-        confidence bound 0.374
+        confidence bound 0.317
     """
     arguments = samples, metric_diameter, delta, p, key
     refuse_traces("diameter_confidence_bound", "its result's space", *arguments)
-    rows, delta = read_points(samples, "samples"), float(read(delta, "delta", ndim=0))
+    rows, delta = read_rows(samples, "samples", metric), float(read(delta, "delta", ndim=0))
     most = float(read(metric_diameter, "metric_diameter", ndim=0))
     check_delta(delta)
     check_nonnegative(most, "metric_diameter")
-    pairs = len(rows) // 2
-    require(pairs > 0, "samples must have at least 2 rows")
-    # Neighbours in a sorted table would be far closer than independent draws.
-    seed = 0 if key is None else np.asarray(jax.random.key_data(key))
-    order = np.random.default_rng(seed).permutation(len(rows))
+    require(len(rows) > 1, "samples must have at least 2 rows")
+    points, counts = _distinct(rows)
+    # One shuffle for all tables would pair a sorted table the same way whatever was drawn.
+    digest = hashlib.sha256(points.tobytes() + counts.tobytes()).hexdigest()
+    generator = generator_for(read_key(key), f"pairs {digest}")
+    distances, weights, longest = _measure_pairs(points, counts, metric, generator)
+    check_nonnegative(distances, "metric's values")
+    seen = max(distances.max(), 0 if metric else np.ptp(points, axis=0).max())
+    message = f"metric_diameter is {most:g}, but two samples are {seen:g} apart"
+    require(seen <= most * (1 + 1e-6), message)
+    atoms, above = _summarize(distances, weights)
+    masses = -np.diff(upper_band(above, len(rows) // 2, delta), prepend=1, append=0)
+    with np.errstate(divide="ignore"):
+        log_weights = np.log(masses)
+    obeys = metric is None or _obeys_triangle(points, longest, metric, generator)
+    space = _Dominating(np.append(atoms, max(most, seen)), log_weights, delta, obeys)
     with float64():
-        between = jax.jit(jax.vmap(distance_function(metric)) if metric else _euclidean_rows)
-        distances = np.sort(np.asarray(between(*rows[order[: 2 * pairs].reshape(2, -1)]), float))
-        check_nonnegative(distances, "metric's values")
-        seen = max(distances[-1], 0 if metric else np.ptp(rows, axis=0).max())
-        message = f"metric_diameter is {most:g}, but two samples are {seen:g} apart"
-        require(seen <= most * (1 + 1e-6), message)
-        moved = min(math.sqrt(-math.log(min(delta, 0.5)) / (2 * pairs)), 1)
-        kept = np.clip(np.arange(1, pairs + 1) / pairs - moved, 0, 1 / pairs)
-        with np.errstate(divide="ignore"):
-            log_weights = np.log(np.append(kept, moved))
-        space = _Dominating(np.append(distances, max(most, seen)), log_weights, delta)
         value = float(orlicz_diameter(space, p=p))
     return SampleDiameter(value, "confidence bound", float(p), len(rows), delta, space)
 
 
-_euclidean_rows = jax.vmap(euclidean)
+def _distinct(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct rows, in an order that is not the table's, and the count of each."""
+    width = rows.shape[1]
+    # As single items of raw bytes, rows sort several times faster.
+    items = np.ascontiguousarray(rows).view(f"V{rows.itemsize * width}") if width > 1 else rows
+    points, counts = np.unique(items, return_counts=True)
+    return points.view(rows.dtype).reshape(-1, width), counts
+
+
+def _measure_pairs(
+    points: np.ndarray, counts: np.ndarray, metric: Metric | None, generator: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Distances, how many pairs of samples have each, and the ends of the longest."""
+    if len(points) <= _ALL_PAIRS:
+        matrix = distance_matrix(points, metric)
+        ends = np.array(np.unravel_index(matrix.argmax(), matrix.shape))
+        weights = np.outer(counts, counts) - np.diag(counts)
+        return np.maximum(matrix, matrix.T).ravel(), weights.ravel(), ends
+    samples = np.repeat(np.arange(len(points)), counts)
+    used = len(samples) // 2 * 2
+    pairings = [generator.permutation(samples)[:used].reshape(2, -1) for _ in range(_PAIRINGS)]
+    distances = np.concatenate(
+        [paired_distances(points[a], points[b], metric) for a, b in pairings]
+    )
+    return distances, np.ones_like(distances), np.hstack(pairings)[:, distances.argmax()]
+
+
+def _summarize(distances: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The largest distance in each cell of a grid, and the fraction of the pairs above it."""
+    cells = np.ceil(distances / (distances.max() or 1) * (_ATOMS - 2)).astype(int)
+    atoms = np.zeros(_ATOMS - 1)
+    np.maximum.at(atoms, cells, distances)
+    masses = np.bincount(cells, weights, minlength=_ATOMS)
+    return np.maximum.accumulate(atoms), np.cumsum(masses[:0:-1])[::-1] / masses.sum()
+
+
+def _obeys_triangle(
+    points: np.ndarray, longest: np.ndarray, metric: Metric, generator: np.random.Generator
+) -> bool:
+    if len(points) > _TRIANGLE_ROWS:
+        points = points[np.append(longest, generator.permutation(len(points)))[:_TRIANGLE_ROWS]]
+    return obeys_triangle(distance_matrix(points, metric))
 
 
 class _Dominating(Space):
@@ -144,9 +208,13 @@ class _Dominating(Space):
     distances: Values
     log_weights: Values
     delta: float = eqx.field(static=True)
+    obeys_triangle: bool = eqx.field(static=True)
 
     def _valid(self) -> Flag:
         return check_nonnegative(self.distances, "distances") & jnp.all(self.log_weights <= 0)
+
+    def _is_metric(self) -> Flag:
+        return self.obeys_triangle
 
     def _spent(self) -> float:
         return self.delta

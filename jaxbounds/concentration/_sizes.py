@@ -1,5 +1,6 @@
 """Arithmetic on sizes in [0, inf], whose gradients stay finite beside 0 and inf."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -7,8 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._core import is_traced
-from ..measures import safe_power
+from .._core import compiled, is_traced, tiny
+from ..measures import raise_subnormal, safe_power
+
+# A bound is asked for a few times. A curve of them is one call, with an array.
+compiled_bound = partial(compiled, runs=10)
 
 
 def finite_part(size: Array) -> Array:
@@ -16,9 +20,11 @@ def finite_part(size: Array) -> Array:
 
 
 def times(left: Array, right: Array) -> Array:
-    """The product, with 0 inf = 0: a coordinate that a statistic ignores costs nothing."""
+    """The product, which cannot underflow. 0 inf is 0, for a coordinate that is ignored."""
     infinite = (jnp.isinf(left) & (right != 0)) | (jnp.isinf(right) & (left != 0))
-    return jnp.where(infinite, jnp.inf, finite_part(left) * finite_part(right))
+    product = finite_part(left) * finite_part(right)
+    product += jnp.where((left > 0) & (right > 0), tiny(product), 0)
+    return jnp.where(infinite, jnp.inf, product)
 
 
 def unit_of(size: Array) -> Array:
@@ -40,13 +46,29 @@ def common_dtype(*trees: Any) -> Any:
     return jnp.result_type(*typed, 0.0)
 
 
+def least_size(dtype: Any) -> float:
+    """The size below which a rounding error would underflow."""
+    return float(jnp.finfo(dtype).tiny / jnp.finfo(dtype).eps)
+
+
+def hidden_size(tree: Any, dtype: Any) -> float:
+    """How large a size in the tree can be if it reads as 0.
+
+    A concrete one is exactly 0. A traced one may have underflowed before it came here.
+    """
+    traced = [leaf.dtype for leaf in jax.tree.leaves(tree) if is_traced(leaf)]
+    return max(map(least_size, [dtype, *traced])) if traced else 0.0
+
+
 def cast_sizes(tree: Any, dtype: Any) -> Any:
     """The tree in `dtype`. A positive size that the cast would flush to 0 is raised instead."""
-    least = float(jnp.finfo(dtype).tiny / jnp.finfo(dtype).eps)
+    least = least_size(dtype)
 
     def convert(leaf: Any) -> Array:
         if is_traced(leaf):
-            return jnp.asarray(leaf, dtype)
+            return raise_subnormal(leaf, max(tiny(leaf), float(jnp.finfo(dtype).tiny))).astype(
+                dtype
+            )
         leaf, most = np.asarray(leaf), jnp.finfo(dtype).max
         if np.any((leaf > 0) & (leaf < least)):
             leaf = np.where(leaf > 0, np.maximum(leaf, least), leaf)

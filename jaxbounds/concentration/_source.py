@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from .._core import Flag
-from ._sizes import finite_part
+from ._sizes import finite_part, times
 from ._tails import ChernoffTail, PowerTail, Tail
 
 Tails = Callable[[Array], dict[str, Tail]]
@@ -32,6 +32,10 @@ class Source(eqx.Module):
     @abc.abstractmethod
     def _tails(self, p: Array | int) -> Tails:
         """Each method's tail as a cheap function of n. What is not used is never compiled."""
+
+    def _has_gaussian(self) -> bool:
+        """Whether it has the method "gaussian" too, which no other then beats."""
+        return False
 
     def _spent(self) -> float:
         """The probability that this description of the data is wrong."""
@@ -55,6 +59,10 @@ class Increments(eqx.Module):
     @abc.abstractmethod
     def _unit(self) -> Array:
         """A finite size of the space, which is 0 only for a point mass."""
+
+    def _concentrated(self) -> "Increments":
+        """The same, with Gaussian concentration for every Gaussian coordinate."""
+        return self
 
 
 class DistanceLaw(Increments):
@@ -107,11 +115,15 @@ class Independent(Source):
             tails: dict[str, Tail] = {"chernoff": ChernoffTail(law._log_mgf, law._unit(), n)}
             for name, scale in scales.items():
                 power = p if name == "orlicz" else 2
-                mean = finite_part(scale) * n ** (1 / power - 1)
-                tails[name] = PowerTail(jnp.where(jnp.isinf(scale), jnp.inf, mean), power)
+                tails[name] = PowerTail(times(scale, n ** (1 / power - 1)), power)
+            if self._has_gaussian():
+                tails["gaussian"] = self._gaussian_tail(law._concentrated(), n)
             return tails
 
         return at
+
+    def _gaussian_tail(self, law: Increments, n: Array) -> Tail:
+        return ChernoffTail(law._log_mgf, law._unit(), n)
 
 
 class Space(Independent):

@@ -15,17 +15,18 @@ from .._core import (
     check_nonnegative,
     check_positive,
     namespace,
+    one_trace,
     or_inf,
     read,
     read64,
     require,
 )
 from ._deviation import read_budget, read_n
-from ._gap import bias_bound, gap_bound
-from ._sizes import cast_sizes, common_dtype
+from ._gap import METHODS, Constants, bias_bound, gap_bound
+from ._scipy import read_source
+from ._sizes import cast_sizes, common_dtype, hidden_size
 from ._source import Independent
 
-_METHODS = ("test_point", "subgaussian", "chernoff")
 _CONSTANTS = ("train_lipschitz", "test_lipschitz", "train_offset", "test_offset")
 
 
@@ -37,11 +38,12 @@ class Stability(eqx.Module):
     test_offset + test_lipschitz d. The gap is the risk minus the training loss. The learner is
     deterministic, or its loss is averaged over its randomness; it need not be symmetric. The
     constants are fixed before the data, so a penalty may be tuned on the bound, which uses none.
+    Each `space` below is a space, a `Product` or a frozen scipy.stats law.
 
     Example:
         >>> c = jb.concentration
         >>> print(f"{c.Stability.sample_mean(n=100).radius(c.Gaussian(), delta=0.05):.2f}")
-        1.05
+        0.75
     """
 
     n: Values
@@ -67,7 +69,7 @@ class Stability(eqx.Module):
 
     @classmethod
     def total(cls, beta: ArrayLike, *, n: ArrayLike) -> "Stability":
-        """Total Lipschitz stability (equation 24): one constant for training and test points."""
+        """One constant for training and test points: Kontorovich (2014), equation 24."""
         beta = _constant(beta, "beta")
         return cls(n=n, train_lipschitz=beta, test_lipschitz=beta)
 
@@ -116,9 +118,10 @@ class Stability(eqx.Module):
 
     @property
     def gap_lipschitz(self) -> Values:
-        """2 train_lipschitz + test_lipschitz / n: Lemma 3, with (2 + 1 / n) beta for its 3 beta.
+        """2 train_lipschitz + test_lipschitz / n.
 
-        Moving a training point by d moves the gap by at most gap_offset + gap_lipschitz d.
+        Moving a training point by d moves the gap by at most gap_offset + gap_lipschitz d. This is
+        Kontorovich (2014), Lemma 3, with (2 + 1 / n) beta for its 3 beta.
         """
         return 2 * self.train_lipschitz + self.test_lipschitz / self.n
 
@@ -127,37 +130,44 @@ class Stability(eqx.Module):
         """2 train_offset + test_offset / n."""
         return 2 * self.train_offset + self.test_offset / self.n
 
-    def expected_gap(self, space: Independent) -> Array:
-        """A bound on abs(E gap), in place of Lemma 2, which is false as printed.
+    @one_trace()
+    def expected_gap(self, space: Any) -> Array:
+        """A bound on abs(E gap), in place of Kontorovich (2014), Lemma 2, which is false.
 
         With m the mean distance, it is the smaller of train_offset + train_lipschitz m and
         test_offset + test_lipschitz m. On a space from samples it holds with that space's
         confidence.
         """
-        dtype = common_dtype(self, _read_space(space))
-        return bias_bound(*cast_sizes((self, space), dtype))
+        space = _read_space(space)
+        dtype = common_dtype(self, space)
+        constants, cast = cast_sizes((self._constants(), space), dtype)
+        return bias_bound(constants, cast, self._valid(), hidden_size((self, space), dtype))
 
-    def radius(self, space: Independent, *, delta: ArrayLike, method: str | None = None) -> Array:
+    def radius(self, space: Any, *, delta: ArrayLike, method: str | None = None) -> Array:
         """A value that the gap exceeds with probability at most `delta`, which may be an array.
 
         With m the mean distance, a the smaller of the subgaussian diameter and half the metric
         diameter, and L = log(1 / delta), the methods are these. The default is the best.
 
         * "test_point": test_offset + test_lipschitz (m + a sqrt(2 L / n)). This is the repair of
-          Theorem 2, and holds for any learner.
+          Kontorovich (2014), Theorem 2, and holds for any learner.
         * "subgaussian": expected_gap + (gap_offset / 2 + gap_lipschitz a) sqrt(2 n L).
         * "chernoff": the same from the exact log-MGF, which also covers sub-exponential data.
+        * "gaussian", for Gaussian data only: the best of these with Gaussian concentration, in
+          which a is the root of the covariance's largest eigenvalue.
         """
-        valid, budget = read_budget(delta, 1, _read_space(space)._spent())
+        space = _read_space(space)
+        valid, budget = read_budget(delta, 1, space._spent())
         return self._bound(space, budget, read(delta, "delta"), valid, method, inverse=True)
 
-    def tail_probability(
-        self, space: Independent, gap: ArrayLike, *, method: str | None = None
-    ) -> Array:
+    def tail_probability(self, space: Any, gap: ArrayLike, *, method: str | None = None) -> Array:
         """A bound on the probability of a gap above `gap`, which may be an array. See `radius`."""
         gap = read(gap, "gap")
         valid = check_nonnegative(gap, "gap")
         return self._bound(_read_space(space), gap, gap, valid, method, inverse=False)
+
+    def _constants(self) -> Constants:
+        return Constants(*(getattr(self, name) for name in Constants._fields))
 
     def _valid(self) -> Flag:
         valid = read_n(self.n)[0]
@@ -165,14 +175,18 @@ class Stability(eqx.Module):
             valid &= check_nonnegative(getattr(self, name), name)
         return valid
 
+    @one_trace()
     def _bound(
         self, space: Any, given: Values, like: Values, valid: Flag, method: Any, inverse: bool
     ) -> Array:
-        if method is not None and method not in _METHODS:
-            raise ValueError(f"method must be one of {_METHODS}, but is {method!r}")
-        dtype, methods = common_dtype(self, space, like), (method,) if method else _METHODS
-        stability, space = cast_sizes((self, space), dtype)
-        value, metric = gap_bound(stability, space, jnp.asarray(given, dtype), methods, inverse)
+        methods = METHODS + ("gaussian",) * space._has_gaussian()
+        if method is not None and method not in methods:
+            raise ValueError(f"method must be one of {methods}, but is {method!r}")
+        dtype = common_dtype(self, space, like)
+        hidden, given = hidden_size((self, space), dtype), jnp.asarray(given, dtype)
+        constants, space = cast_sizes((self._constants(), space), dtype)
+        value, metric = gap_bound(constants, space, given, method, inverse, hidden)
+        valid &= self._valid()
         valid &= require(metric, "the space's distances must obey the triangle inequality")
         return or_inf(valid, value)
 
@@ -183,6 +197,7 @@ def _constant(value: Any, name: str) -> Values:
 
 
 def _read_space(space: Any) -> Independent:
+    space = read_source(space)
     if not isinstance(space, Independent):
         raise ValueError(f"space must give iid draws, as Gaussian() does: {type(space).__name__}")
     return space

@@ -27,13 +27,14 @@ _GRID_POINTS, _GRID_STEP, _HALVINGS = 416, 0.125, 20
 def _beyond(deviation: Array, shift: Array | float, unit: Array, most: Array | float) -> Array:
     """(deviation - shift) / unit, from below, and within [0, most]."""
     margin = _UNIT_ULPS * eps(deviation)
+    deviation = jnp.minimum(deviation, jnp.finfo(deviation.dtype).max)
     excess = jnp.maximum(deviation * (1 - margin) - shift * (1 + margin), 0)
     far = excess > unit * most
     return jnp.where(far, most, safe_divide(jnp.where(far, 0, excess), unit))
 
 
 class PowerTail(NamedTuple):
-    """The log-MGF is at most lambda shift + (scale lambda)**p / p: equation 34, or 20 at p = 2."""
+    """The log-MGF is at most lambda shift + (scale lambda)**p / p."""
 
     scale: Array
     p: Array | int = 2
@@ -69,7 +70,7 @@ class ChernoffTail(NamedTuple):
 
     def radius(self, exponent: Array) -> Array:
         least = self._minimize(lambda u, k, budget: (k + budget) / u, exponent / self.n)
-        radius = self.shift + jax.lax.stop_gradient(self.unit) * least
+        radius = self.shift + times(jax.lax.stop_gradient(self.unit), least)
         return radius * (1 + _UNIT_ULPS * eps(radius))
 
     def _minimize(self, objective: Callable[[Array, Array, Array], Array], given: Array) -> Array:
@@ -77,6 +78,8 @@ class ChernoffTail(NamedTuple):
         log_mgf, fixed = jax.lax.stop_gradient((self.log_mgf, given))
 
         def score(u: Array, k: Array) -> Array:
+            # A user's function may close over what is being differentiated.
+            k = jax.lax.stop_gradient(k)
             return jnp.where(k < jnp.inf, objective(u, k, fixed), jnp.inf)
 
         # A minimum of two convex bounds is not convex, so a local search alone would not do.

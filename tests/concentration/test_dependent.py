@@ -6,7 +6,13 @@ import pytest
 from scipy import stats
 
 from jaxbounds import concentration as c
-from tests.concentration.oracles import diameter, exact_tails, lipschitz_function, random_space
+from tests.concentration.oracles import (
+    diameter,
+    exact_tails,
+    lipschitz_function,
+    quick_jit,
+    random_space,
+)
 
 STATES, HORIZON = 5, 3
 DISCRETE = 1 - np.eye(STATES)
@@ -140,7 +146,7 @@ def test_theorem_3_is_false_below_its_shift():
 
 
 @pytest.mark.parametrize("coefficient", [0, 0.5, -0.9, 0.999, 1, 1.01])
-def test_gaussian_ar1_is_root_two_from_the_exact_scale_of_its_mean(dtype, coefficient):
+def test_gaussian_ar1_has_the_exact_scale_of_its_mean(dtype, coefficient):
     process = c.GaussianAR1(coefficient, 2, initial_scale=3)
     for n in (1, 2, 37, 1000):
         noise = np.append(np.full(n - 1, 2), 3)
@@ -148,9 +154,12 @@ def test_gaussian_ar1_is_root_two_from_the_exact_scale_of_its_mean(dtype, coeffi
             np.linalg.norm(noise * np.cumsum(r ** np.arange(n))) / n
             for r in (abs(coefficient), coefficient)
         )
-        expected = np.sqrt(2) * bound * np.sqrt(2 * np.log(40))
+        expected = bound * np.sqrt(2 * np.log(40))
         found = float(c.radius(process, n=n, delta=0.05))
         assert exact * stats.norm.isf(0.025) <= expected <= found <= expected * 1.001
+    if dtype == "float64":
+        by_method = c.best_bound(process, n=n, delta=0.05).by_method
+        assert by_method["contraction"] == pytest.approx(np.sqrt(2) * expected)
 
 
 def test_the_sample_size_of_a_dependent_process_is_the_least():
@@ -160,11 +169,57 @@ def test_the_sample_size_of_a_dependent_process_is_the_least():
 
 
 def test_transport_distance_and_total_variation_against_pot():
-    rng, discrete = np.random.default_rng(0), 1 - np.eye(3)
+    rng = np.random.default_rng(0)
     for _ in range(10):
-        (p, q), distances = rng.dirichlet(np.full(3, 0.5), 2), random_space(rng, 3)[0]
-        exact = ot.emd2(p, q, distances)
-        assert exact <= c.transport_distance(p, q, distances) <= exact * 1.01 + 1e-5
-        variation = ot.emd2(p, q, discrete)
+        (p, q), distances = rng.dirichlet(np.full(STATES, 0.5), 2), random_space(rng, STATES)[0]
+        exact, variation = ot.emd2(p, q, distances), ot.emd2(p, q, DISCRETE)
         assert c.total_variation(p, q) == pytest.approx(variation, abs=1e-6)
-        assert variation <= c.transport_distance(p, q, discrete) <= variation + 1e-5
+        for transport, excess in [(c.transport_distance, 1e-6), (traced_transport, 0.01)]:
+            assert exact <= float(transport(p, q, distances)) <= exact * (1 + excess)
+            assert variation <= float(transport(p, q, DISCRETE)) <= variation + 1e-5
+
+
+traced_transport = quick_jit(c.transport_distance)
+
+
+@pytest.mark.parametrize("far", [1e6, 1e12])
+@pytest.mark.parametrize("unit", [1, 1e-20, 1e20])
+def test_the_margin_of_a_transport_distance_follows_the_mass_that_moves(far, unit):
+    points = unit * np.array([0, 1, 2, 3, far])
+    line = np.abs(points[:, None] - points)
+    for p, q, truth in [
+        ([0.4, 0.3, 0.1, 0.1, 0.1], [0.1, 0.1, 0.3, 0.4, 0.1], 1.1),
+        ([0.5, 0.5, 0, 0, 0], [0, 0, 0.5, 0.5, 0], 2),
+        ([0.5, 0.5, 0, 0, 0], [0, 0, 0.5, 0.5 - 1e-6, 1e-6], 2 + 1e-6 * (far - 3)),
+        ([0.2] * 5, [0.2] * 5, 0),
+    ]:
+        arrays = np.array(p), np.array(q), line
+        narrow = c.transport_distance(*(x.astype("float32") for x in arrays))
+        for found in (c.transport_distance(*arrays), narrow, traced_transport(*arrays)):
+            assert truth <= float(found) / unit <= truth * 1.001
+
+
+def test_transport_within_clusters_that_are_far_apart():
+    points = np.array([0, 1, 2, 1e6, 1e6 + 1])
+    p, q = [0.3, 0.1, 0.1, 0.4, 0.1], [0.1, 0.1, 0.3, 0.1, 0.4]
+    line = np.abs(points[:, None] - points)
+    assert 0.7 <= c.transport_distance(p, q, line) <= 0.70001
+    assert traced_transport(np.array(p), np.array(q), line) >= 0.7
+
+
+def test_laws_that_do_not_quite_sum_to_one_are_normalized():
+    p, q = np.full(STATES, 0.2), np.full(STATES, 0.2) + 1e-5 * np.eye(STATES)[0]
+    points = np.array([0, 1, 2, 3, 1e3])
+    line = np.abs(points[:, None] - points)
+    truth = np.abs(np.cumsum(p - q / q.sum()))[:-1] @ np.diff(points)
+    assert truth <= c.transport_distance(p, q, line) <= truth * 1.0001
+    assert truth <= traced_transport(p, q, line)
+
+
+def test_a_far_state_that_is_never_entered_adds_nothing_to_tau():
+    _, transition, _, _ = random_chain(5)
+    points = np.array([0, 1, 2, 3, 1e6])
+    line = np.abs(points[:, None] - points)
+    truth = path_tau(transition, line, 3)
+    tau = np.asarray(c.MarkovChain(transition, distances=line).tau(4))[0]
+    assert np.all((truth <= tau) & (tau <= 1.5 * truth + 1e-4))

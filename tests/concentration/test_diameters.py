@@ -4,7 +4,7 @@ import pytest
 from scipy.special import log_softmax, softmax
 
 from jaxbounds import concentration as c
-from tests.concentration.oracles import diameter, least, log_cosh, random_space
+from tests.concentration.oracles import diameter, least, log_cosh, quick_jit, random_space
 
 POINTS = 10
 
@@ -104,7 +104,7 @@ def test_gradients_match_the_envelope_formulas_and_bad_traced_input_gives_infini
     plain = [(0 * distances, logs), (distances, np.append(logs[1:], -np.inf))]
     bad = [(-distances, logs), (np.triu(distances), logs), (distances * np.nan, logs)]
     bad += [(distances, logs * np.nan), (distances, logs - np.inf)]
-    run = jax.jit(jax.vmap(jax.value_and_grad(c.subgaussian_diameter, (0, 1))))
+    run = quick_jit(jax.vmap(jax.value_and_grad(c.subgaussian_diameter, (0, 1))))
     values, slopes = jax.device_get(run(*map(np.stack, zip(*good, *plain, *bad, strict=True))))
     assert np.all(values[6:] == np.inf)
     assert all(np.isfinite(slope[:6]).all() for slope in slopes)
@@ -164,16 +164,3 @@ def test_the_plug_in_diameter_is_an_estimate_that_misses_rare_events():
     assert found.kind == "estimate" and "not a bound" in repr(found)
     # One more point, too rare to be seen, changes the truth by any amount.
     assert c.subgaussian_diameter(*line([0, 1, 1e4], [0, 0, -30])) > 100 * found.value
-
-
-def test_the_confidence_bound_moves_the_dkw_mass_and_covers_the_truth():
-    moved = np.sqrt(np.log(20) / 1000)
-    squared = -least(lambda t: -2 * np.log1p(moved * (np.cosh(t) - 1)) / t**2, 0.01, 100)
-    found = c.diameter_confidence_bound(np.zeros(1000), metric_diameter=1, delta=0.05)
-    assert np.sqrt(squared) <= found.value <= np.sqrt(squared) * (1 + 2e-6)
-    assert found.kind == "confidence bound"
-    rng = np.random.default_rng(0)
-    # Sorted tables, whose neighbours would make pairs that are far too close.
-    draws = np.sort(rng.uniform(size=(40, 1000)))
-    values = [c.diameter_confidence_bound(x, metric_diameter=1, delta=0.05).value for x in draws]
-    assert np.sqrt(1 / 6) <= min(values) <= max(values) <= 0.55

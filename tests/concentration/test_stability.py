@@ -7,7 +7,7 @@ from scipy import stats
 from scipy.special import expit
 
 from jaxbounds import concentration as c
-from tests.concentration.oracles import diameter, least, log_cosh, random_space
+from tests.concentration.oracles import diameter, least, log_cosh, quick_jit, random_space
 
 POINTS, GAPS = 3, 12
 MOVES = list(itertools.permutations(range(POINTS), 2))
@@ -145,9 +145,15 @@ def test_the_gaussian_mean_is_stable():
     stability, n = c.Stability.sample_mean(n=100), 100
     expected = 2 / (n * np.sqrt(np.pi)) + 6 * np.sqrt(np.log(20) / n)
     assert round(expected, 2) == 1.05
-    for method in (None, "subgaussian"):
-        found = stability.radius(c.Gaussian(), delta=0.05, method=method)
-        assert expected <= found <= expected * (1 + 1e-4)
+    found = stability.radius(c.Gaussian(), delta=0.05, method="subgaussian")
+    assert expected <= found <= expected * (1 + 1e-4)
+    # Gaussian concentration takes a factor of sqrt(2) off the scale.
+    expected -= (6 - 3 * np.sqrt(2)) * np.sqrt(np.log(20) / n)
+    assert expected <= stability.radius(stats.norm(7), delta=0.05) <= expected * (1 + 1e-4)
+    sample = np.random.default_rng(0).normal(size=(2000, n))
+    w = sample.mean(1)
+    risk = 2 * stats.norm.pdf(w) + w * (2 * stats.norm.cdf(w) - 1)
+    assert np.quantile(risk - np.abs(sample - w[:, None]).mean(1), 0.95) < expected
 
 
 def test_lemma_2_and_theorem_2_are_false_as_printed(x64):
@@ -186,7 +192,7 @@ def test_the_bound_is_differentiable_in_the_penalty(x64):
         )
         return stability.radius(c.Laplace(), delta=0.05)
 
-    run = jax.jit(jax.value_and_grad(radius))
+    run = quick_jit(jax.value_and_grad(radius))
     # Every constant is in inverse proportion to the penalty, and so the bound is.
     value, slope = map(float, run(0.5))
     assert 0 < value < np.inf and slope == pytest.approx(-value / 0.5, rel=1e-6)

@@ -1,10 +1,13 @@
+import dataclasses
 import functools
 
 import jax
 import numpy as np
 import pytest
 from scipy import stats
+from scipy.special import softmax
 
+import jaxbounds as jb
 from jaxbounds import concentration as c
 from tests.concentration.oracles import (
     diameter,
@@ -12,6 +15,7 @@ from tests.concentration.oracles import (
     least,
     lipschitz_function,
     log_cosh,
+    quick_jit,
     random_space,
 )
 
@@ -109,7 +113,66 @@ def test_equation_21_for_gaussian_means():
         found = float(c.tail_probability(c.Gaussian(), deviation, n=100, method="subgaussian"))
         expected = min(2 * np.exp(-100 * deviation**2 / 4), 1)
         assert found > 0 and expected <= found <= expected * 1.001 + 1e-37
-    assert c.sample_size(c.Gaussian(), 0.1, delta=0.05) == np.ceil(4 * np.log(40) / 0.1**2)
+    needed = c.sample_size(c.Gaussian(), 0.1, delta=0.05, method="subgaussian")
+    assert needed == np.ceil(4 * np.log(40) / 0.1**2)
+
+
+def test_gaussian_concentration_takes_the_widest_axis():
+    def radius(deviation):
+        return deviation * np.sqrt(2 * np.log(40) / 100)
+
+    axes = stats.ortho_group.rvs(100, random_state=0)
+    variances = np.geomspace(1e-3, 4, 100)
+    covariance = (axes * variances) @ axes.T
+    for space, widest, trace in [
+        (c.Gaussian(np.ones(100)), 1, 100),
+        (c.Gaussian(np.sqrt(variances)), 2, variances.sum()),
+        (c.Gaussian(covariance=covariance), 2, variances.sum()),
+        (stats.multivariate_normal(np.ones(100), covariance), 2, variances.sum()),
+        (c.Gaussian(), 1, 1),
+    ]:
+        best = c.best_bound(space, n=100, delta=0.05)
+        assert best.method == "gaussian" and best.value == pytest.approx(radius(widest), 1e-10)
+        assert best.by_method["subgaussian"] == pytest.approx(radius(np.sqrt(2 * trace)))
+        # The mean along the widest axis is normal.
+        assert widest * stats.norm.isf(0.025) / 10 < radius(widest) <= best.value
+    assert "gaussian" not in c.best_bound(c.Laplace(), n=100, delta=0.05).by_method
+
+    run = quick_jit(
+        jax.value_and_grad(lambda x: c.radius(c.Gaussian(covariance=x), n=100, delta=0.05))
+    )
+    value, slope = run(np.diag([1.0, 1, 4]))
+    assert radius(2) <= value <= radius(2) * 1.0001 and run(-np.eye(3))[0] == np.inf
+    np.testing.assert_allclose(slope, np.diag([0, 0, radius(2) / 8]), atol=1e-5)
+
+
+def test_gaussian_concentration_in_a_product_with_other_laws():
+    product = c.Product([c.Gaussian([3, 4]), stats.gamma(2, scale=0.5)], [[1, 2], 3])
+    truth = least(
+        lambda t: (40 * t**2 - 2 * np.log1p(-((1.5 * t) ** 2)) + np.log(40)) / t, 1e-3, 0.66
+    )
+    assert truth <= c.radius(product, delta=0.05) <= truth * 1.0001
+
+
+def test_the_four_point_mean_is_weakly_difference_bounded_by_twice_the_printed_constants():
+    for n in (2, 5, 20):
+        points = np.array([-1.0, 1, -n, n])
+        w = softmax(-(points**2))
+        changes, masses = np.abs(points[:, None] - points) / n, np.outer(w, w)
+        # The printed (1, 1 / n) fails twice: a change can pass 1, and often passes 1 / n.
+        assert masses[changes > 1].sum() > 0 and masses[changes > 1 / n].sum() > 0.45
+        assert changes.max() == 2 and masses[changes > 2 / n].sum() < 3 * np.exp(1 - n**2)
+
+
+def test_a_tail_bound_is_saved_and_loaded(tmp_path):
+    best = c.best_bound(c.Laplace(), n=100, delta=0.05)
+    best.save(tmp_path / "tail")
+    loaded = jb.load(tmp_path / "tail")
+    assert loaded == best and repr(loaded) == repr(best) and loaded.by_method["minimum"] == np.inf
+    assert "P(|f - E f| &gt; 0.5458" in loaded._repr_html_() and loaded.standard_error is None
+    dataclasses.replace(best, value=0.1).save(tmp_path / "tail")
+    with pytest.raises(ValueError, match="damaged"):
+        jb.load(tmp_path / "tail")
 
 
 def test_the_printed_mcdiarmid_line_fails_on_four_points(x64):
@@ -127,7 +190,7 @@ def test_an_ignored_coordinate_costs_nothing_and_gradients_flow():
         product = c.Product([c.Gaussian(scale), c.Laplace(), c.Uniform()], constants)
         return c.radius(product, delta=0.05, method="minimum")
 
-    run = jax.jit(jax.value_and_grad(radius, (0, 1)))
+    run = quick_jit(jax.value_and_grad(radius, (0, 1)))
     value, (by_scale, by_constants) = jax.device_get(run(2.0, np.array([0.5, 0, 3])))
     variance = 2 * (0.5 * 2) ** 2 + 3**2 / 6
     assert value == pytest.approx(np.sqrt(2 * variance * np.log(40)), rel=1e-4)

@@ -1,0 +1,135 @@
+"""Distances between points, under the Euclidean metric or a user's.
+
+A user's metric need not ignore an offset, so none can be taken out for it. It is evaluated in
+float64 instead, and points that the dtype at hand would blur are refused.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.core
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from .._core import Flag, Values, compiled, float64, is_traced, namespace, working_dtype
+from ..measures import euclidean_distances, large_integers, read_points, read_translated
+
+Metric = Callable[[Array, Array], Array]
+
+# How far rounding may move a coordinate, as a fraction of that coordinate's spread.
+_BLUR = 1e-5
+# Integers this close together can be subtracted, squared and summed in int64.
+_INTEGER_SPREAD = 2**24
+
+
+def read_rows(points: Any, name: str, metric: Metric | None) -> Values:
+    """The points, shape [N, dimension], in the form in which the metric gets them."""
+    if metric is None:
+        return read_translated(points, name)
+    if not callable(metric):
+        raise ValueError(f"metric must be a JAX function of two rows, but is {metric!r:.60}")
+    rows = read_points(points, name)
+    if is_traced(rows):
+        given = jnp.asarray(points).reshape(rows.shape)
+        return jnp.where(jnp.all(rows.astype(given.dtype) == given), rows, jnp.nan)
+    columns = large_integers(points, rows)
+    if not columns:
+        return rows
+    exact = np.array(rows, object)
+    for j, column in columns.items():
+        exact[:, j] = column
+    whole = np.all(rows % 1 == 0) and np.abs(rows).max() < 2.0**63
+    if whole and np.ptp(rows, axis=0).max() < _INTEGER_SPREAD:
+        return exact.astype(np.int64)
+    for j, column in columns.items():
+        _refuse_blur(column, np.array([int(x) for x in rows[:, j]], object), name, "float64")
+    return rows
+
+
+def distance_matrix(rows: Values, metric: Metric | None) -> Values:
+    if metric is None:
+        return euclidean_distances(rows, rows)
+    return _evaluate(_all_pairs, metric, rows)
+
+
+def paired_distances(rows: np.ndarray, others: np.ndarray, metric: Metric | None) -> np.ndarray:
+    """The distance from each row to the one in the same place of `others`."""
+    if metric is None:
+        return np.hypot.reduce(np.abs(rows - others), axis=1)
+    return _evaluate(_in_pairs, metric, rows, others)
+
+
+def obeys_triangle(distances: Values) -> Flag:
+    """Whether no detour through a third point is shorter, beyond rounding."""
+
+    def holds(row: Values) -> Flag:
+        return namespace(distances).all(distances <= (row[:, None] + row) * (1 + 1e-6))
+
+    return (
+        jax.lax.map(holds, distances).all() if is_traced(distances) else all(map(holds, distances))
+    )
+
+
+def _evaluate(apply: Callable[..., Array], metric: Metric, *rows: Values) -> Values:
+    if is_traced(rows):
+        # Rows that `read_rows` marked must not pass through a metric such as a != b.
+        return jnp.where(jnp.isfinite(rows[0]).all(), apply(metric, *rows), jnp.nan)
+    with float64():
+        if _is_concrete_in_float64(metric, rows[0][:2]):
+            # A caller's jit would otherwise stage the call, and narrow its result.
+            with jax.core.eval_context():
+                return np.asarray(apply(metric, *rows), np.float64)
+    dtype = working_dtype(())
+    for table in rows:
+        for column in table.T:
+            _refuse_blur(column, column.astype(dtype).astype(column.dtype), "points", dtype.name)
+    return apply(metric, *(table.astype(dtype) for table in rows))
+
+
+def _is_concrete_in_float64(metric: Metric, rows: np.ndarray) -> bool:
+    """Whether the metric takes float64 rows, and reads nothing that a caller is tracing."""
+    try:
+        return not is_traced(
+            jax.make_jaxpr(jax.vmap(lambda x: _distance(metric, x, x)))(rows).consts
+        )
+    except TypeError:
+        return False
+
+
+def _refuse_blur(exact: np.ndarray, rounded: np.ndarray, name: str, dtype: str) -> None:
+    moved, spread = np.abs(rounded - exact).max(), exact.max() - exact.min()
+    # Distinct whole numbers may be labels, for which no difference is small.
+    merged = np.all(exact % 1 == 0) and len(np.unique(rounded)) < len(np.unique(exact))
+    if merged or 0 < _BLUR * spread < moved:
+        raise ValueError(
+            f"{name} lose their differences in {dtype}, in which this metric runs: subtract their "
+            "offset, or replace identifiers by 0, 1, 2, ..."
+        )
+
+
+def _distance(metric: Metric, x: Array, y: Array) -> Array:
+    """The user's metric as a scalar, also where it keeps the one axis of a number's row."""
+    try:
+        with jax.default_matmul_precision("highest"):
+            distance = jnp.asarray(metric(x, y))
+    except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
+        raise ValueError("metric must be written with jax.numpy, as for jit") from error
+    if distance.size != 1:
+        raise ValueError(f"metric must return one number, but returns shape {distance.shape}")
+    return distance.reshape(())
+
+
+@partial(compiled, runs=3)
+def _all_pairs(metric: Metric, rows: Array) -> Array:
+    def from_one(x: Array) -> Array:
+        return jax.vmap(lambda y: _distance(metric, x, y))(rows)
+
+    return jax.lax.map(from_one, rows, batch_size=64)
+
+
+@partial(compiled, runs=3)
+def _in_pairs(metric: Metric, rows: Array, others: Array) -> Array:
+    return jax.vmap(lambda x, y: _distance(metric, x, y))(rows, others)

@@ -1,0 +1,168 @@
+"""A user's scalar function, less its linear terms, with a bound on its rounding error.
+
+A formula such as rate * (exp(t) - 1 - t) cancels inside, where its value does not show it. So the
+error is found from the traced operations: the sum, over every rounded number, of its error times
+the derivative of the result in it. That is exact to first order in eps.
+"""
+
+import collections
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
+from jaxtyping import Array
+
+from .._core import eps, is_floating, tiny
+
+# Operations that round once, and operations that only move numbers.
+_ARITHMETIC = {"add", "sub", "mul", "div", "sqrt", "square", "convert_element_type"}
+_EXACT = {"abs", "broadcast_in_dim", "concatenate", "max", "min", "neg", "reduce_max", "reshape"}
+_EXACT |= {"select_n", "slice", "squeeze", "stop_gradient", "transpose"}
+# Near their zeros these have a small absolute error, and not a small relative one.
+_ABSOLUTE = {"lgamma", "digamma"}
+
+# What to pass on in place of a number, given the error that it may have.
+_Visit = Callable[[Any, Callable[[Array], Array]], Any]
+
+
+def flatten(function: Callable, *arguments: Any) -> tuple[Jaxpr, list]:
+    """The function's operations with calls inlined, and copies of the arrays that it reads.
+
+    JAX reuses its cast of a NumPy array for as long as any program holds that cast, even after the
+    array is edited or the dtype changes. Hence the copies.
+    """
+    nested = jax.make_jaxpr(function)(*arguments)
+    body = nested.jaxpr
+    copies = [x if isinstance(x, jax.Array) else np.array(x) for x in nested.consts]
+    closed = jax.make_jaxpr(lambda *x: _run(body, copies, x)[0])(*jax.tree.leaves(arguments))
+    return closed.jaxpr, closed.consts
+
+
+def centred_with_error(
+    jaxpr: Jaxpr, constants: list, parameters: list, t: Array
+) -> tuple[Array, Array]:
+    """The value less the terms that are a constant times t, and a bound on its error."""
+    dropped, arguments = _linear_terms(jaxpr), [*parameters, t]
+    zeros: list[Array] = []
+
+    def record(x: Any, _: Any) -> Any:
+        zeros.append(jnp.zeros(jnp.shape(x), jnp.result_type(x)))
+        return x
+
+    def perturbed(changes: list[Array]) -> tuple[Array, list[Array]]:
+        rest, errors = iter(changes), []
+
+        def add(x: Any, error: Callable[[Array], Array]) -> Array:
+            x = x + next(rest)
+            errors.append(error(x))
+            return x
+
+        fixed = jax.lax.stop_gradient((constants, arguments))
+        return _run(jaxpr, *fixed, dropped, add)[0], errors
+
+    value = _run(jaxpr, constants, arguments, dropped, record)[0]
+    slopes, errors = jax.grad(perturbed, has_aux=True)(zeros)
+    terms = (
+        jnp.where(g == 0, 0, jnp.abs(g) * e).sum() for g, e in zip(slopes, errors, strict=True)
+    )
+    return value, sum(terms, jnp.zeros_like(value)).astype(value.dtype)
+
+
+def _run(
+    jaxpr: Jaxpr,
+    constants: list,
+    arguments: Sequence,
+    dropped: set[tuple[int, int]] | None = None,
+    visit: _Visit = lambda x, _: x,
+) -> list:
+    """Evaluates a jaxpr, with calls inlined. Each rounded number passes through `visit`."""
+    given = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
+    computed: dict[Any, Any] = {}
+
+    def read(var: Any) -> Any:
+        if not isinstance(var, Literal) and var in computed:
+            return computed[var]
+        aval: Any = var.aval
+        x = jnp.asarray(var.val if isinstance(var, Literal) else given[var], aval.dtype)
+        return visit(x, _error(2)) if _is_float(var) else x
+
+    for index, eqn in enumerate(jaxpr.eqns):
+        inputs = [
+            jnp.zeros(var.aval.shape, var.aval.dtype)  # pyright: ignore
+            if (index, place) in (dropped or ())
+            else read(var)
+            for place, var in enumerate(eqn.invars)
+        ]
+        for var, x in zip(eqn.outvars, _apply(eqn, inputs), strict=True):
+            rounded = _is_float(var) and eqn.primitive.name not in _EXACT
+            computed[var] = visit(x, _error_of(eqn, x)) if rounded else x
+    return [read(var) for var in jaxpr.outvars]
+
+
+def _apply(eqn: JaxprEqn, inputs: list) -> list:
+    def call(body: Any, inputs: list) -> list:
+        return _run(getattr(body, "jaxpr", body), getattr(body, "consts", []), inputs)
+
+    name = eqn.primitive.name
+    if name in ("scan", "while"):
+        raise ValueError("cgf must have no loop, which hides its rounding errors: use arrays")
+    if name == "cond":
+        branches = [call(body, inputs[1:]) for body in eqn.params["branches"]]
+        return [jax.lax.select_n(inputs[0], *cases) for cases in zip(*branches, strict=True)]
+    if name in ("jit", "pjit", "checkpoint", "remat2"):
+        return call(eqn.params["jaxpr"], inputs)
+    if len({x.dtype for x in inputs if is_floating(x)}) > 1 and not eqn.primitive.multiple_results:
+        # An array that JAX kept in float32 for another program, beside float64 ones.
+        inputs = [x.astype(float) if is_floating(x) else x for x in inputs]
+    params: Any = eqn.primitive.get_bind_params(eqn.params)
+    # Older versions of JAX return a primitive's functions apart from its parameters.
+    functions, params = params if isinstance(params, tuple) else ((), params)
+    outputs = eqn.primitive.bind(*functions, *inputs, **params)
+    return outputs if eqn.primitive.multiple_results else [outputs]
+
+
+def _is_float(var: Any) -> bool:
+    return jnp.issubdtype(var.aval.dtype, jnp.floating)
+
+
+def _error(ulps: float, floor: float = 0) -> Callable[[Array], Array]:
+    return lambda x: ulps * eps(x) * (jnp.abs(x) + floor) + tiny(x)
+
+
+def _error_of(eqn: JaxprEqn, x: Array) -> Callable[[Array], Array]:
+    if eqn.primitive.name in _ARITHMETIC:
+        return _error(2)
+    # On a CPU, XLA's functions are within 14 ulps, except log1p in float64, which is within 120.
+    ulps = 16 if eps(x) > 1e-10 else 192
+    terms = max((getattr(var.aval, "size", 1) for var in eqn.invars), default=1) / max(x.size, 1)
+    return _error(ulps + terms**0.5, float(eqn.primitive.name in _ABSOLUTE))
+
+
+def _linear_terms(jaxpr: Jaxpr) -> set[tuple[int, int]]:
+    """The operands, by equation and place, that only add a constant times t to the result."""
+    # 0 for a constant, 1 for a constant times t, and 2 for anything else.
+    degrees = collections.defaultdict(int, {id(jaxpr.invars[-1]): 1})
+    linear = []
+    for eqn in jaxpr.eqns:
+        name, given = eqn.primitive.name, [degrees[id(var)] for var in eqn.invars]
+        scales = (name == "mul" and 0 in given) or (name == "div" and given[1] == 0)
+        copies = name in ("neg", "convert_element_type", "reshape", "squeeze")
+        sums = name in ("add", "sub")
+        linear.append(scales or sums or (copies and _is_float(eqn.outvars[0])))
+        keeps = linear[-1] and (not sums or given[0] == given[1])
+        degree = max(given, default=0)
+        degrees.update({id(var): degree if keeps or degree == 0 else 2 for var in eqn.outvars})
+    # From the result backwards, through the values that have no other use.
+    uses = collections.Counter(id(var) for eqn in jaxpr.eqns for var in eqn.invars)
+    terms, dropped = {id(jaxpr.outvars[0])}, set()
+    for index, eqn in reversed(list(enumerate(jaxpr.eqns))):
+        if linear[index] and id(eqn.outvars[0]) in terms:
+            for place, var in enumerate(eqn.invars):
+                if degrees[id(var)] == 1:
+                    dropped.add((index, place))
+                elif uses[id(var)] == 1:
+                    terms.add(id(var))
+    return dropped
