@@ -90,9 +90,9 @@ def test_a_new_problem_sees_changed_code_and_an_old_one_does_not(dtype):
 
 
 def test_a_problem_that_is_built_again_compiles_nothing():
-    first = report(coin_problem(np.float32(COIN), loss_range=(0, 1)))
+    first = report(coin_problem(np.float32(COIN), jb.learners.Gibbs(6), loss_range=(0, 1)))
     made = PROGRAMS.made
-    second = report(coin_problem(np.float32(3 * COIN), loss_range=(0, 3)))
+    second = report(coin_problem(np.float32(3 * COIN), jb.learners.Gibbs(2), loss_range=(0, 3)))
     assert PROGRAMS.made == made and second.value == pytest.approx(3 * first.value)
 
 
