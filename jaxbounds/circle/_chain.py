@@ -65,8 +65,8 @@ class _Turning(CircleForm[Chain]):
             masses = law[:, None] * jax.nn.softmax(logits)
             return masses[_TURNS[:, None] - _TURNS, _TURNS].sum(1), term(chords, masses)
 
-        # Masses are in units of epsilon. Part of the uniform mass moves too, and hides the rest;
-        # what stays in place adds nothing.
+        # Masses are in units of epsilon. Part of the uniform mass moves too, which lowers the
+        # divergences. What stays in place adds nothing.
         wanted = jnp.exp(jnp.clip(params["log_background"], -20, 20))
         background = wanted * (1 - epsilon) / (1 - epsilon + epsilon * wanted)
         law, costs = jax.lax.scan(move, (background * even).at[0].add(1), params["log_moves"])

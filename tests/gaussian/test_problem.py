@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 import jaxbounds as jb
+from tests.finite.cases import quick_jit
 
 Gaussian = jb.GaussianProblem
 RANDOM = np.random.default_rng(0)
@@ -129,7 +130,7 @@ def test_gradients_pass_through_the_axes(x64):
     def value(gain, covariance):
         return jb.Coupling()(Gaussian(gain, covariance, METRIC))
 
-    slope = jax.jit(jax.grad(value))
+    slope = quick_jit(jax.grad(value))
     change = (value(GAIN + 1e-5 * STRETCH, NOISE) - value(GAIN - 1e-5 * STRETCH, NOISE)) / 2e-5
     assert jnp.vdot(slope(GAIN, NOISE), STRETCH) == pytest.approx(float(change), rel=1e-5)
     assert np.isfinite(slope(np.eye(3), np.eye(3))).all()
@@ -139,7 +140,7 @@ def test_traced_input_matches_concrete_input_or_gives_inf():
     def value(ridge):
         return jb.Coupling()(Gaussian.linear_regression(DESIGN, ridge=ridge, beta=5.0))
 
-    good, negative, missing = jax.jit(jax.vmap(value))(jnp.array([0.3, -0.1, np.nan]))
+    good, negative, missing = quick_jit(jax.vmap(value))(jnp.array([0.3, -0.1, np.nan]))
     assert good == pytest.approx(float(value(0.3)), rel=1e-4)
     assert negative == missing == np.inf
 
@@ -152,7 +153,7 @@ def test_a_per_sample_result_states_what_it_assumes():
 
 
 def test_the_lower_scale_keeps_small_units_and_a_small_ridge_in_float32():
-    scale = jax.jit(lambda v, m, r: Gaussian.mean_estimation(v, 1, mean=m, ridge=r).lower_scale)
+    scale = quick_jit(lambda v, m, r: Gaussian.mean_estimation(v, 1, mean=m, ridge=r).lower_scale)
     # W - Z is N(-bias, 2 variance), whose square has the variance 8 variance (variance + bias^2).
     assert scale(1e-25, 0.0, 0.0) == pytest.approx(np.sqrt(8) * 1e-25, rel=1e-5, abs=0)
     assert scale(1.0, 1e12, 1e-9) == pytest.approx(np.sqrt(8) * 1e3, rel=1e-5)

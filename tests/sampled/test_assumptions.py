@@ -13,6 +13,7 @@ from scipy import stats
 import jaxbounds as jb
 from jaxbounds._core import STOP
 from jaxbounds._core._compiled import PROGRAMS
+from tests.finite.cases import quick_jit
 
 N, COIN = 12, 1 - np.eye(2)
 BOUND = jb.MutualInformation()
@@ -164,7 +165,7 @@ def test_gaussian_means_keep_their_differences_in_float32(offset):
     assert report(problem).prior[0] - offset == pytest.approx(fitting.mean(), abs=2e-3)
 
 
-_jitted = jax.jit(BOUND)
+_jitted = quick_jit(BOUND)
 
 
 def test_labels_are_matched():

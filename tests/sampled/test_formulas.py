@@ -10,6 +10,7 @@ import jaxbounds as jb
 from jaxbounds._core._precision import cast
 from jaxbounds.bounds._bound import bind
 from jaxbounds.measures._kernels import log_kernels, row_kernels
+from tests.finite.cases import quick_jit
 
 pytestmark = pytest.mark.usefixtures("x64")
 ORLICZ = np.sqrt(8 / 3)
@@ -24,7 +25,7 @@ def random_params(form):
     return jax.tree.map(lambda x: 0.5 * rng.normal(size=x.shape), shapes)
 
 
-@eqx.filter_jit
+@quick_jit
 def totals_and_ceiling(form, params, posteriors):
     return form.terms(params, posteriors).sum(1), form.ceiling(params)[0]
 
@@ -75,7 +76,7 @@ def test_the_information_bounds_at_their_best_parameters(exact, sampled):
 def test_the_stochastic_chain_at_its_best_slopes(exact, sampled, sharp, relaxed):
     form = form_for(jb.StochasticChain(levels=2, sharp=sharp, relaxed=relaxed), sampled)
     params = random_params(form)
-    kernel = np.asarray(jax.jit(lambda p: row_kernels(log_kernels(p, exact.metric)))(params))[0]
+    kernel = np.asarray(quick_jit(lambda p: row_kernels(log_kernels(p, exact.metric)))(params))[0]
     steps = [
         (exact.posterior, kernel),
         (exact.posterior @ kernel, special.softmax(params["prior_logits"])),
@@ -103,7 +104,7 @@ def test_the_partition_chain_is_the_finite_one(exact, sampled):
     bound = jb.PartitionChain(levels=3)
     form = form_for(bound, sampled)
     params = {"reference_logits": np.log(exact.weights @ exact.posterior)}
-    divergences = eqx.filter_jit(type(form)._levels)(form, params, exact.posterior)[1]
+    divergences = quick_jit(type(form)._levels)(form, params, exact.posterior)[1]
     params["log_slopes"] = np.log(2 * exact.weights @ np.asarray(divergences)) / 2
     assert mean_term(form, params, exact) == pytest.approx(float(bound(exact)), rel=1e-6)
 
@@ -113,7 +114,7 @@ def test_a_rules_couplings_are_exact_and_give_its_terms(exact, sampled, bound):
     form = form_for(bound, sampled)
     params = random_params(form)
 
-    @eqx.filter_jit
+    @quick_jit
     def run(form, params, posteriors):
         plans, terms = form.plans(params, posteriors), form.terms(params, posteriors)
         return plans, form.references(params), form.prior(params), terms, form.ceiling(params)[0]

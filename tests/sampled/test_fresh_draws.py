@@ -15,9 +15,10 @@ from jaxbounds.bounds._bound import bind
 from jaxbounds.sampled import _stream as _sampled_stream
 from jaxbounds.sampled._confidence import upper_confidence
 from jaxbounds.sampled._moments import moments_of
+from tests.finite.cases import quick_jit
 
 
-@eqx.filter_jit
+@quick_jit
 def _pieces(form, params, posteriors):
     levels, closing = form._levels(params)
     level = jax.tree.map(lambda x: x[0], levels)

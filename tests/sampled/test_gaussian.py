@@ -10,6 +10,7 @@ from scipy import optimize
 import jaxbounds as jb
 from jaxbounds._core._precision import cast
 from jaxbounds.bounds._bound import bind
+from tests.finite.cases import quick_jit
 
 METRIC = np.array([[1.0, 0.5], [0.0, 2.0], [-0.3, 0.1]])
 RNG = np.random.default_rng(0)
@@ -23,7 +24,7 @@ def kl(mean, covariance, other_mean, other):
     return (quadratic - len(mean) - np.linalg.slogdet(ratio)[1]) / 2
 
 
-@eqx.filter_jit
+@quick_jit
 def pieces(form, params, posteriors):
     return form.terms(params, posteriors), form.frame(params), form.ceiling(params)[0]
 

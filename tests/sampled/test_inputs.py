@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 
 import jaxbounds as jb
+from tests.finite.cases import quick_jit
 
 ROWS = np.random.default_rng(0).dirichlet([1, 1, 1], 40)
 MEANS = np.zeros((16, 2))
@@ -100,6 +101,6 @@ def test_transforms_take_a_problem_and_bad_traced_rows_give_inf():
         return jb.MutualInformation()(problem, params)
 
     rows = np.float32([np.eye(3)[np.arange(16) % 3], ROWS[:16] * 2, ROWS[:16] * np.nan])
-    values, slopes = jax.jit(jax.vmap(jax.value_and_grad(bound), (None, 0)))(2.0, rows)
+    values, slopes = quick_jit(jax.vmap(jax.value_and_grad(bound), (None, 0)))(2.0, rows)
     np.testing.assert_allclose(values, [np.log(3) + 0.5, np.inf, np.inf], rtol=1e-4)
     assert slopes[0] == pytest.approx(values[0] / 2)
