@@ -100,8 +100,6 @@ def _on_losses(learner: RiskLearner, n: Values, table: Any) -> Array:
         # Large integers do not fit in float32. Their differences are exact as unsigned ones.
         excess = table - table.min(1, keepdims=True)
         losses = excess.astype(f"uint{8 * table.dtype.itemsize}").astype(losses.dtype)
-    # A number is written into a trace and an array is not, so every beta has the same program.
-    learner = jax.tree.map(lambda x: x if x.ndim else jnp.asarray(x[None])[0], learner)
     risks, resolution = (x.mean(0) for x in comparable_losses(losses))
     return jnp.where(jnp.isfinite(losses).all(), learner._posterior(risks, resolution), jnp.nan)
 

@@ -264,9 +264,5 @@ class SampledProblem(Problem):
         if isinstance(source, Foreign) and isinstance(template, SampledProblem):
             if isinstance(template.source, Stored) or template.shape[:3] != fields["shape"][:3]:
                 raise ValueError("like must be built from the sample and learner that were saved")
-            # Such a file holds other arrays of a built-in learner than its trace has now.
-            kept = older and template.source.has_losses
-            fields.update(
-                source=template.source if kept else source.fill(template.source), gaps=template.gaps
-            )
+            fields.update(source=template.source.restored(source, older), gaps=template.gaps)
         return fields

@@ -14,7 +14,8 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun  # pyright: ignore[reportP
 from jaxtyping import Array
 
 from .._core import compiled, is_traced, one_trace
-from ._traces import equations, key_like, off_mesh, same_trace
+from ._jaxprs import equations, off_mesh, same_trace
+from ._traces import key_like
 
 _HINT = "draw them with jax.random from the key, not with NumPy's generator"
 # Independent samples repeat one multiset this often with a chance of at most 2^-63.

@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._core import storable
+from .._core import Foreign, replace, storable
 from ._traces import GENERATOR, Program, trace
 
 # It keeps the draws' keys apart from those that a caller splits off the same key.
@@ -33,17 +34,29 @@ class Drawn(eqx.Module):
     """
 
     constants: list[Any]
+    # The floating numbers that were written into the trace.
+    literals: list[Any] | None
     program: Program = eqx.field(static=True, repr=False)
     has_losses: bool = eqx.field(static=True, repr=False)
 
     def __init__(self, function: Callable[[Array], Any], has_losses: bool = False) -> None:
-        (self.program, self.constants), self.has_losses = trace(function), has_losses
+        (self.program, self.constants, self.literals), self.has_losses = trace(function), has_losses
+
+    def restored(self, saved: Foreign, older: bool) -> "Drawn":
+        """This source with a file's arrays. An older file has no literals."""
+        if not older:
+            return saved.fill(self)
+        # It also holds other arrays of a built-in learner than that learner's trace has now.
+        if self.has_losses:
+            return self
+        return replace(saved.fill(replace(self, literals=None)), literals=self.literals)
 
     def count(self, role: Role, wanted: int) -> int:
         return wanted
 
     def take(self, role: Array, key: Array, numbers: Array) -> Any:
-        return jax.vmap(lambda i: self.program(self.constants, _draw_key(role, key, i)))(numbers)
+        run = partial(self.program, self.constants, self.literals or [])
+        return jax.vmap(lambda number: run(_draw_key(role, key, number)))(numbers)
 
     def pick(self, key: Array, size: int) -> Array:
         return jnp.arange(size, dtype=jnp.int32)

@@ -41,8 +41,9 @@ class RelativeEntropy(SubgaussianBound):
         theta: a number in (0, 1). The default is the best for a divergence of log W.
 
     >>> problem = jb.tails.ObservedProblem([0.8, 0.2], n=1000, loss_range=(0, 1))
-    >>> jb.tighten(jb.tails.RelativeEntropy(delta=0.01), problem)
-    <Result of RelativeEntropy: posterior mean |gen| <= 0.0573963 with probability 0.99 (solved)>
+    >>> result = jb.tighten(jb.tails.RelativeEntropy(delta=0.01), problem)
+    >>> print(f"{result.value:.4f}", result.kind, result.delta)
+    0.0574 confidence bound 0.01
     """
 
     theta: Values | None = eqx.field(default=None, kw_only=True)

@@ -2,7 +2,7 @@
 
 Run: python tests/benchmarks/rebuild.py [calls] [--changing]
 
-With --changing each call has another learner, and so compiles new code.
+Each call has another temperature. With --changing it also has another program, and compiles.
 """
 
 import argparse
@@ -14,10 +14,10 @@ import psutil
 import jaxbounds as jb
 
 
-def call(beta):
+def call(beta, power=1):
     problem = jb.SampledProblem(
         lambda key: jax.random.bernoulli(key, 0.3, (50, 8)),
-        lambda errors: jax.nn.softmax(-beta * errors.mean(0)),
+        lambda errors: jax.nn.softmax(-beta * errors.mean(0) ** power),
         50,
         loss_range=(0, 1),
         draws=256,
@@ -33,7 +33,7 @@ if __name__ == "__main__":
     print("calls | MB | memory maps | CPU s for the last call")
     for count in range(1, options.calls + 1):
         start = time.process_time()
-        call(40.0 + options.changing * count / 100)
+        call(40.0 + count / 100, count if options.changing else 1)
         seconds = time.process_time() - start
         if count <= 2 or count % max(options.calls // 10, 1) == 0:
             memory, maps = process.memory_info().rss / 1e6, len(process.memory_maps(grouped=False))

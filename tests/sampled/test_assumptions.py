@@ -88,6 +88,7 @@ def test_a_new_problem_sees_changed_code_and_an_old_one_does_not(dtype):
         params = {"prior_logits": np.zeros(2), "log_slopes": np.zeros(())}
         assert BOUND(blind, params) == pytest.approx(0.25 / np.sqrt(N), rel=1e-4)
         assert BOUND(sharp, params) > 0.5 / np.sqrt(N)
+    assert blind.source.program == sharp.source.program
 
 
 def test_a_problem_that_is_built_again_compiles_nothing():

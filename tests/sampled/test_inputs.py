@@ -104,3 +104,14 @@ def test_transforms_take_a_problem_and_bad_traced_rows_give_inf():
     values, slopes = quick_jit(jax.vmap(jax.value_and_grad(bound), (None, 0)))(2.0, rows)
     np.testing.assert_allclose(values, [np.log(3) + 0.5, np.inf, np.inf], rtol=1e-4)
     assert slopes[0] == pytest.approx(values[0] / 2)
+
+
+def test_gradients_reach_a_learner_that_is_built_under_a_trace():
+    def bound(beta):
+        problem = jb.SampledProblem(
+            sample, lambda data: jax.nn.softmax(beta * data), 3, scales=1, draws=64
+        )
+        return jb.MutualInformation()(problem, {"prior_logits": np.zeros(3), "log_slopes": 0.0})
+
+    run = quick_jit(jax.value_and_grad(bound))
+    assert run(2.0)[1] == pytest.approx(float(run(2.05)[0] - run(1.95)[0]) / 0.1, rel=1e-2)
