@@ -52,7 +52,7 @@ def lift_numbers(jaxpr: Jaxpr) -> tuple[Jaxpr, np.ndarray]:
             return False
         return np.asarray(atom.val).dtype.kind == "f" and bool(np.isfinite(atom.val))
 
-    found = [atom for eqn in jaxpr.eqns for atom in eqn.invars if is_number(atom)]
+    found: list[Any] = [atom for eqn in jaxpr.eqns for atom in eqn.invars if is_number(atom)]
     slots = jax.make_jaxpr(lambda *_: ())(*shapes_of(found)).jaxpr.invars
     unused = iter(slots)
     eqns = [
