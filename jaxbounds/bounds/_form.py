@@ -45,6 +45,8 @@ class Form(eqx.Module, Generic[B_co, P_co]):
     solved: ClassVar[bool] = False
     # Whether it may be given `problem._sharded(mesh)` in place of the problem.
     shards: ClassVar[bool] = True
+    # Whether its own margin covers terms that float32 flushes to 0.
+    guards_underflow: ClassVar[bool] = False
     # When it holds, if that differs from what the bound says.
     assumptions: ClassVar[Any] = ""
     # Whether it bounds E gen from above only, and whether it reads the loss. None says nothing.
@@ -145,7 +147,7 @@ def form_of(bound: type, problem: type) -> Callable[[_FormClass], _FormClass]:
 def _evaluate(form: Form, params: Params) -> Array:
     form.check(params)
     value = jnp.asarray(form(params))
-    if value.dtype == np.float32:
+    if value.dtype == np.float32 and not form.guards_underflow:
         # Terms under the least normal number are flushed to 0. This covers 1 / eps of them.
         value += tiny(value) / eps(value)
     return or_inf(form.problem._valid(), value)

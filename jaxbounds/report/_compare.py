@@ -6,17 +6,20 @@ import threading
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array
 
+from .. import finite
 from .._core import (
+    PROGRESS,
     STOP,
     TooLargeError,
     current_device,
+    flat_mesh,
     one_trace,
     outside_mesh,
     progress_bar,
@@ -39,6 +42,7 @@ def compare(
     key: Array | int | None = None,
     mesh: Mesh | None = None,
     progress: bool | None = None,
+    best_possible: bool = False,
 ) -> Comparison:
     """Tighten every bound that applies, and set each beside the truth that it bounds.
 
@@ -52,6 +56,7 @@ def compare(
         bounds: the bounds to run in place of the built-in rows: a list, or a dict by label.
         extra: bounds to run as well, in the same form.
         steps, key, mesh, progress: as in :func:`tighten`.
+        best_possible: show :func:`best_possible` beside the truth, on a finite problem.
 
     >>> print(jb.compare(jb.examples.finite("mode-erm"), [jb.MutualInformation()]))
     bound              bounds   value  ratio
@@ -63,7 +68,15 @@ def compare(
     rows = [*(listed_for(problem) if bounds is None else read_rows(bounds)), *read_rows(extra)]
     if len({row.label for row in rows}) < len(rows):
         raise ValueError("two bounds have the same label: pass a dict with a label for each")
-    return compare_rows(problem, rows, steps=steps, key=key, mesh=mesh, progress=progress)
+    return compare_rows(
+        problem,
+        rows,
+        steps=steps,
+        key=key,
+        mesh=mesh,
+        progress=progress,
+        best_possible=best_possible,
+    )
 
 
 @one_trace()
@@ -75,10 +88,12 @@ def compare_rows(
     key: Array | int | None = None,
     mesh: Mesh | None = None,
     progress: bool | None = None,
+    best_possible: bool = False,
 ) -> Comparison:
     with outside_mesh():
         problem, key = problem._for_certificate(), read_key(key)
         truth_key = jax.random.fold_in(key, 1)
+        least = finite.best_possible(cast(Any, problem)).value if best_possible else None
 
     def run(row: Row) -> Result | str:
         try:
@@ -92,8 +107,12 @@ def compare_rows(
             return str(reason)
 
     def truth(target: str) -> tuple[float, float | None] | None:
+        PROGRESS.set(progress)
+        spread = flat_mesh(mesh) if problem._monte_carlo else None
         with contextlib.suppress(ValueError):
-            return problem._truth(target, truth_key)
+            return (problem if spread is None else problem._sharded(spread))._truth(
+                target, truth_key
+            )
 
     # Compiling takes most of the time and one core. The hosts of a mesh must keep one order.
     workers = _Workers(2 if mesh is None else 1)
@@ -108,6 +127,7 @@ def compare_rows(
         results,
         {label: x for label, x in outcomes.items() if isinstance(x, str)},
         {target: x for target, x in truths if x is not None},
+        best_possible=least,
         _resolution=_resolution(problem),
         _per_sample=tuple(row.label for row in shown if row.per_sample),
         _aliases={alias: row.label for row in rows for alias in row.aliases},

@@ -7,7 +7,7 @@ from .._core import storage
 
 
 def load(path: str | os.PathLike, *, like: Any = None) -> Any:
-    """The result, comparison or certificate that ``save(path)`` wrote. No code in the file is run.
+    """Whatever ``save(path)`` wrote, such as a result or a certificate. No code in it is run.
 
     A file that is cut short, foreign, or of a newer format raises ValueError saying which.
 

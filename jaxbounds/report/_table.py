@@ -15,6 +15,10 @@ from ._formats import as_latex, as_text
 _NUMERIC = (2, 3)
 # Where a row or the truth is an estimate, the row is marked this many standard errors below it.
 _ERRORS = 5
+_LIMIT = (
+    "No bound from this channel and metric is under the best possible. A row that is per sample, "
+    "or reads the scales or the loss table, may be."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -180,6 +184,7 @@ class Comparison(Mapping[str, Result]):
         for label, reason in self.omitted.items():
             labels.setdefault(reason, []).append(label)
         notes = [self._warning()] if self.under_truth else []
+        notes += [] if self.best_possible is None else [_LIMIT]
         notes += (f"Left out: {'; '.join(names)}: {reason}" for reason, names in labels.items())
         return [" ".join(note.split()) for note in (*notes, *self._remarks)]
 

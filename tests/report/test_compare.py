@@ -32,7 +32,7 @@ class Constant(jb.Bound):
 @pytest.fixture(scope="module")
 def table():
     bounds = {LABEL: jb.MutualInformation(), "chain": jb.Chain(levels=2)}
-    return jb.compare(ordinary(), bounds, extra=[jb.Decorrelation()])
+    return jb.compare(ordinary(), bounds, extra=[jb.Decorrelation()], best_possible=True)
 
 
 def test_each_row_is_set_beside_the_truth_that_it_bounds(table):
@@ -48,6 +48,13 @@ def test_a_printed_bound_is_rounded_up(table):
         for label, result in table.items():
             if line.startswith(label):
                 assert result.value <= float(line.split()[-2]) <= result.value * 1.001
+
+
+def test_the_best_possible_stands_beside_the_truth_rounded_down(table):
+    truth, least = str(table).splitlines()[1:3]
+    assert truth.startswith("truth") and least.startswith("best possible")
+    assert table.best_possible == jb.best_possible(ordinary()).value <= table["chain"].value
+    assert 0.999 * table.best_possible <= float(least.split()[-2]) <= table.best_possible
 
 
 def test_labels_stay_text(table):
