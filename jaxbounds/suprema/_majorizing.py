@@ -39,7 +39,7 @@ class MajorizingMeasure(Selecting):
 
     Args:
         law: the law of a random point tau, which may depend on X in any way; shape [N].
-        sharp: if false, the last line of the paper's proof, 4 * 2^(2/p) (J + 2 diam). MGF scales
+        sharp: if false, the last line of that paper's proof, 4 * 2^(2/p) (J + 2 diam). MGF scales
             are then multiplied by sqrt(8/3), which makes them Orlicz norms.
 
     >>> space = jb.suprema.MetricSpace([[0, 1], [1, 0]], p=1)

@@ -157,7 +157,7 @@ def test_the_gaussian_mean_is_stable():
 
 
 def test_lemma_2_and_theorem_2_are_false_as_printed(x64):
-    # The learner returns its one training point, a fair bit, and pays 1 for any other.
+    # The learner returns its one training point, a fair bit, and its loss is 1 at any other.
     beta, squared, gap = 1, 1 / 2, 1 / 2
     assert gap > beta**2 * squared / 2
     assert gap > beta**2 * squared / 2 + 0.2 and np.exp(-(0.2**2) / (18 * beta**2 * squared)) < 1
