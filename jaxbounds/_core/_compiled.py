@@ -25,14 +25,18 @@ from jax.sharding import Mesh
 
 from ._effort import compiler_options, count_entries, count_equations, optimization_level
 from ._inputs import is_traced, under_trace
+from ._precision import current_device
 from ._scope import shared
 
 _Args = ParamSpec("_Args")
 _Out = TypeVar("_Out")
 
-# Equations in all the programs that are kept. Linux allows a process 65,530 memory maps, and a
-# program takes about one map for every three equations.
-MAX_EQUATIONS = 60_000
+# Equations in all the programs that are kept. Linux allows a process 65,530 memory maps. The
+# searches on finite problems take 0.26 to 0.46 maps for each equation when fully optimized, and 0.1
+# when not, so a full cache holds under 25,000.
+MAX_EQUATIONS = 50_000
+# What an empty program counts as. It keeps about as much memory as so many equations do.
+_LEAST_EQUATIONS = 100
 _PLAIN = (type(None), bool, int, float, str, bytes, enum.Enum, np.dtype, Mesh, jax.Device)
 
 
@@ -40,8 +44,9 @@ class _Program:
     """A function under jit, optimized or not as its work requires."""
 
     def __init__(self, function: Callable, jaxpr: Jaxpr, **settings: Any) -> None:
-        self.size = 20 + count_equations(jaxpr)
-        self._work = count_entries(jaxpr) / self.size
+        equations = count_equations(jaxpr)
+        self.size = _LEAST_EQUATIONS + equations
+        self._work = count_entries(jaxpr) / max(equations, 1)
         self._jit = functools.partial(jax.jit, function, **settings)
         self._built: dict[int | None, Any] = {}
 
@@ -134,7 +139,8 @@ class _Static:
 
 def _settings() -> tuple:
     config: Any = jax.config
-    return config.jax_enable_x64, config.jax_default_matmul_precision
+    # Block sizes depend on the kind of device.
+    return config.jax_enable_x64, config.jax_default_matmul_precision, current_device().platform
 
 
 def _identity(leaf: Any) -> Hashable:

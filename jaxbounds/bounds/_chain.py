@@ -1,4 +1,4 @@
-"""The chain bound, and its form on finite problems."""
+"""The chain bound."""
 
 from typing import ClassVar
 
@@ -27,9 +27,14 @@ class Chain(Levelled):
 
         |E gen|  <=  sum_e m_e metric[u, v] sqrt(2 D_e / n)
 
-    This is the sharp form of Theorems 4 and 5, and usually the tightest bound here. On a finite
-    problem each level but the last moves from u to v in proportion to kernel[u, v] * tilt[s, v],
-    and the last is independent. Time grows as S W^2 and memory as S W.
+    It sharpens Chu and Raginsky (2023), Theorem 5, and is usually the tightest bound here. It needs
+    scales, so it is not their Theorem 4: for that see :class:`SymmetrizedChain`. On a
+    :class:`TrainingProblem` it is the weighted form, which that class describes.
+
+    On a finite problem with S scenarios and W hypotheses, each level but the last moves from u to v
+    in proportion to kernel[u, v] * tilt[s, v], and the last is independent. Time grows as K S W^2
+    and memory as K (S + W) W. What cannot fit in memory is refused, with the estimate. More levels
+    give a tighter bound; :func:`best_possible` shows how much is left to gain.
 
     Args:
         levels: the number of couplings, the closing one included.

@@ -9,12 +9,13 @@ from ._bound import BuiltIn
 
 @storable("Coupling")
 class Coupling(BuiltIn):
-    """One coupling of the posterior and a prior, priced as in :class:`Chain`::
+    """One coupling of the posterior and a prior, with the terms of :class:`Chain`::
 
         |E gen|  <=  sum_(u, v) m[u, v] metric[u, v] sqrt(2 D(P(S | u, v) || P(S)) / n)
 
     The plans are ott-jax's Sinkhorn plans, rounded to exact marginals. The prior and the
-    transport cost are learnt.
+    transport cost are learnt. On a :class:`TrainingProblem` it is the coupled form, which that
+    class describes.
 
     Parameters on a finite problem: ``prior_logits`` [W], and the cost as ``log_widths`` [1] and
     ``log_kernels`` [1, W, W]. Or pass plans of your own as ``{"couplings": [1, S, W, W]}``; they

@@ -63,6 +63,6 @@ class FiniteForm(Form[B_co, FiniteProblem]):
     def refuse_dense(self, levels: int, on_request: bool = False) -> None:
         scenarios, size = self.problem.posterior.shape
         entries = levels * scenarios * size**2
-        mend = "tighten(Chain(), problem) works without forming them"
+        hint = "tighten(Chain(), problem) works without forming them"
         limit = MAX_REQUESTED if on_request else MAX_DENSE
-        refuse_above(entries, limit, "the couplings' entries", mend)
+        refuse_above(entries, limit, "the couplings' entries", hint)

@@ -1,6 +1,5 @@
 """The search for a bound's best parameters, and the certified result."""
 
-from .._core import read_key
 from ._optimizers import Tuning, read_optimizer, transformation
 from ._result import Result
 from ._search import search
@@ -10,7 +9,6 @@ from ._tighten import tighten
 __all__ = [
     "Result",
     "Tuning",
-    "read_key",
     "read_optimizer",
     "search",
     "sweep",

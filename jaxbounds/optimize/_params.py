@@ -73,7 +73,8 @@ class Layout(eqx.Module):
         names = form.stacked if rearrange and isinstance(params, dict) else ()
         self.stacked = tuple(name for name in names if len(params.get(name, ())) > 0)
         self.rest = rest | dict.fromkeys(self.stacked) if self.stacked else rest
-        self.structure = self.shapes = None
+        # Comparing a structure with None raises, and jit compares static fields.
+        self.structure, self.shapes = jax.tree.structure(None), None
         if rearrange and join and count(arrays) <= _FEW:
             leaves, self.structure = jax.tree.flatten(jax.eval_shape(self._stack, arrays))
             self.shapes = tuple(leaf.shape for leaf in leaves)
