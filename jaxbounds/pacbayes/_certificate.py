@@ -1,76 +1,26 @@
 """The certificate: a record of a bound and of everything it was computed from."""
 
 import dataclasses
+import math
 import os
 from typing import Any, ClassVar
 
-import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from .._core import storage
+from .._core import read_count, replace, seed_for, storage
 from . import _display, _monte_carlo
-from ._examples import Examples, read_examples, read_features
-from ._gaussian import Gaussian, rebuild, take_apart
-from ._keys import as_key, seed_for
-from ._losses import BoundedLoss
-from ._models import read_model
-from ._priors import Priors
-from ._record import certified_value, exact_kl, split_delta
+from ._coordinates import Coordinates, exact_kl
+from ._evaluation import Evaluation, restore
+from ._gaussian import Gaussian, check_comparable, coordinates_of
+from ._holdout import HoldOut
+from ._inequality import DEFAULT, Inequality
+from ._losses import range_of, read_range
+from ._network import DrawnNetwork, draw_network
+from ._priors import STEP
+from ._record import certified_value, confirm, confirm_value, read_delta, split_delta
 
-
-@storage.storable("pacbayes.HoldOut")
-@dataclasses.dataclass(frozen=True)
-class HoldOut:
-    """A bound on the risk of the learnt prior's mean network, from the rows that it never saw.
-
-    It is a separate guarantee, for another predictor and with a delta of its own. Whoever picks
-    the better of it and its certificate spends both deltas.
-
-    Attributes:
-        value: The binomial tail bound for the 0-1 loss, or Hoeffding's kl bound for another.
-        empirical_risk: The mean network's loss on those rows.
-        n: Their number.
-        delta: The probability that this bound fails.
-
-    Example:
-        >>> jb.pacbayes.HoldOut(value=0.1, empirical_risk=0.05, n=100, delta=0.05).kind
-        'confidence bound'
-    """
-
-    value: float
-    empirical_risk: float
-    n: int
-    delta: float
-    kind: ClassVar[str] = "confidence bound"
-
-
-@storage.storable("pacbayes.Evaluation")
-@dataclasses.dataclass(frozen=True, eq=False)
-class Evaluation:
-    """What it takes to draw the same losses again, and to go on training."""
-
-    model: Any
-    loss: Any
-    fingerprint: str
-    certified_rows: np.ndarray
-    seed: np.ndarray
-    priors: Priors | None = None
-    indices: Any = None
-
-    def read(self, law: Gaussian, x: Any, y: Any, mesh: Any = None) -> Examples:
-        """The examples, which must be those certified: others would not respect the split."""
-        if isinstance(self.loss, storage.Foreign):
-            raise ValueError("a file cannot hold a loss: load it with like=(model, loss)")
-        examples = read_examples(self.apply(), law, self.loss, x, y, mesh)
-        if examples.fingerprint() != self.fingerprint:
-            raise ValueError("x and y must be the data of this certificate, in the same order")
-        return examples
-
-    def apply(self) -> Any:
-        if isinstance(self.model, storage.Foreign):
-            raise ValueError("a file cannot hold your own model: load it with like=model")
-        return self.model.apply
+RANDOM_PREDICTOR = "{}, with weights drawn from the posterior for each prediction"
 
 
 @storage.storable("pacbayes.Certificate")
@@ -94,7 +44,7 @@ class Certificate:
         empirical_risk: The mean loss over the rows and their draws.
         draws: The number of weight draws for each row.
         independent_draws: How many of all the draws are independent.
-        prior_candidates: The number of priors that the union bound pays for.
+        prior_candidates: The number of priors that the union bound covers.
         loss_range: The least and the greatest loss.
         slack: What each source adds, in turn, on the way from ``empirical_risk`` to ``value``.
         assumptions: What the library could not check.
@@ -126,6 +76,7 @@ class Certificate:
     posterior: Gaussian | None = None
     prior: Gaussian | None = None
     _evaluation: Evaluation | None = None
+    _inequality: Inequality = DEFAULT
     kind: ClassVar[str] = "confidence bound"
 
     @property
@@ -133,50 +84,80 @@ class Certificate:
         """The parts of delta spent on the sample and on the Monte Carlo draws."""
         return split_delta(self.delta)
 
-    def predict(self, x: Any, key: PRNGKeyArray, *, progress: bool | None = None) -> Any:
+    @property
+    def standard_error(self) -> None:
+        """None, since the value is a bound."""
+        return None
+
+    def predict(self, x: Any, key: PRNGKeyArray | int, *, progress: bool | None = None) -> Any:
         """The certified predictor on the rows of ``x``, each with a fresh draw of the weights.
 
         Args:
-            x: The features, with a row for each example.
+            x: The features, with a row for each example. A DataFrame is read by its columns' names.
             key: The key for the draws.
             progress: Whether to show a bar; by default only after five seconds.
 
         Returns:
-            NumPy labels for the 0-1 loss; for a loss of your own, the outputs that it is given.
+            For the 0-1 loss, a NumPy array of labels like those certified; for a loss of your own,
+            the outputs that it is given.
         """
         evaluation, posterior = self._parts()
-        with _monte_carlo.float32():
-            examples = read_features(evaluation.apply(), posterior, x)
-        labels, seed = evaluation.loss is None, seed_for(key, "predicting")
-        return _monte_carlo.predict(evaluation.apply(), labels, posterior, examples, seed, progress)
+        return evaluation.predict(posterior, x, seed_for(key, "predicting"), progress)
+
+    def draw(
+        self,
+        x: Any,
+        y: Any,
+        *,
+        key: PRNGKeyArray | int,
+        delta: float | None = None,
+        progress: bool | None = None,
+    ) -> DrawnNetwork:
+        """One network with fixed weights, drawn from the posterior, and its own certificate.
+
+        Each draw spends its own delta: to keep the best of k, pass ``delta / k`` to each.
+
+        Args:
+            x: The features that were certified, in the same order.
+            y: Their labels or targets.
+            key: The key for the draw.
+            delta: The probability that the network's certificate fails; by default this one's.
+            progress: Whether to show a bar; by default only after five seconds.
+        """
+        self._parts()
+        return draw_network(
+            self, x, y, key, read_delta(self.delta if delta is None else delta), progress
+        )
 
     def verify(self, x: Any = None, y: Any = None) -> float:
         """The value, computed again, with the KL taken afresh from the posterior and the prior.
 
         Given the data ``x`` and ``y`` that was certified, it also repeats the Monte Carlo draws.
         Without them it takes ``empirical_risk`` from the record.
+
+        Raises:
+            ValueError: If the record claims more than its witness shows.
         """
-        kl, risk, n = self.kl, self.empirical_risk, self.n
         if (x is None) != (y is None):
             raise ValueError("give both x and y, or neither")
-        if self.posterior is not None and self.prior is not None:
-            kl = exact_kl(self.posterior, self.prior)
-        if x is not None:
-            evaluation, posterior = self._parts()
-            with _monte_carlo.float32():
-                examples = evaluation.read(posterior, x, y)
-            rows = np.flatnonzero(evaluation.certified_rows)
-            task = (evaluation.apply(), evaluation.loss, posterior, examples, rows)
-            risk, n = _monte_carlo.mean_loss(*task, evaluation.seed, draws=self.draws), len(rows)
-        return certified_value(
-            empirical_risk=risk,
-            loss_range=self.loss_range,
-            terms=self.independent_draws,
-            n=n,
-            kl=kl,
-            prior_candidates=self.prior_candidates,
-            delta=self.delta,
-        )[0]
+        kl = self._confirm_record()
+        value = self._value(self.empirical_risk, kl)
+        confirm_value(self, value, self.loss_range)
+        if self.holdout is not None:
+            self.holdout.verify()
+        if x is None:
+            return value
+        evaluation, posterior = self._parts()
+        with _monte_carlo.predictor_arithmetic():
+            task = (
+                evaluation.apply(),
+                evaluation.loss,
+                posterior,
+                evaluation.read(posterior, x, y),
+            )
+            risk = _monte_carlo.mean_loss(*task, evaluation.rows, evaluation.seed, draws=self.draws)
+        self._confirm_risk(self.empirical_risk, risk, self.n * self.draws, evaluation.repeatable)
+        return self._value(risk, kl)
 
     def save(self, path: str | os.PathLike) -> None:
         """Write the record, the posterior and the prior to one .npz, for ``jaxbounds.load``.
@@ -186,41 +167,64 @@ class Certificate:
         """
         storage.write(path, self)
 
-    def _parts(self) -> tuple[Evaluation, Gaussian]:
+    def _value(self, risk: float, kl: float) -> float:
+        names = ("loss_range", "independent_draws", "n", "prior_candidates", "delta")
+        record = {name: getattr(self, name) for name in names}
+        return certified_value(self._inequality, empirical_risk=risk, kl=kl, **record)[0]
+
+    def _confirm_record(self) -> float:
+        """Raise on any entry that the witness does not support, and return the KL."""
+        read_delta(self.delta)
+        low, high = read_range(*self.loss_range)
+        for name in ("n", "draws", "independent_draws", "prior_candidates"):
+            read_count(getattr(self, name), name)
+        most, evaluation, risk = self.n * self.draws, self._evaluation, self.empirical_risk
+        confirm("independent_draws", self.independent_draws, most, self.independent_draws <= most)
+        confirm("empirical_risk", risk, self.loss_range, low <= risk <= high + 1e-12 * (high - low))
+        predictor = RANDOM_PREDICTOR.format(evaluation.name if evaluation else "your model")
+        confirm("predictor", self.predictor, predictor, self.predictor == predictor)
+        if evaluation is None or self.posterior is None or self.prior is None:
+            confirm("kl", self.kl, "no negative number", self.kl >= 0)
+            return self.kl
+        confirm("n", self.n, len(evaluation.rows), self.n == len(evaluation.rows))
+        if not isinstance(evaluation.loss, storage.Foreign):
+            span = range_of(evaluation.loss)
+            confirm("loss_range", self.loss_range, span, (low, high) == span)
+        posterior, prior = coordinates_of(self.posterior), coordinates_of(self.prior)
+        check_comparable(posterior, prior)
+        if (priors := evaluation.priors) is not None:
+            count = self.prior_candidates
+            confirm("prior_candidates", count, priors.count, count >= priors.count)
+            on_grid = priors.at(priors.family().snap(STEP * evaluation.indices, np))
+            check_comparable(prior, on_grid)
+            if not exact_kl(prior, on_grid) <= 1e-6 * sum(map(np.size, prior.means)):
+                raise ValueError("the prior is not one of those that the union bound covers")
+        kl = exact_kl(posterior, prior)
+        confirm("kl", self.kl, kl, kl <= self.kl + 1e-6 * (1 + self.kl))
+        return kl
+
+    def _confirm_risk(self, recorded: float, found: float, terms: int, same: bool = True) -> None:
+        """Raise if a mean of so many losses is further above the record than it can be by chance.
+
+        Rounding on another machine flips a few of the `same` draws. Others differ by their noise.
+        """
+        low, high = self.loss_range
+        allowed = 1e-4 + 1 / terms if same else math.sqrt(20 / terms)
+        confirm("empirical_risk", recorded, found, found <= recorded + allowed * (high - low))
+
+    def _parts(self) -> tuple[Evaluation, Coordinates]:
         if self._evaluation is None or self.posterior is None:
             raise ValueError("this certificate was made from counts, so it has no model")
-        return self._evaluation, self.posterior
+        return self._evaluation, coordinates_of(self.posterior)
 
     def __repr__(self) -> str:
-        return _display.as_text(self)
+        return _display.as_text(*_display.of_certificate(self))
 
     def _repr_html_(self) -> str:
-        return _display.as_html(self)
+        return _display.as_html(*_display.of_certificate(self))
 
     @staticmethod
     def _restore(fields: dict[str, Any], like: Any) -> dict[str, Any]:
-        evaluation = fields.get("_evaluation")
-        if evaluation is None:
-            return fields
-        model, loss = evaluation.model, evaluation.loss
-        if type(like) is tuple and len(like) == 2 and isinstance(like[1], BoundedLoss):
-            like, loss = like
-            if evaluation.loss is None or (loss.low, loss.high) != fields["loss_range"]:
-                raise ValueError("the loss in like= is not the one that was certified")
-        if like is not None:
-            model = read_model(like)
-        if isinstance(model, storage.Foreign):
-            return fields
-        with jax.enable_x64(False):
-            means, fixed, layout = take_apart(model.init(as_key(evaluation.seed)))
-        saved = fields["posterior"]
-        if [x.shape for x in means + fixed] != [x.shape for x in saved._means + saved._fixed]:
-            raise ValueError("like does not have the parameters of the model that was certified")
-        priors = evaluation.priors
-        if priors is not None:
-            priors = dataclasses.replace(priors, centre=rebuild(priors.centre, layout=layout))
-        return fields | {
-            "posterior": rebuild(saved, layout=layout),
-            "prior": rebuild(fields["prior"], layout=layout),
-            "_evaluation": dataclasses.replace(evaluation, model=model, loss=loss, priors=priors),
-        }
+        if (holdout := fields.get("holdout")) is not None:
+            fields = fields | {"holdout": replace(holdout, loss_range=fields["loss_range"])}
+        return restore(fields, like)

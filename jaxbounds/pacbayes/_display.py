@@ -1,73 +1,92 @@
-"""A certificate as text and as HTML."""
+"""Certificates as text and as HTML."""
 
-import html
 import math
 import textwrap
 from typing import Any
 
-from .._core import shown_above
+from .._core import html_table, number, statement
+
+Rows = list[tuple[str, str]]
 
 
-def _up(value: float) -> str:
-    return f"{shown_above(value, 4):g}"
+def _headline(title: str, claim: Any) -> str:
+    return f"{title}: {statement(claim, 'risk', _digits(claim))} ({claim.kind})"
 
 
-def _headline(cert: Any) -> str:
-    chance = f"1 - {cert.delta:g}"
-    return f"Certificate: risk <= {_up(cert.value)} with probability {chance} ({cert.kind})"
+def _digits(claim: Any) -> int:
+    """Four, and as many more as an offset of the loss takes up."""
+    low, high = claim.loss_range
+    return min(17, 4 + int(math.log10(max(1.0, abs(low) / (high - low)))))
 
 
-def _rows(cert: Any) -> list[tuple[str, str]]:
+def _sample(claim: Any) -> Rows:
+    (low, high), digits = claim.loss_range, _digits(claim)
+    span = f"[{low:.{digits + 2}g}, {high:.{digits + 2}g}]"
+    risk = f"{claim.empirical_risk:.{digits}g}, of a loss in {span}"
+    return [("n", str(claim.n)), ("empirical risk", risk)]
+
+
+def _choice(claim: Any) -> tuple[str, str]:
+    return "choice of prior", f"{math.log(claim.prior_candidates):.3g} nats"
+
+
+def _assumptions(claim: Any) -> Rows:
+    return [("assumes", assumption) for assumption in claim.assumptions]
+
+
+def of_certificate(cert: Any) -> tuple[str, Rows]:
     low, high = cert.loss_range
-    # A source that costs nothing still shows the rounding margin.
+    # A source that adds nothing still shows the rounding margin.
     slack = {
         source: part if part > 1e-12 * (high - low) else 0 for source, part in cert.slack.items()
     }
+    priors = cert._evaluation and cert._evaluation.priors
     rows = [
         ("predictor", cert.predictor),
-        ("n", str(cert.n)),
-        ("empirical risk", f"{cert.empirical_risk:.4g}, of a loss in [{low:g}, {high:g}]"),
+        *_sample(cert),
         ("KL", f"{cert.kl:.5g} nats"),
-        ("choice of prior", f"{math.log(cert.prior_candidates):.3g} nats"),
+        *([("prior", priors.structure)] if priors and priors.structure else []),
+        _choice(cert),
         ("draws", f"{cert.draws} for each example, {cert.independent_draws} independent"),
         ("delta", " + ".join(f"{part:.4g} {source}" for source, part in cert.deltas.items())),
         ("slack", " + ".join(f"{part:.2g} {source}" for source, part in slack.items())),
-        *(("assumes", assumption) for assumption in cert.assumptions),
+        *_assumptions(cert),
     ]
     if cert.holdout is not None:
         holdout = cert.holdout
         verdict = ", which is better than this certificate" if holdout.value < cert.value else ""
         text = (
-            f"the prior's mean network has risk <= {_up(holdout.value)}{verdict}. That is a "
-            f"separate guarantee with its own delta of {holdout.delta:g}: taking the better of "
-            "the two spends both deltas"
+            f"the prior's mean network has risk <= {number(holdout, _digits(cert))}{verdict}. That "
+            f"is a separate guarantee with its own delta of {holdout.delta:g}: taking the better "
+            "of the two spends both deltas"
         )
         rows.append(("hold-out", text))
     if cert.interrupted:
         rows.append(("interrupted", "the bound holds; pass it as start= to certify to go on"))
-    return rows
+    return _headline("Certificate", cert), rows
 
 
-def as_text(cert: Any) -> str:
+def of_network(network: Any) -> tuple[str, Rows]:
+    ratio = (
+        "log ratio",
+        f"{network.log_ratio:.5g} nats, of the posterior's density to the prior's",
+    )
+    rows = [("predictor", network.predictor), *_sample(network), ratio, _choice(network)]
+    return _headline("Certificate", network), rows + _assumptions(network)
+
+
+def of_holdout(holdout: Any) -> tuple[str, Rows]:
+    method = [("method", holdout.method)] if holdout.method else []
+    return _headline("Hold-out bound", holdout), _sample(holdout) + method + _assumptions(holdout)
+
+
+def as_text(headline: str, rows: Rows) -> str:
     lines = [
         textwrap.fill(text, 92, initial_indent=f"  {name:<17}", subsequent_indent=" " * 19)
-        for name, text in _rows(cert)
+        for name, text in rows
     ]
-    return "\n".join([_headline(cert), *lines])
+    return "\n".join([headline, *lines])
 
 
-def as_html(cert: Any) -> str:
-    return html_table(_headline(cert), _rows(cert))
-
-
-def html_table(caption: str, rows: list[Any]) -> str:
-    """A table whose first column heads the rows. Every cell is escaped."""
-
-    def cell(tag: str, text: str) -> str:
-        return f'<{tag} style="text-align:left">{html.escape(text)}</{tag}>'
-
-    body = "".join(
-        f"<tr>{cell('th', name)}{''.join(cell('td', text) for text in rest)}</tr>"
-        for name, *rest in rows
-    )
-    return f"<table>{cell('caption', caption)}{body}</table>"
+def as_html(headline: str, rows: Rows) -> str:
+    return html_table(rows, caption=headline)

@@ -2,172 +2,167 @@
 
 If a Gaussian matrix is used once, in a product with one vector h, then the entries of that product
 are independent Gaussians with means h @ mean and variances h^2 @ variance, so a draw costs one
-number for each unit instead of one for each weight. Such layers are found in the model's trace,
-whatever framework wrote it. Every other array (a convolution, tied weights, a layer applied to
-each token, anything inside a loop or a nested jit) is drawn whole.
+number for each unit instead of one for each weight. For a matrix U C R^T that holds of C and the
+vector h U, and R turns the result. Such layers are found in the model's trace, whatever framework
+wrote it. Every other array (a convolution, tied weights, a layer applied to each token, anything
+inside a loop, a product in half precision) is drawn whole.
 """
 
-import collections
-import dataclasses
-import functools
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend import core
+import numpy as np
 from jaxtyping import Array
 
-from .._core import tiny
+from .._core import Values, is_traced, tiny
 from ..measures import safe_sqrt
-from ._gaussian import Gaussian
+from ._coordinates import Coordinates
+from ._trace import Dense, Trace
 
-
-@dataclasses.dataclass(frozen=True)
-class _Dense:
-    """A product whose operand number `side` is the leaf `weight`, after `transposes`."""
-
-    side: int
-    weight: int
-    transposes: tuple[tuple[int, ...], ...]
-    bias: int | None
+# How far a log deviation may lie under what the largest in its row and its column explain. Within
+# this, a term of a variance that underflows in float32 is under 1e-20 of that variance.
+_LOG_SPREAD = 20.0
 
 
 class Sampler:
     """Draws the output of `apply` for one example, under a law with the shapes of `law`.
 
-    The search is not `careful`: it saves the time that guarding against overflow takes.
+    `uneven` lists the arrays whose deviations are too far apart to be summed in float32. It is
+    found from a concrete law, and must be passed on with a traced one. The search is not
+    `careful`: it saves the time that guarding against overflow takes.
 
     Attributes:
+        layers: The dense layers whose activations are drawn, by the position of their equation.
         whole: How many weights each draw samples one by one.
         normals: How many Gaussian numbers each draw takes.
         footprint: Roughly how many numbers each draw holds in memory.
-        convolves: Whether there is a convolution, which is slow with a kernel for each example.
-        output: The shapes of the output.
     """
 
     def __init__(
-        self, apply: Callable[[Any, Any], Any], law: Gaussian, example: Any, careful: bool = True
+        self,
+        apply: Callable[[Any, Any], Any],
+        law: Coordinates,
+        example: Any,
+        uneven: tuple[int, ...] = (),
+        careful: bool = True,
     ):
-        def forward(means: Any, log_stds: Any, fixed: Any, x: Any) -> Any:
-            # The deviations are unused here: they are inputs for the rewritten products.
-            return apply(law._layout.build(means, fixed), x)
-
-        count = len(law._means)
-        arguments = (law._means, law._log_stds, law._fixed, example)
-        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arguments)
-        traced, self.output = jax.make_jaxpr(forward, return_shape=True)(*shapes)
-        jaxpr = traced.jaxpr
-        layers = _find_dense(jaxpr, count)
-        equations, log_stds, noises = list(jaxpr.eqns), jaxpr.invars[count:], []
-        for position, layer in layers.items():
-            equations[position], noise = _noisy(equations[position], layer, log_stds, careful)
-            noises.append(noise)
-        rewritten = jaxpr.replace(
-            eqns=equations,
-            invars=[*jaxpr.invars, *noises],
-            debug_info=jaxpr.debug_info.with_unknown_names(),
-        )
-        closed = core.ClosedJaxpr(rewritten, traced.consts)  # pyright: ignore[reportPrivateImportUsage]
-        self._run = core.jaxpr_as_fun(closed)
-        spared = {i for layer in layers.values() for i in (layer.weight, layer.bias)}
-        self._whole = {i: x.shape for i, x in enumerate(law._means) if i not in spared}
-        self._units = [noise.aval.shape for noise in noises]
+        self.trace, self._careful = Trace(apply, law, example), careful
+        found = {at: layer for at, layer in self.trace.layers.items() if _fits(layer, law)}
+        if careful and not is_traced(law.log_stds):
+            uneven = tuple(layer.weight for layer in found.values() if _is_uneven(layer, law))
+        self.uneven = uneven
+        self.layers = {at: layer for at, layer in found.items() if layer.weight not in uneven}
+        self._biases = {x.weight: x.bias for x in self.layers.values() if _joins_bias(x, law)}
+        spared = {layer.weight for layer in self.layers.values()} | set(self._biases.values())
+        self._whole = {i: x.shape for i, x in enumerate(law.means) if i not in spared}
+        self._units = {x.weight: (x.sizes[0] * x.sizes[2],) for x in self.layers.values()}
         self.whole = sum(map(math.prod, self._whole.values()))
-        self.normals = self.whole + sum(map(math.prod, self._units))
-        self.convolves = any(e.primitive.name == "conv_general_dilated" for e in jaxpr.eqns)
-        # Arrays made from dense weights alone are shared by all draws.
-        self.footprint = self.normals + sum(
-            _size(v) for e in jaxpr.eqns if e.primitive.name != "transpose" for v in e.outvars
-        )
+        self.normals = self.whole + sum(map(math.prod, self._units.values()))
+        drawn = sum(math.prod(law.shapes[i]) for i in self._whole)
+        self.footprint = 1 + self.normals + drawn + self.trace.footprint
 
-    def __call__(self, law: Gaussian, x: Array, whole: Array, units: Array) -> Any:
-        """One draw, from standard normals for the `whole` weights and for the dense `units`."""
-        weights = list(law._means)
+    def __call__(
+        self,
+        law: Coordinates,
+        x: Array,
+        whole: Array,
+        units: Array,
+        turned: Mapping[int, Array] | None = None,
+        probes: Mapping[int, Array] | None = None,
+    ) -> tuple[Any, dict[int, Array]]:
+        """One draw, from standard normals for the `whole` weights and for the dense `units`.
+
+        `law` is `merged`. The second result holds each dense layer's inputs along its axes, and
+        `turned` may give those that are known. `probes` are added to the layers' outputs, before
+        those are turned, so that a derivative can be taken there.
+        """
+        points, seen = list(law.means), dict(turned or {})
         for i, noise in zip(self._whole, _cut(whole, self._whole.values()), strict=True):
-            weights[i] = weights[i] + jnp.exp(law._log_stds[i]) * noise
-        outputs = self._run(*weights, *law._log_stds, *law._fixed, x, *_cut(units, self._units))
-        return jax.tree.unflatten(jax.tree.structure(self.output), outputs)
+            points[i] = points[i] + jnp.exp(law.log_stds[i]) * noise
+        noises = dict(zip(self._units, _cut(units, self._units.values()), strict=True))
+
+        def product(position: int, equation: Any, operands: list) -> list | None:
+            if (layer := self.layers.get(position)) is None:
+                return None
+            i, axes = layer.weight, law.axes[layer.weight]
+            vector = jnp.transpose(operands[layer.side], layer.vector_order).ravel()
+            if i not in seen:
+                seen[i] = vector if axes is None or axes.inputs is None else vector @ axes.inputs
+            found = self._activations(layer, law, seen[i], noises[i]) + (probes or {}).get(i, 0)
+            if axes is not None and axes.outputs is not None:
+                found = found @ axes.outputs.T
+            if axes is not None and axes.origin is not None:
+                found = found + vector @ axes.origin
+            return [found.reshape(equation.outvars[0].aval.shape)]
+
+        return self.trace(law.weights(points, jnp), law.fixed, x, product), seen
+
+    def _activations(self, layer: Dense, law: Coordinates, inputs: Array, noise: Array) -> Array:
+        mean, log_std = (_matrices(layer, law, x) for x in (law.means, law.log_stds))
+        inputs, bias = inputs.reshape(len(mean), -1), self._biases.get(layer.weight)
+        if self._careful:
+            # Each input is scaled by its own deviations, and only then by the largest result. So
+            # no unit of a feature, a weight or an output leaves float32 on being squared.
+            rows, columns, rest = _factor(log_std, jnp)
+            scaled = inputs * jnp.exp(rows)
+            size = jnp.clip(jnp.max(jnp.abs(scaled), 1, keepdims=True), 4 * tiny(scaled), 1e37)
+            ratios = jax.lax.optimization_barrier(scaled / size)
+            std = (
+                safe_sqrt(_times(ratios**2, jnp.exp(2 * rest))) * (size * jnp.exp(columns)).ravel()
+            )
+            if bias is not None:
+                std = jnp.hypot(std, jnp.exp(law.log_stds[bias]).ravel())
+        else:
+            extra = 0 if bias is None else jnp.exp(2 * law.log_stds[bias]).ravel()
+            std = safe_sqrt(_times(inputs**2, jnp.exp(2 * log_std)) + extra)
+        return _times(inputs, mean) + std * noise
+
+
+def _times(vectors: Array, matrices: Array) -> Array:
+    if len(matrices) == 1:
+        return vectors[0] @ matrices[0]
+    return jnp.einsum("bi,bio->bo", vectors, matrices).ravel()
+
+
+def _matrices(layer: Dense, law: Coordinates, leaves: tuple[Values, ...]) -> Values:
+    """The layer's leaf, as [products, inputs, outputs]."""
+    leaf, plain = leaves[layer.weight], law.axes[layer.weight] is None
+    return leaf.transpose(layer.order).reshape(layer.sizes) if plain else leaf[None]
+
+
+def _factor(log_std: Values, xp: Any) -> tuple[Values, Values, Values]:
+    """A term for each input, one for each output, and the rest. The last two are at most 0."""
+    rows = xp.max(log_std, 2, keepdims=True)
+    columns = xp.max(log_std - rows, 1, keepdims=True)
+    return rows[..., 0], columns[:, 0], log_std - rows - columns
+
+
+def _is_uneven(layer: Dense, law: Coordinates) -> bool:
+    _, columns, rest = _factor(np.asarray(_matrices(layer, law, law.log_stds), np.float32), np)
+    return not (rest.min() >= -_LOG_SPREAD and columns.min() >= -3 * _LOG_SPREAD)
+
+
+def _fits(layer: Dense, law: Coordinates) -> bool:
+    """Whether the array's axes, if it has any, are those of the product that the model takes."""
+    axes = law.axes[layer.weight]
+    return axes is None or (
+        layer.sizes[0] == 1 and (axes.order, axes.input_axes) == (layer.order, layer.input_axes)
+    )
+
+
+def _joins_bias(layer: Dense, law: Coordinates) -> bool:
+    """Whether the bias is independent along the layer's output axes, so that one draw serves."""
+    if layer.bias is None:
+        return False
+    ours, theirs = law.axes[layer.weight], law.axes[layer.bias]
+    if theirs is None:
+        return ours is None or ours.outputs is None
+    return theirs.partner == layer.weight
 
 
 def _cut(vector: Array, shapes: Collection[tuple[int, ...]]) -> list[Array]:
     parts = jax.lax.split(vector, [math.prod(shape) for shape in shapes]) if shapes else []
     return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
-
-
-def _size(variable: Any) -> int:
-    return math.prod(getattr(variable.aval, "shape", ()))
-
-
-def _find_dense(jaxpr: Any, count: int) -> dict[int, _Dense]:
-    """The equations, by position, whose activations may be drawn in place of their weights."""
-    users = collections.defaultdict(list)
-    for position, equation in enumerate(jaxpr.eqns):
-        for variable in equation.invars:
-            users[id(variable)].append(position)
-    returned = {id(variable) for variable in jaxpr.outvars}
-
-    def only_user(variable: Any, primitive: str) -> Any:
-        positions = users[id(variable)]
-        alone = len(positions) == 1 and id(variable) not in returned
-        equation = jaxpr.eqns[positions[0]] if alone else None
-        return equation if equation is not None and equation.primitive.name == primitive else None
-
-    def bias_of(product: Any) -> int | None:
-        total = only_user(product, "add")
-        for index, leaf in enumerate(jaxpr.invars[:count] if total is not None else []):
-            if only_user(leaf, "add") is total and leaf.aval.shape == product.aval.shape:
-                return index
-        return None
-
-    layers: dict[int, _Dense] = {}
-    # Largest first: where two arrays of weights meet in one product, only one can be spared.
-    for index in sorted(range(count), key=lambda i: -_size(jaxpr.invars[i])):
-        variable, transposes = jaxpr.invars[index], ()
-        while (equation := only_user(variable, "transpose")) is not None:
-            variable = equation.outvars[0]
-            transposes += (tuple(equation.params["permutation"]),)
-        equation = only_user(variable, "dot_general")
-        if equation is None or users[id(variable)][0] in layers:
-            continue
-        side = 0 if equation.invars[0] is variable else 1
-        other, product = equation.invars[1 - side].aval, equation.outvars[0]
-        contracted, batched = (axes[1 - side] for axes in equation.params["dimension_numbers"])
-        # A free axis on the other side would use each weight more than once.
-        reused = any(n > 1 for i, n in enumerate(other.shape) if i not in (*contracted, *batched))
-        if not reused and product.aval.dtype == variable.aval.dtype:
-            layers[users[id(variable)][0]] = _Dense(side, index, transposes, bias_of(product))
-    return layers
-
-
-def _noisy(equation: Any, layer: _Dense, log_stds: Any, careful: bool) -> tuple[Any, Any]:
-    """`equation` with the layer's noise added, and the new variable that holds its normals."""
-
-    def noisy(noise: Array, left: Array, right: Array, log_std: Array, *bias: Array) -> Array:
-        product = functools.partial(equation.primitive.bind, **equation.params)
-        hidden = (right, left)[layer.side].astype(log_std.dtype)
-        for permutation in layer.transposes:
-            log_std = jnp.transpose(log_std, permutation)
-        log_unit, factor = 0.0, 1.0
-        if careful:
-            # Scaled before squaring, so that no unit of the inputs or weights leaves float32.
-            size, top = jnp.maximum(jnp.max(jnp.abs(hidden)), tiny(hidden) * 4), jnp.max(log_std)
-            hidden, log_std, top = hidden / size, log_std - top, top + jnp.log(size)
-            log_unit = functools.reduce(jnp.maximum, map(jnp.max, bias), top)
-            factor = jnp.exp(2 * (top - log_unit))
-        squares = [jnp.exp(2 * log_std), hidden**2]
-        variance = factor * product(*(squares[::-1] if layer.side else squares))
-        variance += sum(jnp.exp(2 * (log_bias_std - log_unit)) for log_bias_std in bias)
-        return product(left, right) + safe_sqrt(variance) * jnp.exp(log_unit) * noise
-
-    variables = [
-        *equation.invars,
-        *(log_stds[i] for i in (layer.weight, layer.bias) if i is not None),
-    ]
-    shapes = [
-        jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in equation.outvars + variables
-    ]
-    (call,) = jax.make_jaxpr(jax.jit(noisy))(*shapes).jaxpr.eqns
-    noise = call.invars[0]
-    return call.replace(invars=[noise, *variables], outvars=equation.outvars), noise

@@ -9,10 +9,8 @@ import numpy as np
 import scipy.special
 from jaxtyping import PRNGKeyArray
 
-from .._core import read_count
-from ._display import html_table
-from ._keys import generator_for
-from ._record import invert
+from .._core import generator_for, html_table, read_count
+from ._inequality import invert
 from ._tables import LossTable
 
 # Maps weights [supersamples, runs, n] to each symbol's total weight [supersamples, n, symbols].
@@ -53,6 +51,16 @@ class GapEstimates:
     def value(self) -> float:
         return min(self.values.values())
 
+    @property
+    def delta(self) -> None:
+        """None, since an estimate has no guarantee."""
+        return None
+
+    @property
+    def standard_error(self) -> None:
+        """None: the bias, which ``permuted`` shows, is usually the larger error."""
+        return None
+
     def _rows(self) -> tuple[str, list[tuple[str, str, str]]]:
         gap = self.test_loss - self.training_loss
         rows = [(name, f"{x:.4f}", f"{self.permuted[name]:.4f}") for name, x in self.values.items()]
@@ -64,10 +72,13 @@ class GapEstimates:
         return "\n".join([caption, *(f"  {a:<35}{b:<10}{c}" for a, b, c in rows)])
 
     def _repr_html_(self) -> str:
-        return html_table(*self._rows())
+        caption, (header, *rows) = self._rows()
+        return html_table(rows, header=header, caption=caption)
 
 
-def estimate_gap(table: LossTable, *, key: PRNGKeyArray, permutations: int = 20) -> GapEstimates:
+def estimate_gap(
+    table: LossTable, *, key: PRNGKeyArray | int, permutations: int = 20
+) -> GapEstimates:
     """Estimate the f-CMI, e-CMI and loss-difference bounds on a learner's expected gap.
 
     Let the loss lie in [0, 1]. Given the supersample, let I_i be the information about pair i's

@@ -1,56 +1,34 @@
 """Certificates for a posterior that is already trained, or for counts from another framework."""
 
-import math
 from typing import Any
 
 import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
-from .._core import check_delta, is_traced, read64, read_count, require
-from . import _monte_carlo
+from .._core import read64, read_count, require, seed_for
+from . import _monte_carlo, _warnings
 from ._bounds import check_kl
-from ._certificate import Certificate, Evaluation
+from ._certificate import RANDOM_PREDICTOR, Certificate
+from ._coordinates import Coordinates, exact_kl
+from ._evaluation import Evaluation, prior_assumption
 from ._examples import Examples, read_examples
-from ._gaussian import Gaussian, check_comparable
-from ._keys import seed_for
+from ._gaussian import Gaussian, check_comparable, law_of, read_law
+from ._inequality import DEFAULT, Inequality
 from ._losses import BoundedLoss, range_of, read_loss, read_range
 from ._models import MLP, Model, read_model
-from ._priors import in_float32
-from ._record import certified_value, confidence_nats, exact_kl, split_delta
-
-_SAMPLE = "the examples are independent draws from the law that the risk is taken under"
-_PRIOR = "the supplied prior is independent of the data"
-_FUNCTIONS = "your functions, and any arrays that they close over, are independent of the data"
+from ._record import SAMPLE, certified_value, fixed_nats, read_delta, read_optional, split_delta
 
 
-def read_delta(delta: Any) -> float:
-    if is_traced(delta):
-        raise ValueError("delta must be concrete: this function cannot run under jit or vmap")
-    delta = read64(delta, "delta", 0)
-    check_delta(delta)
-    return float(delta)
-
-
-def read_optional(value: Any, name: str, minimum: int = 1) -> int | None:
-    return None if value is None else read_count(value, name, minimum)
-
-
-def _prior_assumption(candidates: int) -> str:
-    many = f"the supplied prior is one of {candidates} that are independent of the data"
-    return _PRIOR if candidates == 1 else many
-
-
-def draws_for(examples: Examples, n: int, kl: float, candidates: int, delta: float) -> int:
-    deltas = split_delta(delta)
-    budget = (kl + math.log(candidates) + confidence_nats(n, deltas["sample"])) / n
-    return _monte_carlo.default_draws(examples, n, budget, deltas["Monte Carlo"])
+def draws_for(examples: Examples, n: int, nats: float, delta: float) -> int:
+    return _monte_carlo.default_draws(examples, n, nats / n, split_delta(delta)["Monte Carlo"])
 
 
 def evaluate(
+    inequality: Inequality,
     evaluation: Evaluation,
-    posterior: Gaussian,
-    prior: Gaussian,
+    posterior: Coordinates,
+    prior: Coordinates,
     examples: Examples,
     *,
     candidates: int,
@@ -60,39 +38,32 @@ def evaluate(
     progress: bool | None,
 ) -> Certificate:
     """The certificate of exactly these parameters on exactly the rows that `evaluation` names."""
-    model, loss, priors = evaluation.model, evaluation.loss, evaluation.priors
-    rows = np.flatnonzero(evaluation.certified_rows)
-    kl = exact_kl(posterior, prior)
-    draws = draws or draws_for(examples, len(rows), kl, candidates, delta)
-    task = (model.apply, loss, posterior, examples, rows, evaluation.seed)
+    check_comparable(posterior, prior)
+    rows, kl = evaluation.rows, exact_kl(posterior, prior)
+    nats = kl + fixed_nats(inequality, len(rows), candidates, delta)
+    draws = draws or draws_for(examples, len(rows), nats, delta)
+    task = (evaluation.apply(), evaluation.loss, posterior, examples, rows, evaluation.seed)
     risk = _monte_carlo.mean_loss(*task, draws=draws, batch_size=batch_size, progress=progress)
-    assumptions = [_SAMPLE]
-    if priors is None or priors.supplied:
-        assumptions.append(_prior_assumption(candidates if priors is None else 1))
-    if loss is not None or not isinstance(model, MLP):
-        assumptions.append(_FUNCTIONS)
-    if loss is not None:
-        assumptions.append("the loss keeps to its stated range on unseen examples too")
-    name = repr(model) if isinstance(model, MLP) else "your model"
     record = {
         "empirical_risk": risk,
-        "loss_range": range_of(loss),
+        "loss_range": range_of(evaluation.loss),
+        "independent_draws": len(rows) * draws,
         "n": len(rows),
         "kl": kl,
         "prior_candidates": candidates,
         "delta": delta,
     }
-    value, slack = certified_value(terms=len(rows) * draws, **record)
+    value, slack = certified_value(inequality, **record)
     return Certificate(
         value=value,
-        predictor=f"{name}, with weights drawn from the posterior for each prediction",
+        predictor=RANDOM_PREDICTOR.format(evaluation.name),
         draws=draws,
-        independent_draws=len(rows) * draws,
         slack=slack,
-        assumptions=tuple(assumptions),
-        posterior=posterior,
-        prior=prior,
+        assumptions=evaluation.assumptions(posterior, candidates),
+        posterior=law_of(posterior),
+        prior=law_of(prior),
         _evaluation=evaluation,
+        _inequality=inequality,
         **record,
     )
 
@@ -104,7 +75,7 @@ def certify_posterior(
     y: Any,
     *,
     prior: Gaussian,
-    key: PRNGKeyArray,
+    key: PRNGKeyArray | int,
     delta: float = 0.05,
     loss: BoundedLoss | None = None,
     prior_candidates: int = 1,
@@ -120,7 +91,8 @@ def certify_posterior(
 
     Args:
         model: An `MLP`, a `Model`, or an Equinox module, whose own weights are then ignored.
-        posterior: The law of the weights. It is rounded to float32 before its KL is taken.
+        posterior: A `Gaussian` or a `CorrelatedGaussian`. It is rounded to float32 before its KL is
+            taken.
         x: The features, with a row for each example.
         y: The labels, or the targets of ``loss``.
         prior: The prior.
@@ -129,7 +101,8 @@ def certify_posterior(
         loss: A `BoundedLoss`; by default the 0-1 loss.
         prior_candidates: If the prior was picked from a list fixed before the data, its length.
         draws: Weight draws for each example; by default enough to add about 1% to the slack.
-        batch_size: Examples evaluated at once; by default as many as fit in about 64 MB.
+        batch_size: Examples evaluated at once; by default about 64 MB of them on a CPU, and a
+            share of its memory on an accelerator.
         mesh: Devices to spread the examples over.
         progress: Whether to show a bar; by default only after five seconds.
 
@@ -151,14 +124,17 @@ def certify_posterior(
         "batch_size": read_optional(batch_size, "batch_size"),
     }
     seed = seed_for(key, "evaluating")
-    check_comparable(posterior, prior)
-    posterior, prior = in_float32(posterior), in_float32(prior)
-    with _monte_carlo.float32():
-        examples = read_examples(model.apply, posterior, loss, x, y, mesh)
-    evaluation = Evaluation(model, loss, examples.fingerprint(), np.ones(len(examples), bool), seed)
-    return evaluate(
-        evaluation, posterior, prior, examples, delta=delta, progress=progress, **options
-    )
+    laws = read_law(posterior, "posterior"), read_law(prior, "prior")
+    with _monte_carlo.predictor_arithmetic():
+        check_comparable(*laws)
+        law, centre = (each.on_host(np.float32) for each in laws)
+        examples = read_examples(model.apply, law, loss, x, y, mesh)
+        _warnings.training_mode(law, examples)
+        _warnings.copies(examples)
+        evaluation = Evaluation.of(model, loss, law, examples, np.ones(len(examples), bool), seed)
+        return evaluate(
+            DEFAULT, evaluation, law, centre, examples, delta=delta, progress=progress, **options
+        )
 
 
 def certify_counts(
@@ -200,23 +176,22 @@ def certify_counts(
     risk = float(read64(errors, "errors", 0)) / (n * draws)
     message = f"errors must be a total over {n * draws} predictions, each in [{low:g}, {high:g}]"
     require(loss_range[0] <= risk <= loss_range[1], message)
-    terms = draws if shared_draws else n * draws
     record = {
         "empirical_risk": risk,
         "loss_range": loss_range,
+        "independent_draws": draws if shared_draws else n * draws,
         "n": n,
         "kl": max(float(kl), 0.0),
         "prior_candidates": candidates,
         "delta": read_delta(delta),
     }
-    value, slack = certified_value(terms=terms, **record)
+    value, slack = certified_value(DEFAULT, **record)
     counted = "the counts and the KL are those of one posterior, chosen before the draws"
     return Certificate(
         value=value,
-        predictor="your model, with weights drawn from the posterior for each prediction",
+        predictor=RANDOM_PREDICTOR.format("your model"),
         draws=draws,
-        independent_draws=terms,
         slack=slack,
-        assumptions=(_SAMPLE, _prior_assumption(candidates), counted),
+        assumptions=(SAMPLE, prior_assumption(candidates), counted),
         **record,
     )

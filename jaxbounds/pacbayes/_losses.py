@@ -1,19 +1,22 @@
 """The losses that can be certified: the 0-1 loss, and a user's loss with a stated range."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
-from .._core import check_finite, read64
+from .._core import cast, check_finite, compiled, float64, read64
 from ..measures import safe_sqrt
 
 # The stand-in's temperature over the logits' noise. A softmax acts as further noise, of deviation
 # 1.28 times its temperature, so this inflates the noise that the search sees by 5%.
 _TEMPERATURE = 0.25
+_EPS = float(np.finfo(np.float32).eps)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -67,14 +70,40 @@ def range_of(loss: BoundedLoss | None) -> tuple[float, float]:
 
 def check_range(loss_range: tuple[float, float], least: float, most: float) -> None:
     low, high = loss_range
-    # How far a float32 loss may stray from its range by rounding alone.
-    slack = 4 * float(jnp.finfo(jnp.float32).eps) * max(abs(low), abs(high))
+    size = max(abs(low), abs(high))
+    # A float32 loss may stray by its rounding, but never by more than a little of the range.
+    slack = min(4 * _EPS * size, 1e-5 * (high - low) + 4 * math.ulp(size))
     if not low - slack <= least <= most <= high + slack:
         seen = most if least >= low - slack else least
         raise ValueError(
-            f"the loss took the value {seen:.6g}, outside its stated range [{low:g}, {high:g}]: "
-            "clip it, or state a range that holds"
+            f"the loss took the value {seen:.9g}, outside its stated range "
+            f"[{low:.9g}, {high:.9g}]: clip it, or state a range that holds"
         )
+
+
+def needs_float64(loss: BoundedLoss | None, targets: np.ndarray) -> bool:
+    """Whether the loss or its targets have an offset, beside which float32 would blur them."""
+    if loss is None:
+        return False
+    least, most = (x.astype(np.float64) for x in (targets.min(0), targets.max(0)))
+    offset = (most > least) & (np.abs(most) > 1e3 * (most - least))
+    blurred = bool(np.any(offset)) or float(np.max(np.abs([least, most]))) > 1 / _EPS
+    return blurred or max(abs(loss.low), abs(loss.high)) > 16 * (loss.high - loss.low)
+
+
+def in_float64(loss: BoundedLoss, outputs: Any, targets: np.ndarray) -> np.ndarray:
+    """The losses of NumPy outputs [rows, draws, ...] and targets [rows, ...]."""
+    with float64():
+        targets = targets.astype(np.int64 if targets.dtype.kind in "biu" else np.float64)
+        return np.asarray(_values(loss, cast(outputs, np.float64), targets))
+
+
+def values(loss: BoundedLoss | None, outputs: Any, targets: Any) -> Array:
+    """The losses of outputs [rows, draws, ...] and targets [rows, ...]."""
+    return over_draws(lambda output, target: value(loss, output, target))(outputs, targets)
+
+
+_values = compiled(values, runs=30)
 
 
 def as_logits(output: Array) -> Array:
@@ -94,7 +123,7 @@ def value(loss: BoundedLoss | None, output: Any, target: Array) -> Array:
 def _scalar(number: Any) -> Array:
     if jnp.size(number) != 1:
         raise ValueError(f"the loss of one example must be one number, not {jnp.shape(number)}")
-    return jnp.reshape(number, ()).astype(jnp.float32)
+    return jnp.reshape(number, ()).astype(float)
 
 
 def over_draws(function: Callable[[Any, Array], Array]) -> Callable[[Any, Array], Array]:
@@ -112,8 +141,8 @@ def stand_in(
     """
     if loss is not None:
         smooth = loss.surrogate or loss.function
-        values = over_draws(lambda output, y: _scalar(smooth(output, y)))(outputs, targets)
-        return jnp.sum(shares * values.mean(1)) / (loss.high - loss.low)
+        each = over_draws(lambda output, y: _scalar(smooth(output, y)))(outputs, targets)
+        return jnp.sum(shares * each.mean(1)) / (loss.high - loss.low)
     logits: Float[Array, "rows draws classes"] = jax.vmap(jax.vmap(as_logits))(outputs)
     # The 0-1 loss ignores the logits' scale, and so does a temperature that follows their noise.
     # With a fixed one, small logits cost KL to enlarge, and large ones drive the units to zero.
@@ -123,5 +152,4 @@ def stand_in(
     logits = logits / jnp.where(noise > 0, _TEMPERATURE * noise, 1)
     right = targets[:, None, None] == jnp.arange(logits.shape[-1])
     hits = jnp.sum(jnp.where(right, jax.nn.log_softmax(logits), 0), axis=-1)
-    values = -jnp.expm1(power * hits) / power
-    return jnp.sum(shares * values.mean(1))
+    return jnp.sum(shares * (-jnp.expm1(power * hits) / power).mean(1))

@@ -1,7 +1,6 @@
 """Models: a way to draw first weights, and a function of the weights and one example."""
 
 import dataclasses
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from .._core import is_floating, read_count, storable
+from .._core import compiled, is_floating, read_count, read_key, storable
+from ._layout import Fixed, read_names
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +25,10 @@ class Model:
         init: Maps a key to fresh parameters, which may be any pytree.
         apply: Maps the parameters and *one* example to its output. For the 0-1 loss that is one
             logit for each class, or a single logit for two classes.
+        fixed: Arrays that are neither drawn nor trained: names that occur in their paths, such as
+            ``"backbone"`` or ``["params/Dense_0"]``, or a function that tests a path. Like a prior,
+            they must not have seen the certified rows, and the record lists that as assumed.
+            Batch statistics, integers and keys are always fixed.
 
     Example:
         >>> linear = jb.pacbayes.Model(
@@ -36,15 +40,14 @@ class Model:
 
     init: Callable[[Any], Any]
     apply: Callable[[Any, Any], Any]
+    _: dataclasses.KW_ONLY
+    fixed: Fixed = None
 
     def __post_init__(self) -> None:
         if not (callable(self.init) and callable(self.apply)):
             raise ValueError("init and apply must be functions: init(key) and apply(params, x)")
-        try:
-            hash(self.apply)
-        except TypeError:
-            # Compiled code is looked up by `apply`, and a callable that holds arrays has no hash.
-            object.__setattr__(self, "apply", functools.partial(self.apply))
+        if not (self.fixed is None or callable(self.fixed)):
+            object.__setattr__(self, "fixed", read_names(self.fixed))
 
 
 @storable("pacbayes.MLP")
@@ -70,7 +73,7 @@ class MLP:
 
     def init(self, key: PRNGKeyArray) -> list[dict[str, Array]]:
         """Weights of variance 1 / inputs, and zero biases."""
-        return _init(tuple(self.sizes), key)
+        return _init(tuple(self.sizes), read_key(key))
 
     @staticmethod
     def apply(params: list[dict[str, Array]], x: Array) -> Array:
@@ -84,7 +87,7 @@ class MLP:
         return hidden
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@compiled
 def _init(sizes: tuple[int, ...], key: PRNGKeyArray) -> list[dict[str, Array]]:
     shapes = list(itertools.pairwise(sizes))
     counts = [rows * units for rows, units in shapes]

@@ -5,78 +5,99 @@ are worth n k draws, as long as every example gets the same number.
 """
 
 import contextlib
-import functools
+import itertools
 import math
+import operator
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._core import progress_bar, to_numpy
+from .._core import block_size, compiled, one_trace, outside_mesh, place, progress_bar, to_numpy
 from . import _losses
+from ._coordinates import Coordinates
 from ._draws import Sampler
 from ._examples import Batch, Examples
-from ._gaussian import Gaussian
-from ._keys import normals
 from ._losses import BoundedLoss
+from ._normals import normals
 
-# Numbers held by one call on one device: 64 MB in float32.
-_MEMORY = 2**24
-# Draws of one example in one call. They share the first layer's mean and variance.
+# Bytes that a block of rows and draws holds on a CPU.
+_BLOCK = 2**26
+# Draws of one example in one block. They share the first layer's mean and variance.
 _DRAWS_AT_ONCE = 32
-# Up to this many weights that must be drawn whole, the search too draws them for each example.
-_FEW_WEIGHTS = 256
+# Blocks that the device goes through in one call. Ctrl-C is seen between calls.
+_BLOCKS_AT_ONCE = 128
 
 
 @contextlib.contextmanager
-def float32() -> Iterator[None]:
-    """The arithmetic of a certified predictor: float32 whatever the flags, and never TF32."""
-    with jax.enable_x64(False), jax.default_matmul_precision("highest"):
+def predictor_arithmetic() -> Iterator[None]:
+    """The span of one public call: float32 whatever the flags, never TF32, and no outer mesh."""
+    with (
+        one_trace(),
+        outside_mesh(),
+        jax.enable_x64(False),
+        jax.default_matmul_precision("highest"),
+    ):
         yield
+
+
+def rows_at_once(numbers_each: int) -> int:
+    """How many items of so many float32 numbers make a block on one device."""
+    # On a CPU more than 1024 rows gain nothing.
+    return block_size(max(4 * numbers_each, _BLOCK / 1024), on_cpu=_BLOCK)
 
 
 def default_draws(examples: Examples, n: int, budget: float, delta: float) -> int:
     """Draws for each example that make their own slack about 1% of the rest, if that is cheap."""
     wanted = 1e4 * -math.log(delta) / budget
-    affordable = min(4e6, 1e9 / examples.sampler.normals)
+    affordable = min(4e6, 1e9 / max(examples.sampler.normals, 1))
     return max(1, min(1000, math.ceil(min(wanted, affordable) / n)))
 
 
-def outputs(
-    apply: Any, law: Gaussian, batch: Batch, seed: Any, draws: Any, *, searching: bool = False
-) -> Any:
-    """Outputs [rows, draws, ...]. In a search the rows share any large arrays drawn whole."""
-    example = jax.ShapeDtypeStruct(batch.x.shape[1:], batch.x.dtype)
-    sampler = Sampler(apply, law, example, careful=not searching)
-    if searching and (sampler.whole > _FEW_WEIGHTS or (sampler.whole and sampler.convolves)):
-        whole, axis = normals(~seed, jnp.zeros(1, jnp.uint32), draws, sampler.whole)[0], None
-        units = normals(seed, batch.rows, draws, sampler.normals - sampler.whole)
+class _Task(NamedTuple):
+    """What is computed of each draw: "losses", "labels" or "outputs"."""
+
+    result: str
+    apply: Any
+    loss: BoundedLoss | None
+    uneven: tuple[int, ...]
+
+
+def _block(task: _Task, law: Coordinates, batch: Batch, seed: Any, draws: Any) -> Any:
+    """Results [rows, draws, ...]. With no seed there is one draw, at the means."""
+    if seed is None:
+        weights = law.parameters(law.weights(law.means, jnp))
+        outputs = jax.vmap(lambda x: task.apply(weights, x))(batch.x)
+        outputs = jax.tree.map(lambda leaf: leaf[:, None], outputs)
     else:
-        noise, axis = normals(seed, batch.rows, draws, sampler.normals), 0
-        whole, units = noise[..., : sampler.whole], noise[..., sampler.whole :]
-    each_draw = jax.vmap(sampler, (None, None, 0, 0))
-    return jax.vmap(each_draw, (None, 0, axis, 0))(law, batch.x, whole, units)
+        sampler = Sampler(task.apply, law, batch.example, task.uneven)
+
+        def draw(x: Any, noise: Any) -> Any:
+            return sampler(law, x, noise[: sampler.whole], noise[sampler.whole :])[0]
+
+        noise = normals(seed, batch.rows, draws, sampler.normals)
+        outputs = jax.vmap(jax.vmap(draw, (None, 0)))(batch.x, noise)
+    if task.result == "labels":
+        return jnp.argmax(jax.vmap(jax.vmap(_losses.as_logits))(outputs), axis=-1)
+    return _losses.values(task.loss, outputs, batch.y) if task.result == "losses" else outputs
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _drawn_losses(apply: Any, loss: Any, law: Gaussian, batch: Batch, seed: Any, draws: Any) -> Any:
-    drawn = outputs(apply, law, batch, seed, draws)
-    return _losses.over_draws(lambda *pair: _losses.value(loss, *pair))(drawn, batch.y)
+@compiled
+def _blocks(task: _Task, law: Coordinates, batch: Batch, seed: Any, draws: Any) -> Any:
+    """`_block` for each column of a batch [rows, blocks] and each row of `draws`, in a loop."""
+    blocks, groups = batch.rows.shape[1], len(draws)
 
+    def one(index: Any) -> Any:
+        part = jax.tree.map(lambda leaf: leaf[:, index // groups], batch)
+        return _block(task, law, part, seed, draws[index % groups])
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _mean_losses(apply: Any, loss: Any, law: Gaussian, batch: Batch, seed: Any, draws: Any) -> Any:
-    weights = law.mean
-    return jax.vmap(lambda x, y: _losses.value(loss, apply(weights, x), y)[None])(batch.x, batch.y)
+    def by_row(leaf: Any) -> Any:
+        leaf = jnp.moveaxis(leaf.reshape(blocks, groups, *leaf.shape[1:]), 2, 0)
+        return leaf.reshape(batch.rows.size, draws.size, *leaf.shape[4:])
 
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _predictions(apply: Any, labels: bool, law: Gaussian, batch: Batch, seed: Any) -> Any:
-    drawn = outputs(apply, law, batch, seed, jnp.zeros(1, jnp.uint32))
-    drawn = jax.tree.map(lambda leaf: leaf[:, 0], drawn)
-    return jnp.argmax(jax.vmap(_losses.as_logits)(drawn), axis=-1) if labels else drawn
+    return jax.tree.map(by_row, jax.lax.map(one, jnp.arange(blocks * groups)))
 
 
 def _even_part(total: int, most: int) -> int:
@@ -84,17 +105,44 @@ def _even_part(total: int, most: int) -> int:
     return math.ceil(total / math.ceil(total / max(1, most)))
 
 
-def _batch_size(examples: Examples, count: int, draws: int, limit: int | None) -> int:
-    if limit is not None:
-        return min(count, limit)
-    each = draws * examples.sampler.footprint + examples.x[0].size
-    return _even_part(count, min(1024, max(1, _MEMORY // each)) * examples.devices.count)
+def _results(
+    task: _Task,
+    law: Coordinates,
+    examples: Examples,
+    rows: np.ndarray,
+    seed: np.ndarray | None,
+    draws: int,
+    limit: int | None,
+    bar: Any,
+) -> Iterator[tuple[np.ndarray, Any]]:
+    """Parts of `rows`, each with its NumPy results [rows, draws, ...]."""
+    sampler = Sampler(task.apply, law, examples.example)
+    task, law = task._replace(uneven=sampler.uneven), place(law.merged(), examples.mesh)
+    at_once = _even_part(draws, min(_DRAWS_AT_ONCE, rows_at_once(sampler.footprint)))
+    numbers = np.arange(draws + -draws % at_once, dtype=np.uint32).reshape(-1, at_once)
+    most = rows_at_once(at_once * sampler.footprint + examples.x[0].size) * examples.devices
+    size = min(len(rows), limit) if limit else _even_part(len(rows), most)
+    kept = 1 if task.result != "outputs" else sum(x.size for x in _leaves(sampler))
+    held = block_size(4 * size * (examples.x[0].size + numbers.size * kept), on_cpu=_BLOCK)
+    blocks = _even_part(math.ceil(len(rows) / size), min(_BLOCKS_AT_ONCE // len(numbers), held))
+    parts = (rows[start : start + size * blocks] for start in range(0, len(rows), size * blocks))
+    calls = ((p, _blocks(task, law, examples.batch(p, size, blocks), seed, numbers)) for p in parts)
+    # Each result is read after the next call has begun, so that the device never waits.
+    for call, _ in itertools.pairwise(itertools.chain(calls, [None])):
+        assert call is not None
+        part, found = call[0], to_numpy(call[1])
+        yield part, jax.tree.map(operator.itemgetter(np.s_[: len(part), :draws]), found)
+        bar.update(len(part) * draws)
 
 
-def mean_loss(
+def _leaves(sampler: Sampler) -> list:
+    return jax.tree.leaves(sampler.trace.output)
+
+
+def excess_losses(
     apply: Any,
     loss: BoundedLoss | None,
-    law: Gaussian,
+    law: Coordinates,
     examples: Examples,
     rows: np.ndarray,
     seed: np.ndarray | None,
@@ -102,40 +150,45 @@ def mean_loss(
     draws: int = 1,
     batch_size: int | None = None,
     progress: bool | None = None,
+) -> np.ndarray:
+    """Each row's loss above the least possible, summed over its draws. No seed is the mean."""
+    (low, high), exact, totals = _losses.range_of(loss), examples.exact_y, []
+    task = _Task("losses" if exact is None else "outputs", apply, loss, ())
+    with progress_bar(len(rows) * draws, "evaluating", progress) as bar:
+        for part, found in _results(task, law, examples, rows, seed, draws, batch_size, bar):
+            if loss is not None and exact is not None:
+                found = _losses.in_float64(loss, found, exact[part])
+            found = found.astype(np.float64)
+            _losses.check_range((low, high), found.min(), found.max())
+            totals.append(np.clip(found - low, 0, high - low).sum(1))
+    return np.concatenate(totals)
+
+
+def mean_loss(
+    apply: Any,
+    loss: BoundedLoss | None,
+    law: Coordinates,
+    examples: Examples,
+    rows: np.ndarray,
+    seed: np.ndarray | None,
+    *,
+    draws: int = 1,
+    **options: Any,
 ) -> float:
     """The mean loss over `rows` and their draws, or that of the mean weights if `seed` is None."""
-    at_once = _even_part(draws, min(_DRAWS_AT_ONCE, _MEMORY // examples.sampler.footprint))
-    size = _batch_size(examples, len(rows), at_once, batch_size)
-    evaluate = _mean_losses if seed is None else _drawn_losses
-    law, totals = examples.devices.copy(law), []
-    with float32(), progress_bar(len(rows) * draws, "evaluating", progress) as bar:
-        for start in range(0, len(rows), size):
-            part = rows[start : start + size]
-            batch = examples.batch(part, size)
-            for first in range(0, draws, at_once):
-                numbers = np.arange(first, first + at_once, dtype=np.uint32)
-                values = to_numpy(evaluate(apply, loss, law, batch, seed, numbers))
-                values = values[: len(part), : draws - first].astype(np.float64)
-                _losses.check_range(_losses.range_of(loss), values.min(), values.max())
-                totals.append(np.clip(values, *_losses.range_of(loss)).sum())
-                bar.update(values.size)
-    return math.fsum(totals) / (len(rows) * draws)
+    excess = excess_losses(apply, loss, law, examples, rows, seed, draws=draws, **options)
+    return _losses.range_of(loss)[0] + math.fsum(excess) / (len(rows) * draws)
 
 
 def predict(
     apply: Any,
     labels: bool,
-    law: Gaussian,
+    law: Coordinates,
     examples: Examples,
-    seed: np.ndarray,
+    seed: np.ndarray | None,
     progress: bool | None,
 ) -> Any:
-    size = _batch_size(examples, len(examples), 1, None)
-    law, parts = examples.devices.copy(law), []
-    with float32(), progress_bar(len(examples), "predicting", progress) as bar:
-        for start in range(0, len(examples), size):
-            rows = np.arange(start, min(start + size, len(examples)))
-            batch = examples.batch(rows, size)
-            parts.append(to_numpy(_predictions(apply, labels, law, batch, seed)))
-            bar.update(len(rows))
-    return jax.tree.map(lambda *leaves: np.concatenate(leaves)[: len(examples)], *parts)
+    task, rows = _Task("labels" if labels else "outputs", apply, None, ()), np.arange(len(examples))
+    with progress_bar(len(rows), "predicting", progress) as bar:
+        parts = [found for _, found in _results(task, law, examples, rows, seed, 1, None, bar)]
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves)[:, 0], *parts)

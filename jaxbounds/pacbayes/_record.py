@@ -1,20 +1,26 @@
 """The arithmetic of a certificate, in float64."""
 
 import math
+from typing import Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-import scipy.special
+from .._core import check_delta, is_traced, read64, read_count
+from ._inequality import MARGIN, Inequality, invert
 
-from .._core import float64
-from ..measures import unchecked_kl_inverse
-from ._gaussian import Gaussian, divergence
-
+SAMPLE = "the examples are independent draws from the law that the risk is taken under"
 # Draws are cheap and examples are not, so the Monte Carlo estimate gets little of delta.
 _MONTE_CARLO_SHARE = 0.1
-# Covers the rounding of a few float64 sums, logs and quotients.
-_MARGIN = 1 + 1e-13
+
+
+def read_delta(delta: Any) -> float:
+    if is_traced(delta):
+        raise ValueError("delta must be concrete: this function cannot run under jit or vmap")
+    delta = read64(delta, "delta", 0)
+    check_delta(delta)
+    return float(delta)
+
+
+def read_optional(value: Any, name: str, minimum: int = 1) -> int | None:
+    return None if value is None else read_count(value, name, minimum)
 
 
 def split_delta(delta: float) -> dict[str, float]:
@@ -22,70 +28,62 @@ def split_delta(delta: float) -> dict[str, float]:
     return {"sample": delta - drawing, "Monte Carlo": drawing}
 
 
-def confidence_nats(n: int, delta: float) -> float:
-    return math.log(2 * math.sqrt(n)) - math.log(delta)
+def fixed_nats(inequality: Inequality, n: int, candidates: int, delta: float) -> float:
+    """What a certificate adds to the KL."""
+    return inequality.confidence_nats(n, split_delta(delta)["sample"]) + math.log(candidates)
 
 
-def exact_kl(posterior: Gaussian, prior: Gaussian) -> float:
-    """The KL in float64, whatever the dtype of the parameters."""
-    posterior, prior = jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), (posterior, prior))
-    with np.errstate(over="ignore", invalid="ignore"):
-        kl = float(divergence(posterior, prior, np))
-    return math.inf if math.isnan(kl) else kl
-
-
-def invert(q: float, budget: float) -> float:
-    """The kl inverse of two numbers that have each been rounded a few times."""
-    with float64():
-        values = (jnp.asarray(np.float64(x)) for x in (min(q * _MARGIN, 1), budget * _MARGIN))
-        return float(unchecked_kl_inverse(*values))
-
-
-def _in_units(share: float, loss_range: tuple[float, float]) -> float:
+def in_units(share: float, loss_range: tuple[float, float]) -> float:
     low, high = loss_range
-    return min(high, low + (high - low) * share + (_MARGIN - 1) * abs(low))
+    return min(high, low + (high - low) * share + _offset_margin(low))
 
 
-def _as_share(risk: float, loss_range: tuple[float, float]) -> float:
+def as_share(risk: float, loss_range: tuple[float, float]) -> float:
     low, high = loss_range
-    return (risk - low + (_MARGIN - 1) * abs(low)) / (high - low)
+    return (risk - low + _offset_margin(low)) / (high - low)
+
+
+def _offset_margin(low: float) -> float:
+    return 4 * math.ulp(low) if low else 0.0
 
 
 def certified_value(
+    inequality: Inequality,
     *,
     empirical_risk: float,
     loss_range: tuple[float, float],
-    terms: int,
+    independent_draws: int,
     n: int,
     kl: float,
     prior_candidates: int,
     delta: float,
 ) -> tuple[float, dict[str, float]]:
-    """The bound, and what each source adds to it in turn. `terms` counts independent draws."""
+    """The bound, and what each source adds to it in turn."""
     deltas = split_delta(delta)
-    risk = invert(_as_share(empirical_risk, loss_range), -math.log(deltas["Monte Carlo"]) / terms)
-    costs = {
+    drawing = -math.log(deltas["Monte Carlo"]) / independent_draws
+    risk = invert(as_share(empirical_risk, loss_range), drawing)
+    terms = {
         "KL": kl,
-        "confidence": confidence_nats(n, deltas["sample"]),
+        "confidence": inequality.confidence_nats(n, deltas["sample"]),
         "choice of prior": math.log(prior_candidates),
     }
-    value, nats = _in_units(risk, loss_range), 0.0
+    value, nats = in_units(risk, loss_range), 0.0
     slack = {"Monte Carlo": value - empirical_risk}
-    for source, cost in costs.items():
-        nats += cost
-        before, value = value, _in_units(invert(risk, nats / n), loss_range)
+    for source, term in terms.items():
+        nats += term
+        before, value = value, in_units(inequality.bound(risk, nats / n), loss_range)
         slack[source] = value - before
     return value, slack
 
 
-def holdout_value(
-    risk: float, loss_range: tuple[float, float], n: int, delta: float, zero_one: bool
-) -> float:
-    """The binomial tail bound for the 0-1 loss, and Hoeffding's kl bound for any other."""
-    if not zero_one:
-        return _in_units(invert(_as_share(risk, loss_range), -math.log(delta) / n), loss_range)
-    errors = round(risk * n)
-    if errors == n:
-        return 1.0
-    # The margin is for SciPy's root-finder.
-    return min(1.0, float(scipy.special.betainccinv(errors + 1, n - errors, delta)) * (1 + 1e-9))
+def confirm(name: str, recorded: Any, found: Any, supported: Any) -> None:
+    """Raise unless an entry of a record is `supported` by what its witness gives."""
+    if not supported:
+        raise ValueError(f"{name} is {recorded!r}, but its witness gives {found!r}")
+
+
+def confirm_value(claim: Any, found: float, loss_range: tuple[float, float]) -> None:
+    """Raise if a record claims less than `found`, by more than another machine's rounding."""
+    confirm("kind", claim.kind, type(claim).kind, claim.kind == type(claim).kind)
+    allowed = 1e-6 * (found - loss_range[0]) + (MARGIN - 1) * abs(found)
+    confirm("value", claim.value, found, found <= claim.value + allowed)

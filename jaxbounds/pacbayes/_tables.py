@@ -1,7 +1,6 @@
 """Loss tables: the losses of many training runs on both halves of a supersample."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,12 +8,21 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from .._core import check_shape, is_traced, progress_bar, read64, read_count, require
-from . import _losses
-from ._examples import check_lengths, read_table, read_targets
-from ._keys import as_key, generator_for
+from .._core import (
+    as_key,
+    check_shape,
+    generator_for,
+    is_traced,
+    one_trace,
+    outside_mesh,
+    progress_bar,
+    read64,
+    read_count,
+    require,
+)
+from . import _data, _losses
+from ._data import read_table
 from ._losses import BoundedLoss
-from ._monte_carlo import float32
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -92,7 +100,7 @@ def draw_loss_table(
     x: Any,
     y: Any,
     *,
-    key: PRNGKeyArray,
+    key: PRNGKeyArray | int,
     n: int | None = None,
     runs: int = 30,
     supersamples: int = 1,
@@ -110,7 +118,8 @@ def draw_loss_table(
             function of a batch of features. For the 0-1 loss that returns a label, or a vector of
             scores, for each row. It may use any framework, and must keep nothing between calls.
         x: The features, with a row for each of the i.i.d. examples.
-        y: Integer labels, or the targets of ``loss``.
+        y: Labels (integers or strings), or the targets of ``loss``. If both x and y have an index,
+            they are matched by it.
         key: The source of the supersamples, the masks and the runs' keys.
         n: The size of a training set; by default half the rows.
         runs: Runs on each supersample. The estimates' bias falls as they grow.
@@ -127,8 +136,10 @@ def draw_loss_table(
     """
     if not callable(train):
         raise ValueError("train must be a function: train(key, x, y) returns a predictor")
-    x, y, loss = read_table(x, "x"), read_table(y, "y"), _losses.read_loss(loss)
-    check_lengths(x, y)
+    y, loss = _data.paired(x, y), _losses.read_loss(loss)
+    classes, given = _data.named_classes(y), _data.as_numpy(y, "y")
+    x, y = read_table(x, "x"), read_table(_data.encoded(y, classes, "y") if classes else y, "y")
+    _data.check_lengths(x, y)
     n = max(1, len(x) // 2) if n is None else read_count(n, "n")
     require(2 * n <= len(x), f"n = {n} needs {2 * n} rows, but x has {len(x)}")
     runs, supersamples = read_count(runs, "runs", 2), read_count(supersamples, "supersamples")
@@ -136,20 +147,21 @@ def draw_loss_table(
         message = "y must hold one integer label for each example: pass loss= for other targets"
         require(y.size == len(y), message)
         y = _whole(y.reshape(-1), message)
+    given = given.reshape(y.shape) if classes else y
     # Two streams, so that a key gives the same supersamples for any number of runs.
     pairing, generator = generator_for(key, "supersamples"), generator_for(key, "runs")
     turns = np.arange(runs)[:, None] + generator.integers(2, size=(supersamples, 1, n))
     masks = generator.permuted(turns % 2, axis=1)
     losses, labels = np.zeros((*masks.shape, 2)), np.zeros((*masks.shape, 2), np.int64)
-    with progress_bar(supersamples * runs, "training", progress) as bar:
+    with one_trace(), progress_bar(supersamples * runs, "training", progress) as bar:
         for index in range(supersamples):
             rows = pairing.choice(len(x), 2 * n, replace=False)
             for run, mask in enumerate(masks[index]):
                 chosen = rows[2 * np.arange(n) + mask]
                 seed = generator.integers(2**32, size=2, dtype=np.uint32)
-                outputs = _predict(train(as_key(seed), x[chosen], y[chosen]), x[rows])
+                outputs = _predict(train(as_key(seed), x[chosen], given[chosen]), x[rows])
                 if loss is None:
-                    labels[index, run] = _as_labels(outputs, 2 * n).reshape(n, 2)
+                    labels[index, run] = _as_labels(outputs, 2 * n, classes).reshape(n, 2)
                     losses[index, run] = labels[index, run] != y[rows].reshape(n, 2)
                 else:
                     losses[index, run] = _evaluate(loss, outputs, y[rows]).reshape(n, 2)
@@ -171,7 +183,9 @@ def _predict(predictor: Any, x: np.ndarray) -> Any:
     return predictor(x)
 
 
-def _as_labels(outputs: Any, count: int) -> np.ndarray:
+def _as_labels(outputs: Any, count: int, classes: tuple | None) -> np.ndarray:
+    if classes and _data.named_classes(outputs):
+        outputs = _data.encoded(outputs, classes, "the predictor's output")
     outputs = read_table(outputs, "the predictor's output")
     if len(outputs) != count or outputs.ndim > 2:
         raise ValueError(
@@ -183,17 +197,13 @@ def _as_labels(outputs: Any, count: int) -> np.ndarray:
     return _whole(outputs, "the predictor must return integer labels: threshold a single score")
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _each_loss(loss: BoundedLoss, outputs: Any, targets: Any) -> Any:
-    return jax.vmap(functools.partial(_losses.value, loss))(outputs, targets)
-
-
 def _evaluate(loss: BoundedLoss, outputs: Any, y: np.ndarray) -> np.ndarray:
     if not isinstance(outputs, dict | tuple):
         outputs = read_table(outputs, "the predictor's output")
     if any(np.shape(leaf)[:1] != y.shape[:1] for leaf in jax.tree.leaves(outputs)):
         raise ValueError(f"the predictor must return an output for each of {len(y)} rows")
-    with float32():
-        values = np.asarray(_each_loss(loss, outputs, read_targets(y)), np.float64)
+    outputs = jax.tree.map(lambda leaf: np.asarray(leaf)[:, None], outputs)
+    with outside_mesh():
+        values = _losses.in_float64(loss, outputs, y)[:, 0]
     _losses.check_range((loss.low, loss.high), values.min(), values.max())
     return values

@@ -1,6 +1,6 @@
 """Risk certificates on MNIST, beside their targets.
 
-    python tests/benchmarks/mnist.py PATH [small] [full] [learnt]
+    python tests/benchmarks/mnist.py PATH [RUN ...]
 
 PATH is an .npz with x_train, y_train, x_test and y_test. The test images take no part in a
 certificate: they only show how far it is above the predictor's error. Times include compilation.
@@ -11,15 +11,46 @@ import time
 
 import jax
 import numpy as np
+import scipy.ndimage
 
 from jaxbounds import pacbayes
 
-# Rows, hidden widths, prior_fraction, target.
+CORRELATED = {"correlated": True}
+# Inputs, rows, hidden widths, options, target.
 RUNS = {
-    "small": (4000, (100,), 0.0, 0.51),
-    "full": (60000, (100,), 0.0, 0.185),
-    "learnt": (60000, (400,), 0.7, 0.027),
+    "diagonal": ("pixels", 4000, (100,), {}, 0.47),
+    "small": ("pixels", 4000, (100,), CORRELATED, 0.43),
+    "full": ("pixels", 60000, (100,), CORRELATED, 0.15),
+    "smooth": (
+        "pixels",
+        60000,
+        (200,),
+        CORRELATED | {"prior": pacbayes.SmoothPrior((28, 28))},
+        0.13,
+    ),
+    "edges-small": ("edges", 4000, (), CORRELATED, 0.17),
+    "edges": ("edges", 60000, (), CORRELATED, 0.05),
+    "learnt": ("pixels", 60000, (400,), {"prior_fraction": 0.7}, 0.027),
 }
+
+
+def edges(images):
+    """432 fixed features, which stand for a frozen network: 12 directions pooled in 36 windows."""
+    gy, gx = (
+        scipy.ndimage.gaussian_filter(images, 0.8, order=order, axes=(1, 2))
+        for order in ((1, 0), (0, 1))
+    )
+    windows = np.exp(-((np.linspace(4, 23, 6)[:, None] - np.arange(28)) ** 2) / (2 * 2.3**2))
+    windows, norms, pooled = windows.astype(np.float32), (gx**2 + gy**2 + 1e-6) ** -1.5, []
+    for angle in np.arange(12, dtype=np.float32) * np.float32(np.pi / 6):
+        along = np.maximum(gx * np.cos(angle) + gy * np.sin(angle), 0)
+        pooled.append(windows @ (np.square(np.square(along)) * norms) @ windows.T)
+    return np.sqrt(np.stack(pooled, 1)).reshape(len(images), -1)
+
+
+def features(images, kind):
+    pixels = images.reshape(-1, 28, 28) / np.float32(255)
+    return edges(pixels) if kind == "edges" else pixels.reshape(len(pixels), -1)
 
 
 def main():
@@ -27,24 +58,28 @@ def main():
     parser.add_argument("path")
     parser.add_argument("runs", nargs="*", help=f"any of {', '.join(RUNS)}; by default all")
     parser.add_argument("--seed", type=int, default=0)
-    options = parser.parse_args()
-    if not set(options.runs) <= set(RUNS):
+    arguments = parser.parse_args()
+    if not set(arguments.runs) <= set(RUNS):
         parser.error(f"the runs are {', '.join(RUNS)}")
-    data = np.load(options.path)
-    x, x_test = (data[name].astype(np.float32) / 255 for name in ("x_train", "x_test"))
-    y, y_test = data["y_train"], data["y_test"]
-    key, test_key = jax.random.split(jax.random.key(options.seed))
-    for name in options.runs or RUNS:
-        rows, hidden, fraction, target = RUNS[name]
-        model = pacbayes.MLP((784, *hidden, 10))
+    data = np.load(arguments.path)
+    key, test_key, draw_key = jax.random.split(jax.random.key(arguments.seed), 3)
+    for name in arguments.runs or RUNS:
+        kind, rows, hidden, options, target = RUNS[name]
+        x, y = features(data["x_train"][:rows], kind), data["y_train"][:rows]
+        x_test, y_test = features(data["x_test"], kind), data["y_test"]
+        model = pacbayes.MLP((x.shape[1], *hidden, 10))
         wall, cpu = time.perf_counter(), time.process_time()
-        cert = pacbayes.certify(
-            model, x[:rows], y[:rows], delta=0.035, key=key, prior_fraction=fraction
-        )
+        cert = pacbayes.certify(model, x, y, delta=0.035, key=key, progress=False, **options)
         wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
-        error = np.mean(cert.predict(x_test, test_key) != y_test)
+        error, one = (
+            np.mean(cert.predict(x_test, test_key) != y_test),
+            cert.draw(x, y, key=draw_key),
+        )
         verdict = "met" if cert.value <= target else "MISSED"
         print(f"{name}: {cert.value:.4f}, target {target} {verdict}; test error {error:.4f}")
+        print(
+            f"one network: {one.value:.4f}; test error {np.mean(one.predict(x_test) != y_test):.4f}"
+        )
         print(f"{wall:.0f} s wall, {cpu:.0f} s CPU\n{cert}\n", flush=True)
 
 

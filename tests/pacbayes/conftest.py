@@ -7,11 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import scipy.linalg
 import scipy.optimize
 import scipy.special
 from sklearn.datasets import load_digits
 
 from jaxbounds import pacbayes
+from jaxbounds.pacbayes._gaussian import coordinates_of
 
 
 @pytest.fixture(scope="session")
@@ -59,6 +61,38 @@ def learnt(certify, digits):
 
 
 @pytest.fixture(scope="session")
+def smooth(certify, digits):
+    return certify(*digits, correlated=True, prior=pacbayes.SmoothPrior((8, 8)))
+
+
+@pytest.fixture(scope="session")
+def dense():
+    """A law's mean and covariance over all its weights, by Kronecker products."""
+
+    def moments(law):
+        law, blocks = coordinates_of(law), []
+        for mean, axes in zip(law.means, law.axes, strict=True):
+            block = np.eye(mean.size)
+            if axes is not None:
+                left, right = (
+                    np.eye(size) if side is None else side.astype(float)
+                    for side, size in zip((axes.inputs, axes.outputs), mean.shape, strict=True)
+                )
+                left = left if axes.subspace is None else axes.subspace @ left
+                places = np.arange(np.prod(axes.shape)).reshape(axes.shape).transpose(axes.order)
+                block = np.kron(left, right)[np.argsort(places.ravel())]
+            blocks.append(block)
+        matrix = scipy.linalg.block_diag(*blocks)
+        mean, log_std = (
+            np.concatenate([np.ravel(x) for x in part]).astype(float)
+            for part in (law.means, law.log_stds)
+        )
+        return matrix @ mean, matrix * np.exp(2 * log_std) @ matrix.T
+
+    return moments
+
+
+@pytest.fixture(scope="session")
 def linear():
     """One logit, w @ x, for 8 features."""
     return pacbayes.Model(lambda key: jax.random.normal(key, (8,)), lambda w, x: x @ w)
@@ -66,10 +100,10 @@ def linear():
 
 @pytest.fixture(scope="session")
 def wild_optimizer():
-    """It throws two of the MLP's four prior scales off their grid, and nudges the others."""
+    """It throws two of the MLP's four prior scales and a shrinkage off their grids."""
 
     def update(gradient, state, params=None):
         still = jax.tree.map(jnp.zeros_like, gradient)
-        return still._replace(log_scales=jnp.array([1e3, -1e3, 0.05, -0.05])), state
+        return still._replace(position=jnp.array([1e3, -1e3, 0.05, -0.05, 1e3, -1.0])), state
 
     return optax.GradientTransformation(lambda _: (), update)

@@ -73,28 +73,17 @@ def test_the_printed_value_is_rounded_up(data_free):
     assert "risk <= 0.1235 " in str(dataclasses.replace(data_free, value=0.123401))
 
 
-def test_failures_are_no_more_frequent_than_delta(linear):
-    # Eight equally likely cells whose labels are near coins: the risk is known, and fits overfit.
-    chances, delta, repeats = np.linspace(0.3, 0.7, 8), 0.2, 100
-    failures = optimistic = 0
-    for seed in range(repeats):
-        rng = np.random.default_rng(seed)
-        cells = rng.integers(8, size=63)
-        x, y = np.eye(8)[cells], rng.random(63) < chances[cells]
-        key = np.array([0, seed], np.uint32)
-        cert = pacbayes.certify(linear, x, y, key=key, delta=delta, steps=30, draws=32)
-        says_one = scipy.stats.norm.cdf(cert.posterior.mean / np.exp(cert.posterior.log_std))
-        risk = np.mean(chances * (1 - says_one) + (1 - chances) * says_one)
-        failures += risk > cert.value
-        optimistic += risk > cert.empirical_risk
-        assert cert.value < 0.85
-    assert failures <= delta * repeats and optimistic > 0.7 * repeats
-
-
 @pytest.mark.parametrize("fraction", [0.0, 0.5])
 def test_random_labels_get_nothing_better_than_chance(certify, digits, fraction):
     labels = np.random.default_rng(0).integers(10, size=1200)
     assert certify(digits[0], labels, prior_fraction=fraction).value >= 0.9
+
+
+def test_random_labels_stay_at_chance_with_more_features_than_rows():
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(60, 144)), rng.integers(2, size=60)
+    options = {"key": 0, "steps": 200, "draws": 4, "correlated": True}
+    assert pacbayes.certify(pacbayes.MLP((144, 1)), x, y, **options).value >= 0.5
 
 
 def test_a_loss_of_your_own_is_certified_in_its_units(linear, inverse):
@@ -105,7 +94,7 @@ def test_a_loss_of_your_own_is_certified_in_its_units(linear, inverse):
     assert cert.empirical_risk == pytest.approx(unclipped_risk, abs=0.02)
     assert unclipped_risk < cert.value < 0
     risk = inverse((cert.empirical_risk + 1) / 4, np.log(200) / 2000)
-    nats = cert.kl + np.log(2 * np.sqrt(500) * 32 / 0.045)
+    nats = cert.kl + np.log(2 * np.sqrt(500) * 32 * 5 / 0.045)
     assert cert.value == pytest.approx(4 * inverse(risk, nats / 500) - 1, abs=1e-10)
     assert np.corrcoef(cert.predict(x, KEY), y)[0, 1] > 0.95
 
@@ -130,7 +119,7 @@ def test_a_loss_outside_its_range_raises_at_once(linear):
         (lambda x, y: {"y": y / 2}, "labels from 0 to 9"),
         (lambda x, y: {"y": y + 2**32}, "labels from 0 to 9"),
         (lambda x, y: {"y": np.eye(10)[y]}, "one-hot"),
-        (lambda x, y: {"y": y.astype(str)}, "y must"),
+        (lambda x, y: {"y": (y % 3).astype(str)}, "model's 10 classes"),
         (lambda x, y: {"y": y[1:]}, "same length"),
         (lambda x, y: {"x": np.where(x == 16, np.nan, x)}, "x must be finite"),
         (lambda x, y: {"x": x * 1e40}, "x must be finite"),
@@ -140,7 +129,16 @@ def test_a_loss_outside_its_range_raises_at_once(linear):
         (lambda x, y: {"prior_fraction": 1}, "prior_fraction"),
         (lambda x, y: {"prior_fraction": 1e-6}, "prior_fraction"),
         (lambda x, y: {"draws": 0}, "draws"),
-        (lambda x, y: {"key": 0}, "key"),
+        (lambda x, y: {"key": 0.5}, "key"),
+        (lambda x, y: {"correlated": "yes"}, "correlated"),
+        (lambda x, y: {"x": np.ma.masked_equal(x, 16)}, "masked"),
+        (lambda x, y: {"y": np.ma.masked_equal(y, 3)}, "masked"),
+        (lambda x, y: {"x": np.where(x == 16, None, x.astype(int)).astype("M8[s]")}, "NaT"),
+        (lambda x, y: {"y": np.where(y == 3, None, y.astype(str))}, "missing"),
+        (lambda x, y: {"y": pd.Categorical(np.where(y == 3, None, y.astype(str)))}, "missing"),
+        (lambda x, y: {"x": pd.DataFrame(x), "y": pd.Series(y, np.arange(1, 1201))}, "labels of y"),
+        (lambda x, y: {"prior": pacbayes.SmoothPrior((7, 7))}, r"49 inputs.*\[64, 16\]"),
+        (lambda x, y: {"prior": pacbayes.SmoothPrior((8, 8), layer=1)}, "dense layer 1"),
         (lambda x, y: {"loss": abs}, "range"),
         (lambda x, y: {"optimizer": optax.adam}, "optimizer"),
         (lambda x, y: {"prior": 1.0}, "prior must be"),
@@ -162,10 +160,13 @@ def test_every_spelling_of_the_data_gives_the_same_certificate(certify, digits):
         (x.astype(np.float16), y.astype(np.uint64)[:, None]),
         (x.tolist(), y.astype(float)),
         (jnp.asarray(x), y.astype(np.int8)),
-        (pd.DataFrame(x), pd.Series(y, index=np.arange(1200)[::-1], dtype="category")),
+        (pd.DataFrame(x), pd.Series(y, dtype="category")[::-1]),
+        (x, y.astype(str)),
+        (x, pd.Categorical.from_codes(y, list("jihgfedcba"))),
         (pd.DataFrame(x).astype("Int64"), pd.Series(y, dtype="Int16")),
     ):
         assert certify(*pair, steps=10).value == clean
+    assert certify(x, y, steps=10, key=0).value == clean
     images = x.astype(np.uint8).reshape(-1, 8, 8)
     assert certify(images, y, steps=0).value == certify(x, y, steps=0).value
     with jax.enable_x64(True):

@@ -8,6 +8,7 @@ import sys
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 from jaxbounds import pacbayes
@@ -17,7 +18,11 @@ def record(model, mesh):
     # The 63 rows, which are also a batch, do not divide among the devices.
     x = np.random.default_rng(0).normal(size=(63, 8))
     options = {"key": jax.random.key(0), "steps": 100, "draws": 32, "mesh": mesh}
-    cert = pacbayes.certify(model, x, x[:, 0] > x[:, 1], **options)
+    # This optimizer's state holds a key.
+    optimizer = optax.noisy_sgd(0.3, eta=1e-6, key=0)
+    cert = pacbayes.certify(
+        model, x, x[:, 0] > x[:, 1], optimizer=optimizer, correlated=True, **options
+    )
     return [cert.value, cert.kl, cert.empirical_risk, cert.n]
 
 
@@ -69,4 +74,6 @@ if __name__ == "__main__":
             cluster_detection_method="deactivate",
         )
     linear = pacbayes.Model(lambda key: jax.random.normal(key, (8,)), lambda w, x: x @ w)
-    print("\nrecord", json.dumps(record(linear, jax.make_mesh((2, 2), ("a", "b")))), flush=True)
+    mesh = jax.make_mesh((2, 2), ("a", "b"))
+    with jax.set_mesh(mesh):
+        print("\nrecord", json.dumps(record(linear, mesh)), flush=True)

@@ -5,10 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 import jaxbounds as jb
 from jaxbounds import pacbayes
 from jaxbounds.pacbayes._draws import Sampler
+from jaxbounds.pacbayes._first_weights import read_start
+from jaxbounds.pacbayes._gaussian import coordinates_of
 
 KEY = jax.random.key(0)
 FLAX = flax.linen.Dense(2)
@@ -30,6 +33,8 @@ def test_a_training_loop_of_your_own(name, tmp_path):
     model, optimizer = MODELS[name], optax.adam(0.03)
     prior = pacbayes.Gaussian(model.init(KEY), std=0.5)
 
+    first = pacbayes.correlate(model, prior, X, Y, key=KEY) if name == "equinox" else prior
+
     def objective(posterior, key):
         weights = posterior.sample(key)
         chances = jax.nn.softmax(jax.vmap(lambda x: model.apply(weights, x))(X))
@@ -43,12 +48,12 @@ def test_a_training_loop_of_your_own(name, tmp_path):
 
     @jax.jit
     def train(key):
-        return jax.lax.scan(step, (prior, optimizer.init(prior)), jax.random.split(key, 400))[0][0]
+        return jax.lax.scan(step, (first, optimizer.init(first)), jax.random.split(key, 400))[0][0]
 
     cert = pacbayes.certify_posterior(model, train(KEY), X, Y, prior=prior, key=KEY, draws=8)
     assert cert.empirical_risk < cert.value < 0.3
     assert "the supplied prior is independent of the data" in cert.assumptions
-    assert Sampler(model.apply, prior, X[0]).whole == 0
+    assert Sampler(model.apply, coordinates_of(prior), X[0]).whole == 0
     cert.save(tmp_path / "cert.npz")
     assert jb.load(tmp_path / "cert.npz", like=model).verify(X, Y) == cert.value
 
@@ -102,3 +107,76 @@ def test_labels_memorized_as_integers_are_not_free_either():
     prior = pacbayes.Gaussian(Table(0 * Y, module.shift), std=1.0)
     with pytest.raises(ValueError, match="integer array"):
         pacbayes.certify(module, rows, Y, key=KEY, prior=prior)
+
+
+def test_trained_arrays_beside_random_ones_are_refused_unless_they_are_named():
+    def model(array, **options):
+        def init(key):
+            return {"batch_stats" if array.dtype == np.float32 else "held": array, "b": draw(key)}
+
+        return pacbayes.Model(init, lambda params, x: x @ params["b"], **options)
+
+    draw = jax.jit(lambda key: jax.random.normal(key, (3,)))
+    for array in (np.int8([90, -90, 1]), np.float32([0.3, 0.1, 2]), Y > 0):
+        with pytest.raises(ValueError, match=r"\((held|batch_stats)\), so they may have seen"):
+            pacbayes.certify(model(array), X, Y, key=KEY)
+    for array in (np.arange(5), np.tri(4, dtype=bool), np.ones(3, np.float32)):
+        assert read_start(model(array), None, KEY).weights is None
+    for fixed in ("held", ["held"], lambda path: path == "held"):
+        centre = read_start(model(np.float16([3, 1]), fixed=fixed), None, KEY).centre
+        assert [x.shape for x in centre.means + centre.fixed] == [(3,), (2,)]
+    with pytest.raises(ValueError, match=r"'hel', which is in none of the paths \['b', 'held'"):
+        pacbayes.certify(model(np.int8([90, -90]), fixed="hel"), X, Y, key=KEY)
+
+
+class Linen(flax.linen.Module):
+    @flax.linen.compact
+    def __call__(self, x):
+        x = flax.linen.BatchNorm(use_running_average=True)(flax.linen.Dense(2)(x))
+        return flax.linen.Dropout(0.5, deterministic=True)(x)
+
+
+class Nnx(nnx.Module):
+    def __init__(self, key, training=False):
+        rngs = nnx.Rngs(key)
+        self.dense, self.dropout = nnx.Linear(3, 2, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
+        self.norm = nnx.BatchNorm(2, rngs=rngs)
+        self.train() if training else self.eval()
+
+    def __call__(self, x):
+        return self.dropout(self.norm(self.dense(x)))
+
+
+def equinox_init(key):
+    norm = eqx.nn.BatchNorm(2, "rows", mode="batch")
+    layers = eqx.nn.Sequential([eqx.nn.Linear(3, 2, key=key), norm, eqx.nn.Dropout()])
+    module, state = eqx.nn.make_with_state(lambda: layers)()
+    return eqx.nn.inference_mode(module), state
+
+
+NORMALIZED = {
+    "linen": pacbayes.Model(
+        jax.jit(lambda key: Linen().init(key, jnp.zeros(3))), jax.jit(Linen().apply)
+    ),
+    "nnx": pacbayes.Model(Nnx, lambda module, x: module(x)),
+    "equinox": pacbayes.Model(equinox_init, lambda pair, x: pair[0](x, pair[1])[0]),
+}
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("name", NORMALIZED)
+def test_normalization_and_dropout(name, tmp_path):
+    model, options = NORMALIZED[name], {"steps": 200, "draws": 8, "correlated": name == "linen"}
+    cert = pacbayes.certify(model, X, Y, key=KEY, **options)
+    assert cert.value < 0.25 and any("fixed arrays" in line for line in cert.assumptions)
+    assert sum(x.size for x in coordinates_of(cert.posterior).means) == 12
+    cert.save(tmp_path / "cert.npz")
+    assert jb.load(tmp_path / "cert.npz", like=model).verify() == cert.value
+
+
+def test_a_model_in_training_mode_is_certified_with_warnings():
+    module = Nnx(KEY, training=True)
+    law = pacbayes.Gaussian(module, std=1.0)
+    with pytest.warns(UserWarning, match="dropout"), pytest.warns(match="batch statistics"):
+        cert = pacbayes.certify_posterior(module, law, X, Y, prior=law, key=KEY, draws=1)
+    assert cert.value > 0.5

@@ -12,6 +12,7 @@ import scipy.stats
 
 from jaxbounds import measures, pacbayes
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*exact copies")
 KEY = jax.random.key(0)
 
 
@@ -70,8 +71,10 @@ def test_a_prior_scale_off_its_grid_is_moved_onto_it_and_charged_once(
     np.testing.assert_allclose(
         deviations(pushed) - deviations(origin), [2.4, -6.9, 0.3, -0.3], 1e-5
     )
-    assert pushed.prior_candidates == 32**4 and 0 < pushed.value <= 1
-    assert certify(*digits, steps=0, start=pushed).prior_candidates == 32**4
+    assert np.abs(pushed.prior.mean[0]["weight"]).max() < 1e-7
+    np.testing.assert_array_equal(pushed.prior.mean[1]["weight"], origin.prior.mean[1]["weight"])
+    assert pushed.prior_candidates == 32**4 * 5**2 and 0 < pushed.value <= 1
+    assert certify(*digits, steps=0, start=pushed).prior_candidates == 32**4 * 5**2
 
 
 def test_n_leaves_out_the_rows_that_the_prior_saw(learnt):

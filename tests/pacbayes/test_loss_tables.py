@@ -155,3 +155,16 @@ def test_bad_runs_raise(change, message):
 def test_bad_tables_raise(change, message):
     with pytest.raises(ValueError, match=message):
         pacbayes.LossTable(**{"losses": np.zeros((4, 3, 2)), "masks": np.zeros((4, 3))} | change)
+
+
+def test_string_labels_are_matched_by_the_index(digits):
+    def train(key, x, y):
+        return lambda rows: y[np.argmax(2 * rows @ x.T - np.sum(x**2, axis=1), axis=1)]
+
+    x, y = digits
+    named = pd.Series(np.array(list("abcdefghij"))[y])[::-1]
+    options = {"key": 0, "n": 30, "runs": 2}
+    ours = pacbayes.draw_loss_table(train, pd.DataFrame(x), named, **options)
+    np.testing.assert_array_equal(
+        ours.losses, pacbayes.draw_loss_table(train, x, y, **options).losses
+    )

@@ -1,3 +1,4 @@
+import dataclasses
 from pathlib import Path
 
 import jax
@@ -7,6 +8,7 @@ import pytest
 
 import jaxbounds as jb
 from jaxbounds import pacbayes
+from jaxbounds._core import replace
 
 KEY = jax.random.key(0)
 
@@ -59,3 +61,45 @@ def test_a_file_of_format_1_still_loads():
     assert cert.verify() == pytest.approx(cert.value, rel=1e-12)
     assert cert.verify(x, x[:, 0] > 0) == pytest.approx(cert.value, abs=0.005)
     assert cert.posterior.mean[0]["weight"].shape == (2, 2)
+
+
+def test_a_file_keeps_the_split_that_it_was_saved_with():
+    # Saved by version 0.1.0, which drew batch statistics as weights.
+    def init(key):
+        return {"batch_stats": jnp.zeros(()), "w": jax.random.normal(key, (2,))}
+
+    model = pacbayes.Model(init, lambda p, x: x @ p["w"] - p["batch_stats"])
+    x = np.stack(np.divmod(np.arange(400), 20), axis=1) - 9.5
+    cert = jb.load(Path(__file__).with_name("statistics_format_1.npz"), like=model)
+    assert cert.posterior.log_std["batch_stats"] < 0 and cert.prior_candidates == 32**2
+    assert cert.verify(x, x[:, 0] > 0) == pytest.approx(cert.value, abs=0.002)
+
+
+@pytest.mark.parametrize(
+    "name, change",
+    [
+        ("value", lambda cert: cert.value - 1e-4),
+        ("value", lambda cert: np.nan),
+        ("delta", lambda cert: 0.001),
+        ("delta", lambda cert: 1.5),
+        ("kl", lambda cert: 1.0),
+        ("n", lambda cert: 10**6),
+        ("independent_draws", lambda cert: 10**9),
+        ("prior_candidates", lambda cert: 1),
+        ("loss_range", lambda cert: (0.0, 0.9)),
+        ("predictor", lambda cert: "the mean network"),
+        ("prior", lambda cert: cert.posterior),
+    ],
+)
+def test_verify_raises_on_an_edited_record(data_free, name, change):
+    with pytest.raises(ValueError, match=r"witness|delta|union bound"):
+        dataclasses.replace(data_free, **{name: change(data_free)}).verify()
+
+
+def test_verify_checks_the_kind_the_hold_out_bound_and_the_draws(learnt, digits):
+    holdout = dataclasses.replace(learnt.holdout, value=0.01)
+    for cert in (replace(learnt, kind="bound"), replace(learnt, holdout=holdout)):
+        with pytest.raises(ValueError, match="witness"):
+            cert.verify()
+    with pytest.raises(ValueError, match="empirical_risk"):
+        replace(learnt, empirical_risk=learnt.empirical_risk - 0.002).verify(*digits)

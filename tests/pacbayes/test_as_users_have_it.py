@@ -1,0 +1,100 @@
+"""Labels, offsets, edited code, optimizers and warnings."""
+
+import types
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pandas as pd
+import pytest
+
+import jaxbounds as jb
+from jaxbounds import pacbayes
+
+X = np.random.default_rng(0).normal(size=(63, 8))
+Y = X[:, 0] > 0
+QUICK = {"key": 0, "steps": 30, "draws": 32}
+LAW = pacbayes.Gaussian(np.eye(8)[0], std=1e-5)
+
+
+def evaluated(model, x=X, y=Y, **options):
+    return pacbayes.certify_posterior(model, LAW, x, y, prior=LAW, key=0, draws=32, **options)
+
+
+def test_an_edited_model_or_loss_is_traced_again():
+    edited = types.SimpleNamespace(sign=1.0, level=0.25)
+    model = pacbayes.Model(print, lambda w, x: edited.sign * (x @ w))
+    loss = pacbayes.BoundedLoss(lambda out, y: edited.level + 0 * out)
+    before = evaluated(model)
+    assert before.empirical_risk == 0 and evaluated(model, loss=loss).empirical_risk == 0.25
+    edited.sign, edited.level = -1.0, 0.75
+    assert evaluated(model).empirical_risk == 1
+    assert evaluated(model, loss=loss).empirical_risk == 0.75
+    with pytest.raises(ValueError, match="empirical_risk"):
+        before.verify(X, Y)
+
+
+def test_labels_and_columns_are_read_by_name_and_given_back(linear, tmp_path):
+    x, y = pd.DataFrame(X, columns=list("abcdefgh")), pd.Series(np.where(Y, "yes", "no"))
+    evaluated(linear, x, y.sample(frac=1, random_state=0)).save(tmp_path / "cert.npz")
+    cert, reordered = jb.load(tmp_path / "cert.npz", like=linear), x.iloc[:, ::-1]
+    assert cert.empirical_risk == 0 and cert.verify(reordered, y) == cert.value
+    assert cert.predict(reordered, 0).tolist() == cert.predict(X, 0).tolist() == y.tolist()
+    assert "('no', 'yes')" in cert.assumptions[-1]
+    with pytest.raises(ValueError, match="columns of x"):
+        cert.predict(x.rename(columns={"a": "z"}), 0)
+    numbered = pd.Categorical(np.where(Y, 10, 20), categories=[20, 10])
+    np.testing.assert_array_equal(evaluated(linear, X, numbered).predict(X, 0), numbered)
+
+
+def test_offsets_of_the_loss_and_the_targets_are_kept(linear):
+    def value(offset, y_offset):
+        def function(out, y):
+            return offset + 0.03 * (y - y_offset)
+
+        loss = pacbayes.BoundedLoss(function, low=offset, high=offset + 0.03)
+        return evaluated(linear, y=y_offset + Y * 0.5, loss=loss).value - offset
+
+    assert (value(1e6, 0), value(0, 1.7e9)) == pytest.approx((value(0, 0),) * 2, abs=1e-8)
+    outside = pacbayes.BoundedLoss(lambda out, y: 1e7 + 4 + 0 * out, low=1e7, high=1e7 + 1)
+    with pytest.raises(ValueError, match="outside its stated range"):
+        evaluated(linear, loss=outside)
+
+
+def test_bfloat16_parameters_are_certified_and_saved(tmp_path):
+    def init(key):
+        return {"w": jnp.zeros(8, jnp.bfloat16), "running_var": jnp.ones((), jnp.bfloat16)}
+
+    model = pacbayes.Model(init, lambda p, x: x @ p["w"] / p["running_var"])
+    law = pacbayes.Gaussian(init(0), std=1.0)
+    cert = pacbayes.certify_posterior(model, law, X, Y, prior=law, key=0, draws=1)
+    cert.save(tmp_path / "cert.npz")
+    loaded = jb.load(tmp_path / "cert.npz", like=model)
+    assert loaded.verify() == cert.value
+    assert loaded.posterior.mean["running_var"].dtype == jnp.bfloat16
+
+
+def test_optimizers_that_wrap_others_are_taken(linear):
+    fast = optax.lookahead(optax.sgd(2.0), 3, 0.5)
+    for optimizer in (optax.MultiSteps(optax.sgd(2.0), 2), fast):
+        assert pacbayes.certify(linear, X, Y, optimizer=optimizer, **QUICK).empirical_risk < 0.3
+
+
+def test_dropped_steps_are_reported():
+    model = pacbayes.Model(lambda key: jnp.zeros(8), lambda w, x: x @ jnp.sqrt(w))
+    with pytest.warns(UserWarning, match="30 of 30 steps were dropped") as caught:
+        pacbayes.certify(model, X, Y, **QUICK)
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_copies_are_reported_unless_the_features_are_discrete(linear):
+    rows = np.arange(63) % 21
+    with pytest.warns(UserWarning, match="42 of the 63 rows are exact copies"):
+        evaluated(linear, X[rows], Y[rows])
+    evaluated(linear, np.eye(8)[rows % 8], rows % 8 == 0)
+
+
+def test_features_of_unlike_size_are_reported_when_nothing_is_learnt(linear):
+    with pytest.warns(UserWarning, match="very unlike size"):
+        pacbayes.certify(linear, X * [1, 1e6, 1, 1, 1, 1, 1, 1], Y, **QUICK)

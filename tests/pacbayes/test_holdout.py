@@ -1,0 +1,120 @@
+import bisect
+import dataclasses
+
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.stats
+
+import jaxbounds as jb
+from jaxbounds.pacbayes import _holdout, holdout
+
+RNG = np.random.default_rng(0)
+ERRORS = np.arange(1000) < 50
+
+
+class Tensor:
+    """The part of a PyTorch tensor with a gradient that is used."""
+
+    def detach(self):
+        return self
+
+    def cpu(self):
+        return ERRORS.astype(np.float32)
+
+
+def test_a_zero_one_loss_gets_the_binomial_tail():
+    bound = holdout(ERRORS)
+    assert 0.05 - 1e-7 < scipy.stats.binom.cdf(50, 1000, bound.value) <= 0.05
+    assert "risk <= 0.06287 with probability 1 - 0.05" in str(bound)
+    for losses in (
+        ERRORS.tolist(),
+        1.0 * ERRORS[:, None],
+        pd.Series(ERRORS, dtype="boolean"),
+        Tensor(),
+    ):
+        assert holdout(losses) == bound
+    shifted = holdout(1e9 + 3 * ERRORS, low=1e9, high=1e9 + 3)
+    assert 0 <= shifted.value - (1e9 + 3 * bound.value) < 1e-5
+    assert holdout([0] * 20).value == pytest.approx(1 - 0.05 ** (1 / 20))
+    assert holdout([1, 1]).value == holdout([1, 1], anytime=True).value == 1
+    assert holdout(ERRORS, zero_one=False).value > bound.value
+
+
+@pytest.mark.parametrize("n", [300, 3000])
+def test_other_losses_gain_from_a_small_variance_in_any_order(n, inverse):
+    losses = RNG.beta(6, 24, n)
+    bound, nats = holdout(losses), np.log(2 / 0.05)
+    bernstein = np.sqrt(2 * losses.var(ddof=1) * nats / n) + 7 * nats / (3 * (n - 1))
+    assert losses.mean() < bound.value < losses.mean() + bernstein
+    assert bound.value < inverse(losses.mean(), np.log(20) / n)
+    assert holdout(np.sort(losses)).value == bound.value
+    assert holdout(5 * losses - 2, low=-2, high=3).value == pytest.approx(5 * bound.value - 2)
+
+
+def test_the_wealth_at_the_bound_is_one_over_delta():
+    losses = RNG.beta(1, 3, 6000)
+    mean, (fractions, weights) = holdout(losses).value, _holdout._bets_for(6000, 0.05)
+    factors = 1 - fractions[:, None] + fractions[:, None] * (1 - losses) / (1 - mean)
+    assert weights.sum() == pytest.approx(1) and 20 <= weights @ factors.prod(1) < 20.01
+
+
+def test_no_law_on_three_values_is_missed_more_often_than_delta():
+    # Exactly, and with the choice between the two bounds left to the losses that are seen.
+    n, delta = 16, 0.2
+    counts = np.array([(n - i - j, i, j) for i in range(n + 1) for j in range(n + 1 - i)])
+    laws = np.vstack([RNG.dirichlet([1, 0.2, 1], 2000), RNG.dirichlet([1, 1, 1], 500)])
+    chances = scipy.stats.multinomial.pmf(counts, n, laws[:, None])
+    for values in ([0, 0.3, 1], [0, 0.95, 1]):
+        bounds = np.array([holdout(np.repeat(values, c), delta=delta).value for c in counts])
+        misses = (chances * (bounds < (laws @ values)[:, None])).sum(1)
+        assert 0.9 * delta < misses.max() <= delta
+
+
+def test_the_anytime_bound_may_be_watched():
+    sizes, chance, delta = np.unique(np.geomspace(1, 3000, 30).astype(int)), 0.3, 0.2
+
+    def ever_missed(anytime):
+        """The exact chance that the bound is under the risk at one of the sizes."""
+        alive, before = np.ones(1), 0
+        for n in sizes:
+            alive = np.convolve(
+                alive, scipy.stats.binom.pmf(np.arange(n - before + 1), n - before, chance)
+            )
+
+            def holds(k, n=n):
+                return holdout(np.arange(n) < k, delta=delta, anytime=anytime).value >= chance
+
+            alive[: bisect.bisect(range(n), False, key=holds)], before = 0, n
+        return 1 - alive.sum()
+
+    assert 0.02 < ever_missed(True) <= delta < ever_missed(False)
+
+
+def test_a_hold_out_bound_is_saved_and_verified(tmp_path):
+    bound = holdout(RNG.random(50), anytime=True)
+    bound.save(tmp_path / "bound.npz")
+    loaded = jb.load(tmp_path / "bound.npz")
+    assert loaded == bound and loaded.verify() == bound.value
+    for change in ({"value": 0.5}, {"delta": 0.001}, {"n": 500}, {"method": "binomial tail"}):
+        with pytest.raises(ValueError, match="witness"):
+            dataclasses.replace(bound, **change).verify()
+
+
+@pytest.mark.parametrize(
+    "losses, options, message",
+    [
+        ([], {}, "empty"),
+        (0.5, {}, "one number for each row"),
+        (np.zeros((4, 4)), {}, "one number for each row"),
+        ([0, np.nan], {}, "finite"),
+        (np.ma.masked_equal([0, 1], 1), {}, "masked"),
+        ([0, 1.5], {}, "outside its stated range"),
+        ([1e7 + 4], {"low": 1e7, "high": 1e7 + 1}, "outside its stated range"),
+        ([0, 0.5], {"zero_one": True}, "lie between"),
+        ([0, 1], {"delta": 1}, "delta"),
+    ],
+)
+def test_bad_losses_raise(losses, options, message):
+    with pytest.raises(ValueError, match=message):
+        holdout(losses, **options)
