@@ -46,7 +46,7 @@ class ObservedProblem(Problem):
 
     The hypotheses and their order must have been fixed before the sample; the posterior may depend
     on it in any way. Priors are arguments of the bounds. pandas arguments are matched by the labels
-    of the hypotheses, in the order of the first, and so is a bound's prior.
+    of the hypotheses, in the order of `losses`, and so is a bound's prior.
 
     Args:
         posterior: the law of the hypothesis, shape [W].
@@ -58,7 +58,7 @@ class ObservedProblem(Problem):
         scale: an MGF scale of every hypothesis' centred loss, for the subgaussian bounds. It is
             known beforehand, never estimated from the sample.
         loss_range: in place of `scale`, a pair (low, high) that holds every possible loss.
-        draw: the position of one hypothesis drawn from the posterior, for :class:`SingleDraw`.
+        draw: the position in `posterior` of one hypothesis drawn from it, for :class:`SingleDraw`.
 
     >>> problem = jb.tails.ObservedProblem([0.8, 0.2], [[0, 0, 1], [1, 0, 1]], loss_range=(0, 1))
     >>> print(f"{problem.empirical_risk():.2f} {problem.n:.0f} {problem.scale}")
@@ -87,10 +87,12 @@ class ObservedProblem(Problem):
         loss_range: Any = None,
         draw: ArrayLike | None = None,
     ) -> None:
-        posterior, losses, ghost_losses = in_one_order(
-            posterior=(posterior, 0), losses=(losses, 0), ghost_losses=(ghost_losses, 0)
+        # A posterior may have been sorted by its values, so the losses give the order.
+        own_order = names_of(posterior)
+        losses, ghost_losses, posterior = in_one_order(
+            losses=(losses, 0), ghost_losses=(ghost_losses, 0), posterior=(posterior, 0)
         )
-        self._labels = names_of(posterior, losses, ghost_losses)
+        self._labels = names_of(losses, ghost_losses, posterior)
         law = read64(posterior, "posterior", 1)
         valid = check_law(law, "posterior")
         if (losses is None) == (n is None):
@@ -123,7 +125,10 @@ class ObservedProblem(Problem):
 
         self.draw = None if draw is None else read64(draw, "draw", 0)
         if self.draw is not None:
-            chosen = (np.arange(law.size) == self.draw) & (law > 0)
+            order = order_of(own_order, names_of(posterior), "posterior", "losses")
+            chosen = ((np.arange(law.size) if order is None else order) == self.draw) & (law > 0)
+            if order is not None:
+                self.draw = namespace(chosen).asarray(chosen.argmax(), self.draw.dtype)
             message = "draw must be the index of a hypothesis to which posterior gives mass"
             valid &= require(chosen.any(), message)
         law = normalize(law)

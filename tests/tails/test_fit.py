@@ -79,7 +79,7 @@ def test_a_fit_follows_labels_and_refuses_the_sample_that_it_saw():
     rng, law = np.random.default_rng(0), pd.Series([1.0, 0, 0, 0], list("abcd"))
     tables = [pd.DataFrame(table, law.index) for table in rng.random((4, 4, 30))]
     *pilots, fresh = (
-        tails.ObservedProblem(law.iloc[rng.permutation(4)], table, scale=1) for table in tables
+        tails.ObservedProblem(law, table.iloc[rng.permutation(4)], scale=1) for table in tables
     )
     bound = tails.fit(tails.SingleDraw(theta=0.5, delta=0.2), pilots)
     prior = dict(zip(fresh._labels, jb.tighten(bound, fresh).prior, strict=True))

@@ -82,7 +82,10 @@ def test_labels_are_matched(x64, tmp_path):
     losses, ghost = (pd.DataFrame(table, names) for table in rng.random((2, 3, 5)))
     metric = pd.DataFrame(abs(np.array([[0], [1], [3]]) - [0, 1, 3]), names, names)
     plain = ObservedProblem(posterior.values, losses.values, ghost_losses=ghost.values, scale=1)
-    mixed = ObservedProblem(posterior.iloc[order], losses, ghost_losses=ghost[::-1], scale=1)
+    mixed = ObservedProblem(
+        posterior[::-1], losses.iloc[order], ghost_losses=ghost, scale=1, draw=2
+    )
+    assert mixed.posterior[int(mixed.draw)] == pytest.approx(posterior["a"])
     assert mixed.transductive_gap(prior) == pytest.approx(plain.transductive_gap(prior.values))
     references = rng.dirichlet(np.ones(9)).reshape(1, 3, 3)
     for bound in (
