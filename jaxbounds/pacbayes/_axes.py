@@ -25,7 +25,7 @@ class Axes(eqx.Module):
 
     Each of the four is a float32 matrix, or None where it does nothing. The first two belong to
     the prior, and densities are those of V. The last two are square and invertible, and may depend
-    on the data. The KL charges for their norms and determinants, so it is right whatever they are.
+    on the data. The KL includes their norms and determinants, so it is right whatever they are.
 
     Attributes:
         shape: The array's shape.
@@ -101,7 +101,7 @@ class Frame:
         digest = hashlib.sha256()
         for axes in self.axes:
             for field in dataclasses.fields(axes) if axes else [None]:
-                part = field and getattr(axes, field.name)
+                part: Any = field and getattr(axes, field.name)
                 digest.update(repr(part.shape if eqx.is_array(part) else part).encode())
                 digest.update(part.tobytes() if eqx.is_array(part) else b"")
         return digest.digest()

@@ -1,7 +1,8 @@
 """PAC-Bayes bounds as differentiable formulas, for a training loop of your own.
 
 Each holds with probability 1 - delta over n i.i.d. examples, for all posteriors at once, given a
-prior that is independent of those examples. All are elementwise.
+prior that is independent of those examples. All are elementwise. The forms and attributions of the
+bounds for a loss in [0, 1] were recalled, not checked against their papers.
 """
 
 import math
@@ -128,7 +129,7 @@ def catoni_bound(
 
     ``beta > 0``, the inverse temperature for each example, is fixed before the data, so no
     gradient flows to it. To pick it from k values, pass ``delta / k``. With a good guess it beats
-    `risk_bound`, since it does not pay log(2 sqrt(n)).
+    `risk_bound`, since it has no term log(2 sqrt(n)).
 
     Example:
         >>> print(f"{jb.pacbayes.catoni_bound(0.1, 50.0, n=1000, beta=1.0):.4f}")
@@ -182,7 +183,8 @@ def subgaussian_gap_bound(
 
         E |gap| <= scale sqrt(2 (kl - log(1 - theta) / 2 + log(1 / delta)) / (theta n))
 
-    This is the sharp form of Theorem 6 of Chu and Raginsky. The prior is independent of the data.
+    This is the sharp form of Chu and Raginsky (2023), Theorem 6. The prior is independent of the
+    data.
 
     Args:
         kl: KL(posterior || prior), in nats.
@@ -206,14 +208,14 @@ def subgaussian_gap_bound(
 def decorrelation_gap_bound(
     kl: ArrayLike, *, scale: ArrayLike, n: ArrayLike, delta: ArrayLike = 0.05, sharp: bool = True
 ) -> Array:
-    """Theorem 6 of Chu and Raginsky, with the arguments and claim of `subgaussian_gap_bound`.
+    """Chu and Raginsky (2023), Theorem 6, with the arguments and claim of `subgaussian_gap_bound`.
 
     ::
 
         E |gap| <= scale sqrt(C / n) (sqrt(kl + log 2) + 1 + sqrt(log(2 / delta)))
 
     The theorem has the posterior mean of sqrt(log(1 + posterior / prior)) where this has
-    sqrt(kl + log 2), which is never smaller (Proposition 1). C is 8/3, or the printed 24 with
+    sqrt(kl + log 2), which is never smaller (their Proposition 1). C is 8/3, or the printed 24 with
     ``sharp=False``.
 
     Example:

@@ -132,7 +132,7 @@ def _begin(
     model: Any, x: Any, y: Any, key: Any, fraction: float, prior: Any, loss: Any, mesh: Any
 ) -> tuple[Evaluation, Examples, Plan]:
     structure = prior if isinstance(prior, StructuredPrior) else None
-    supplied = prior if structure is None else structure.around
+    supplied: Any = prior if structure is None else structure.around
     centre, weights = read_start(model, supplied, key)
     examples = read_examples(model.apply, centre, loss, x, y, mesh)
     learnt = round(fraction * len(examples))

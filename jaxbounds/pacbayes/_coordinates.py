@@ -92,7 +92,7 @@ def _marginal(mean: Values, log_std: Values, ours: Any, theirs: Any, xp: Any) ->
         sizes = xp.sum(1 + xp.abs(mixed) + xp.abs(log_std))
         nats += 4 * eps(mean) * (jax.lax.stop_gradient(sizes) if xp is jnp else sizes)
         log_std = mixed + xp.asarray(log_rows + log_columns.T, mean.dtype)
-    if theirs is None:
+    if theirs is None and ours is not None:
         mean, log_std = ours.as_array(mean), ours.as_array(log_std)
     return mean, log_std, nats
 

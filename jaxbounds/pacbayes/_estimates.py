@@ -90,10 +90,11 @@ def estimate_gap(
         no training loss:  test <= I / log 2
 
     These are due to Harutyunyan et al. (2021), Hellstrom and Durisi (2022), and Wang and Mao
-    (2023). They hold for the true information. Here it is computed from the runs' frequencies,
-    which gives an *estimate* with no guarantee. Chance patterns raise it, and errors too rare for
-    the runs to meet lower it. The last form is listed only if no run has any training loss. A loss
-    inside its range counts as a coin with that mean, which has the same gap and needs no bins.
+    (2023), as recalled and not checked against the papers. They hold for the true information.
+    Here it is computed from the runs' frequencies, which gives an *estimate* with no guarantee.
+    Chance patterns raise it, and errors too rare for the runs to meet lower it. The last form is
+    listed only if no run has any training loss. A loss inside its range counts as a coin with that
+    mean, which has the same gap and needs no bins.
 
     Args:
         table: A `LossTable`.

@@ -180,7 +180,7 @@ def around(weights: Any, fixed: Collection[int]) -> Coordinates:
 
 
 def check_comparable(posterior: Coordinates, prior: Coordinates) -> Flag:
-    """Whether both are finite and differ in nothing that the KL would fail to charge for."""
+    """Whether both are finite and differ in nothing that the KL would miss."""
     shapes = [[*law.shapes, *(x.shape for x in law.fixed)] for law in (posterior, prior)]
     saved = not (isinstance(posterior.layout, Layout) or isinstance(prior.layout, Layout))
     if not (saved or posterior.layout == prior.layout) or shapes[0] != shapes[1]:

@@ -218,6 +218,6 @@ def _betting(
         mean = (low + high) / 2
         logs = np.log1p(fractions[:, None] * ((mean - shares) / (1 - mean)))
         least = logs @ counts - 1e-12 * (np.abs(logs) @ counts + 1)
-        rejected = scipy.special.logsumexp(least + np.log(weights)) >= -math.log(delta)
+        rejected = np.logaddexp.reduce(least + np.log(weights)) >= -math.log(delta)
         low, high = (low, mean) if rejected else (mean, high)
     return min(1.0, high * (1 + 1e-12))

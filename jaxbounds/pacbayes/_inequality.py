@@ -37,7 +37,7 @@ class Inequality(Protocol):
 @storable("pacbayes.PacBayesKl")
 @dataclasses.dataclass(frozen=True)
 class PacBayesKl:
-    """kl(empirical risk, risk) <= (KL + log(2 sqrt(n) / delta)) / n (Maurer, 2004)."""
+    """kl(empirical risk, risk) <= (KL + log(2 sqrt(n) / delta)) / n, as in `risk_bound`."""
 
     def confidence_nats(self, n: int, delta: float) -> float:
         return math.log(2 * math.sqrt(n)) - math.log(delta)

@@ -230,7 +230,7 @@ class SmoothPrior(StructuredPrior):
         count = min(self._inputs(), _COSINES)
         refuse_memory(40 * self._inputs() * count, "this smooth prior", "use smaller images")
 
-        def along(side: int, indices: np.ndarray) -> np.ndarray:
+        def along(side: int, indices: np.ndarray) -> Any:
             return scipy.fft.idct(1.0 * (np.arange(side)[:, None] == indices), norm="ortho", axis=0)
 
         def outer(left: np.ndarray, right: np.ndarray) -> np.ndarray:

@@ -158,11 +158,10 @@ def _train_posterior(
 
 
 def _is_turned(axes: Any, plain: Any) -> bool:
-    return any(
-        not np.array_equal(getattr(ours, side, None), getattr(theirs, side, None))  # pyright: ignore
-        for ours, theirs in zip(axes, plain, strict=True)
-        for side in ("inputs", "outputs")
-    )
+    def sides(each: Any) -> list:
+        return [getattr(x, side, None) for x in each for side in ("inputs", "outputs")]
+
+    return not all(map(np.array_equal, sides(axes), sides(plain)))
 
 
 def best(

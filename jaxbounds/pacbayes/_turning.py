@@ -104,12 +104,14 @@ def better_axes(
         batch = examples.batch(rows[start : start + size], size)
         found = to_numpy(moments_of(apply, loss, law, batch, noise.moved(generator)))
         totals = found if totals is None else jax.tree.map(np.add, totals, found)
-    axes = list(posterior.axes)
-    for i, moments in (totals or {}).items():
-        axes[i] = _turned(axes[i], *map(_eigenvectors, moments))  # pyright: ignore
+    axes: list[Any] = list(posterior.axes)
+    for i, (inputs, outputs) in (totals or {}).items():
+        # Merging gives inputs to a structured layer that is not to be turned.
+        inputs = None if axes[i].inputs is None else _eigenvectors(inputs)
+        axes[i] = _turned(axes[i], inputs, _eigenvectors(outputs))
     for i, own in enumerate(axes):
         if own is not None and own.partner is not None:
-            axes[i] = dataclasses.replace(own, outputs=axes[own.partner].outputs)  # pyright: ignore
+            axes[i] = dataclasses.replace(own, outputs=axes[own.partner].outputs)
     return axes
 
 

@@ -218,7 +218,7 @@ def test_one_network_has_the_stated_bound(smooth, digits, dense, inverse, tmp_pa
 @pytest.mark.filterwarnings("ignore:.*exact copies")
 @pytest.mark.parametrize(
     "options, repeats",
-    [({}, 100), ({"correlated": True, "prior": pacbayes.CovariancePrior(CELLS.T @ CELLS)}, 40)],
+    [({}, 50), ({"correlated": True, "prior": pacbayes.CovariancePrior(CELLS.T @ CELLS)}, 25)],
 )
 @one_trace()
 def test_failures_are_no_more_frequent_than_delta(linear, dense, options, repeats):

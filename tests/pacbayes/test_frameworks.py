@@ -58,7 +58,7 @@ def test_a_training_loop_of_your_own(name, tmp_path):
     assert jb.load(tmp_path / "cert.npz", like=model).verify(X, Y) == cert.value
 
 
-def test_a_bare_flax_module_is_refused_with_the_mend():
+def test_a_bare_flax_module_is_refused_with_a_hint():
     with pytest.raises(ValueError, match=r"Model\(lambda key: module.init"):
         pacbayes.certify(FLAX, X, Y, key=KEY)
 
