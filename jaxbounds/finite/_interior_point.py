@@ -43,13 +43,13 @@ def maximize(gains: np.ndarray, rows: np.ndarray, weights: np.ndarray) -> np.nda
     multipliers = np.full_like(point.slack, barrier)
     best, most, settled = point.variables, 0.0, 0
     for _ in range(_MAX_STAGES):
-        before = np.vdot(program.gains, point.variables)
+        before = float(np.vdot(program.gains, point.variables))
         for _ in range(_MAX_NEWTON):
             check_interrupt()
             point, multipliers, gain = program.newton_step(point, multipliers, barrier)
             if gain < max(0.02 * barrier * point.slack.size**0.5, 0.02 * _TOLERANCE * value):
                 break
-        value = np.vdot(program.gains, point.variables)
+        value = float(np.vdot(program.gains, point.variables))
         point, ratio = program.with_slopes_at_peaks(point)
         if value / np.sqrt(ratio) > most:
             best, most = point.variables, value / np.sqrt(ratio)
@@ -92,7 +92,7 @@ class _Program:
         central = barrier / point.slack
         ascent = self.gains - self.rows.T @ _mix(2 * central / self.slopes, point.tilts)
         direction = self._direction(point, multipliers, ascent)
-        predicted = np.vdot(ascent, direction)
+        predicted = float(np.vdot(ascent, direction))
         rise = 2 / self.slopes * _means(point.tilts, self._centred(direction))
         # The ratio is convex, so a step that its linear part rules out need not be tried.
         size = 0.95 / max(0.95, (rise / point.slack).max())

@@ -205,7 +205,7 @@ class _Coupling(DenseForm[SymmetrizedCoupling]):
 
 @partial(compiled, runs=1)
 def _average_over_ghosts(
-    weights: Array, p_z: Array, pairs: Array, squares: Array, orderings: Array, scenario: Array
+    weights: Array, p_z: Array, pairs: Values, squares: Values, orderings: Values, scenario: Values
 ) -> tuple[Array, Array]:
     ghosts = pairs.reshape(len(pairs), len(p_z), -1).sum(1)
     given = jnp.exp(orderings + matmul(ghosts, jnp.log(normalize(p_z) + tiny(p_z))))

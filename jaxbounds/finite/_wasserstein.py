@@ -134,4 +134,4 @@ def _least_deviations(mixed: Array, centres: Array, radii: Array, start: Array) 
         return shifts - jnp.linalg.solve(system, jnp.sum(weights * residuals, 1)), None
 
     smoothings = np.geomspace(0.3, 1e-4, steps_within(len(mixed) ** 3, 24, 1e9, 4))
-    return unit * jax.lax.scan(step, start / unit, smoothings.astype(mixed.dtype))[0]
+    return unit * jax.lax.scan(step, start / unit, jnp.asarray(smoothings, mixed.dtype))[0]

@@ -85,7 +85,8 @@ def orlicz_norm(values: ArrayLike, weights: ArrayLike, p: ArrayLike = 2.0) -> Fl
     lawful, (law,) = read_laws(weights=read(weights, "weights", 1))
     check_shape(points, (*points.shape[:-1], law.size), "values", "one for each weight")
     valid &= lawful & check_finite(points, "values")
-    return or_inf(valid, _orlicz_norm(*to_jax(points, law), jnp.asarray(order, law.dtype)))
+    points, law = to_jax(points, law)
+    return or_inf(valid, _orlicz_norm(points, law, jnp.asarray(order, law.dtype)))
 
 
 @compiled

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._core import tiny
+from .._core import Values, tiny
 
 
 def negligible(like: Array) -> float:
@@ -50,6 +50,6 @@ def _safe_divide_jvp(
     return ratio, (tangents[0] - ratio * tangents[1]) * inverse
 
 
-def normalize(masses: Array) -> Array:
+def normalize(masses: Values) -> Values:
     """The masses divided by their sum along the last axis."""
     return masses / masses.sum(-1, keepdims=True)
