@@ -53,7 +53,7 @@ class GradientDescent(eqx.Module):
     steps: int = eqx.field(static=True)
     batch_size: int | None = eqx.field(static=True)
     # The init, the objective and the optimizer.
-    functions: Opaque = eqx.field(static=True, repr=False)
+    _functions: Opaque = eqx.field(static=True, repr=False)
 
     def __init__(
         self,
@@ -67,7 +67,7 @@ class GradientDescent(eqx.Module):
     ) -> None:
         check_function(init, "init", "init(key)")
         check_function(objective, "objective", "objective(weights, example)")
-        self.functions = Opaque((init, objective, _read_optimizer(optimizer)))
+        self._functions = Opaque((init, objective, _read_optimizer(optimizer)))
         self.steps = read_count(steps, "steps")
         self.batch_size = None if batch_size is None else read_count(batch_size, "batch_size")
         self.noise = _read_noise(noise, self.steps)
@@ -101,7 +101,7 @@ class Run:
     """The learner's own randomness in one run, and its step. It is built under a trace."""
 
     def __init__(self, learner: GradientDescent, n: int, seeds: Words) -> None:
-        init, self._objective, self.optimizer = learner.functions.value
+        init, self._objective, self.optimizer = learner._functions.value
         self._order_seed, self._noise_seed = seeds[1], seeds[2]
         first = _as_arrays(init(as_key(seeds[0])))
         self.weights, self._rest = eqx.partition(first, eqx.is_inexact_array)
@@ -201,7 +201,7 @@ def try_out(learner: GradientDescent, n: int, example: Any, loss: Any) -> tuple[
     size = learner.batch_size or n
     if size > n:
         raise ValueError(f"batch_size must be at most n = {n}, but is {size}")
-    seeds = np.zeros((3, 2), np.uint32)
+    seeds: Any = np.zeros((3, 2), np.uint32)
     weights, _ = trace(lambda key: Run(learner, n, seeds).weights, "init", seeds)
     kinds = {np.dtype(x.dtype).kind for x in jax.tree.leaves(weights)}
     if not entries(weights) or "c" in kinds:

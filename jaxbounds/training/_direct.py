@@ -21,14 +21,14 @@ from ._trial import Outcome, Trial, crossed_gap, extremes
 
 class _Direct(Trial):
     def prepare(self) -> None:
-        self.learner: Any = self.problem.learner or self.problem.function
+        self.learner: Any = self.problem.learner or self.problem._function
         self.on_table = isinstance(self.learner, RiskLearner)
 
     def output(self, sample: Any) -> tuple[Any, dict[str, Array]]:
         if self.on_table:
             return self.on_swapped_table(sample, jnp.int32(-1), take(sample, 0))
         key = as_key(self.learner_seeds[0])
-        return OUTPUTS[self.problem.returns].read(self.learner.value(key, sample))
+        return OUTPUTS[self.problem._returns].read(self.learner.value(key, sample))
 
     def on_swapped_table(self, sample: Any, place: Array, example: Any) -> tuple[Any, dict]:
         """The output after a swap, from the sample's means. A place of -1 swaps nothing."""
@@ -49,13 +49,13 @@ class _Direct(Trial):
             return lambda count: example[0] + example[2]
         if not problem._has_loss:
             return None
-        if problem.loss is None:
-            return lambda count: excess(example, problem._origin)
+        if problem._loss_function is None:
+            return lambda count: excess(example, problem.loss_range)
 
         def loss(weights: Any) -> Array:
-            return excess(one_number(problem._loss(weights, example), "loss"), problem._origin)
+            return excess(one_number(problem._loss(weights, example), "loss"), problem.loss_range)
 
-        if problem.returns == "probabilities":
+        if problem._returns == "probabilities":
             return lambda count: jax.vmap(loss)(jnp.arange(count))
         return loss
 

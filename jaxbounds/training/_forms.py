@@ -11,7 +11,6 @@ from jaxtyping import Array
 
 from .._core import (
     Figure,
-    block_size,
     compiled,
     float64,
     is_traced,
@@ -82,13 +81,11 @@ class PairedForm(Form[Bound, TrainingProblem]):
         if not self.problem._steps:
             return None
         noise = jnp.asarray(self.problem._noise)
-        return (
-            gains_of(params, noise, steps and np.int32(steps))
-            if self.learnt
-            else jnp.ones_like(noise)
-        )
+        if not self.learnt:
+            return jnp.ones_like(noise)
+        return gains_of(params, noise, np.int32(steps or len(noise)))
 
-    def value(self, *means: Array) -> Array:
+    def value(self, *means: Any) -> Array:
         return means[0]
 
     def init(self) -> Params:
@@ -118,16 +115,16 @@ class PairedForm(Form[Bound, TrainingProblem]):
     def objective(self, params: Params, key: Array) -> Array:
         # The mean root of the path's divergence is smooth, and for small divergences it is close
         # to sqrt(pi) times the total variation. The same gains then serve every form.
-        seed = jnp.resize(jax.random.key_data(key), 2)
+        seed = jnp.resize(jax.random.key_data(key), (2,))
         found = differentiable(self.problem, Twins, seed, 1, self._swaps(), self.gains(params))
         return found.terms["root"].mean() / math.sqrt(math.pi)
 
     def _swaps(self) -> int:
         """The twins in a step of the search: more where they cost little."""
-        return int(np.clip(block_size(4 * self.problem.sizes[0], on_cpu=2**18), 8, 64))
+        return int(np.clip(STEP_OVERHEAD // self.problem._sizes[1], 8, 64))
 
     def _work(self, swaps: int) -> int:
-        return self.problem._steps * ((swaps + 1) * self.problem.sizes[1] + STEP_OVERHEAD)
+        return self.problem._steps * ((swaps + 1) * self.problem._sizes[1] + STEP_OVERHEAD)
 
     def steps(self) -> int:
         # The search takes about as long as the runs that report.
@@ -222,7 +219,7 @@ class CoupledForm(PairedForm):
         return False
 
     def trial(self) -> type[Trial]:
-        return CoupledSwaps if self.problem.returns == "probabilities" else super().trial()
+        return CoupledSwaps if self.problem._returns == "probabilities" else super().trial()
 
     def gains(self, params: Params, steps: int | None = None) -> Array | None:
         return jnp.zeros_like(self.problem._noise) if self.problem._steps else None
@@ -242,7 +239,7 @@ class PinskerForm(VariationForm):
     reads: ClassVar = ("divergence",)
     linear: ClassVar = False
 
-    def value(self, *means: Array) -> Array:
+    def value(self, *means: Any) -> Array:
         return self.problem._width * safe_sqrt(means[0] / 2)
 
 
@@ -263,7 +260,7 @@ class InformationForm(PairedForm):
         "training sample only"
     )
 
-    def value(self, *means: Array) -> Array:
+    def value(self, *means: Any) -> Array:
         problem = self.problem
         # A training risk of 0 would allow no gap at all, and the runs cannot show that it is 0.
         # So it is kept at least one error in all their examples away from each end.
@@ -284,7 +281,7 @@ class GradientVarianceForm(VariationForm):
     def trial(self) -> type[Trial]:
         return Reference
 
-    def value(self, *means: Array) -> Array:
+    def value(self, *means: Any) -> Array:
         return self.problem._width * safe_sqrt(means[0] / (2 * self.problem.n))
 
 

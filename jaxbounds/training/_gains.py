@@ -27,10 +27,9 @@ def even_gains(noise: Float[Array, " T"]) -> Float[Array, " T"]:
 
 
 @functools.partial(compiled, runs=10)
-def gains_of(params: Params, noise: Float[Array, " T"], steps: Any = None) -> Array:
+def gains_of(params: Params, noise: Float[Array, " T"], steps: Any) -> Array:
     """The gains of a run that stops after `steps`, the last of them exactly 1, and then zeros."""
     total = len(noise)
-    steps = total if steps is None else steps
     left = steps - jnp.arange(total)
     if "gains" in params:
         gains = params["gains"]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._core import check_finite, is_traced, read, read64
+from .._core import check_finite, eps, is_traced, read, read64
 from ..finite import comparable_losses
 from ._code import Opaque
 from ._data import Law, read_law
@@ -37,9 +37,16 @@ def origin_of(loss_range: Range | None) -> float:
     return loss_range[0] if loss_range and math.isfinite(loss_range[0]) else 0.0
 
 
-def excess(losses: Any, origin: float) -> Array:
-    """The losses less `origin`, as floats, with no digit lost to a large origin."""
-    losses = jnp.asarray(losses)
+def excess(losses: Any, loss_range: Range | None) -> Array:
+    """The losses less the range's origin, as floats, with no digit lost to a large origin."""
+    losses, origin = jnp.asarray(losses), origin_of(loss_range)
+    if loss_range and jnp.issubdtype(losses.dtype, jnp.floating):
+        spacing = eps(losses) * 2.0 ** (math.frexp(origin)[1] - 1)
+        if origin and 0 < loss_range[1] - origin < spacing:
+            raise ValueError(
+                f"the loss is {losses.dtype}, which cannot tell the ends of loss_range apart: "
+                f"subtract {origin:.10g} from the loss and from its range"
+            )
     if jnp.issubdtype(losses.dtype, jnp.signedinteger) and abs(origin) < 2**31:
         losses, origin = losses - np.int32(origin), origin - int(origin)
     losses = losses.astype(jnp.result_type(float))
@@ -76,7 +83,7 @@ def read_table(data: Any, stated: Range | None) -> tuple[Law, Range | None]:
         table = read(data, "the table of losses in data", 2)
         check_finite(table, "the table of losses in data")
         loss_range = table_range(table, stated)
-        return Law(_parts(table, origin_of(loss_range))), loss_range
+        return Law(_parts(table, loss_range)), loss_range
 
     shape = read_law(data).example()
     if len(getattr(shape, "shape", ())) != 1:
@@ -85,16 +92,16 @@ def read_table(data: Any, stated: Range | None) -> tuple[Law, Range | None]:
     def sample(key: Array) -> tuple:
         row = jnp.asarray(data(key))
         if jnp.issubdtype(row.dtype, jnp.floating):
-            return _parts(row, origin_of(stated))
+            return _parts(row, stated)
         least = row.astype(int).min()
-        return *_parts(excess(row - least, 0.0), 0.0)[:2], excess(least, origin_of(stated))
+        return *_parts(excess(row - least, None), None)[:2], excess(least, stated)
 
     return Law(None, Opaque(sample)), stated
 
 
-def _parts(losses: Any, origin: float) -> tuple:
+def _parts(losses: Any, loss_range: Range | None) -> tuple:
     if is_traced(losses):
         own, errors = comparable_losses(losses, jnp.result_type(float))
-        return own, errors, excess(losses.min(-1), origin) - own.min(-1)
+        return own, errors, excess(losses.min(-1), loss_range) - own.min(-1)
     own, errors = comparable_losses(losses, np.float64)
-    return own, errors, (np.float64(losses.min(-1)) - origin) - own.min(-1)
+    return own, errors, (np.float64(losses.min(-1)) - origin_of(loss_range)) - own.min(-1)

@@ -16,8 +16,9 @@ from ._trial import Outcome, Trial, crossed_gap, density_terms, extremes
 
 # Up to this product of batch size and weights, each twin gets its own copy of the batch.
 _COPIED = 2**12
-# A run has diverged once its objective is this many times what the start and the noise explain.
-_GROWTH = 1e6
+# A run has diverged once its objective on so many examples is this many times what the start and
+# the noise explain, and its weights the root of that.
+_WATCHED, _GROWTH = 64, 1e6
 # The reference gradient is exact up to this many rows, or this many batches' worth.
 _REFERENCE_ROWS, _REFERENCE_BATCHES = 2048, 16
 
@@ -28,7 +29,7 @@ class Carry(NamedTuple):
     weights: Any
     states: Any
     order: Array
-    # 0 while every gradient was finite, and then NaN.
+    # 0, or NaN once the optimizer may have hidden a gradient that was not finite.
     health: Array
     # Running sums, and what their additions have lost to rounding.
     sums: Array
@@ -60,7 +61,7 @@ class _Path(Trial):
 
     def loss(self, weights: Any, example: Any) -> Array:
         value = self.problem._loss(self.run.model(weights), example)
-        return excess(one_number(value, "loss"), self.problem._origin)
+        return excess(one_number(value, "loss"), self.problem.loss_range)
 
     def checks(self, carry: Carry, steps: Any) -> dict[str, Array]:
         run, noise = self.run, jax.lax.stop_gradient(self.noise)
@@ -71,18 +72,22 @@ class _Path(Trial):
             lambda w: w + (reach * _signs(w.shape)).astype(w.dtype), run.weights
         )
         points = jax.tree.map(lambda *x: jnp.stack(x), last, run.weights, wandered)
-        batch = jax.tree.map(lambda x: x[: run.size], self.sample)
-        values = jax.vmap(run.total, (0, None))(jax.lax.stop_gradient(points), batch)
-        usual = jnp.abs(values[1:]).max()
-        rounding = [
-            jnp.abs(x).max(initial=0) * jnp.finfo(x.dtype).eps for x in jax.tree.leaves(last)
-        ]
+        batch = jax.tree.map(lambda x: x[:_WATCHED], self.sample)
+        on_batch = jax.vmap(jax.vmap(run.objective, (None, 0)), (0, None))
+        values = on_batch(jax.lax.stop_gradient(points), batch)
+        usual = jnp.abs(values[1:]).mean()
+        far = _largest(last) > _GROWTH**0.5 * _largest(wandered)
+        rounding = jax.tree.map(lambda x: x * jnp.finfo(x.dtype).eps, last)
         return {
             "diverged": jnp.isnan(carry.health.sum() + zero_if_finite(carry.weights)),
-            "exploded": (usual > 0) & (values[0] > _GROWTH * usual),
-            "noise lost": noise[steps - 1] < 4 * jnp.stack(rounding).max(),
+            "exploded": far & (usual > 0) & (values[0].mean() > _GROWTH * usual),
+            "noise lost": noise[steps - 1] < 4 * _largest(rounding),
             "overflow": ~jnp.isfinite(carry.sums).all(),
         }
+
+
+def _largest(tree: Any) -> Array:
+    return jnp.stack([jnp.abs(x).max(initial=0) for x in jax.tree.leaves(tree)]).max()
 
 
 def _signs(shape: tuple[int, ...]) -> Array:
@@ -126,7 +131,7 @@ class Twins(_Path):
         along = _row_sums(jax.tree.map(lambda d, xi: ratio * d * xi, apart, normal))
         squares = _row_sums(jax.tree.map(lambda d: (ratio * d) ** 2, apart))
         weights = jax.tree.map(
-            lambda x, d, xi: (x + gain * d + deviation * xi).astype(x.dtype), moved, apart, normal
+            lambda x, d, xi: (x + (gain * d + deviation * xi)).astype(x.dtype), moved, apart, normal
         )
         carry = carry._replace(
             weights=weights, states=states, order=order, health=carry.health + health
@@ -136,7 +141,7 @@ class Twins(_Path):
     def finish(self, carry: Carry, steps: Any) -> Outcome:
         along, divergence = carry.sums[:, 1:]
         terms, checks, unseen = {"root": safe_sqrt(divergence)}, self.checks(carry, steps), None
-        if self.problem.loss is not None:
+        if self.problem._loss_function is not None:
             first = take(carry.weights, 0)
             both = jax.tree.map(lambda *x: jnp.concatenate(x), self.examples, self.sample)
             losses = jax.vmap(self.loss, (None, 0))(first, both)
@@ -231,6 +236,6 @@ class Reference(_Path):
 
     def finish(self, carry: Carry, steps: Any) -> Outcome:
         checks = self.checks(carry, steps)
-        if self.problem.loss is not None:
+        if self.problem._loss_function is not None:
             checks |= extremes(jax.vmap(self.loss, (None, 0))(take(carry.weights, 0), self.sample))
         return Outcome({"information": carry.sums[0]}, checks)

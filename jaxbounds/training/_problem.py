@@ -91,24 +91,25 @@ class TrainingProblem(Problem):
     0.5 estimate, gap 0.5
     """
 
+    # None for a function, which is in `_function`.
     learner: GradientDescent | RiskLearner | None
     n: int = eqx.field(static=True)
     loss_range: Range | None = eqx.field(static=True)
     runs: int = eqx.field(static=True)
     swaps: int = eqx.field(static=True)
     delta: float | None = eqx.field(static=True)
-    # A stored table of losses is part of the pytree. Any other law is in `source`, with its dtypes.
-    table: Law | None = eqx.field(repr=False)
-    source: Opaque | None = eqx.field(static=True, repr=False)
-    function: Opaque | None = eqx.field(static=True, repr=False)
-    loss: Opaque | None = eqx.field(static=True, repr=False)
-    returns: str = eqx.field(static=True, repr=False)
-    rows_are_losses: bool = eqx.field(static=True, repr=False)
+    # A stored table of losses is part of the pytree. Any other law is kept from casts.
+    _table: Law | None = eqx.field(repr=False)
+    _source: Opaque | None = eqx.field(static=True, repr=False)
+    _function: Opaque | None = eqx.field(static=True, repr=False)
+    _loss_function: Opaque | None = eqx.field(static=True, repr=False)
+    _returns: str = eqx.field(static=True, repr=False)
+    _rows_are_losses: bool = eqx.field(static=True, repr=False)
     # Whether it runs with float64 enabled.
-    wide: bool = eqx.field(static=True, repr=False)
+    _wide: bool = eqx.field(static=True, repr=False)
     # The entries that one run holds, the multiplications in one step, and an example's entries.
-    sizes: tuple[int, int, int] = eqx.field(static=True, repr=False)
-    mesh: Mesh | None = eqx.field(static=True, repr=False)
+    _sizes: tuple[int, int, int] = eqx.field(static=True, repr=False)
+    _mesh: Mesh | None = eqx.field(static=True, repr=False)
 
     _monte_carlo: ClassVar = True
     _own_rows: ClassVar = True
@@ -133,8 +134,8 @@ class TrainingProblem(Problem):
         if built_in and returns is not None:
             raise ValueError("returns describes a learner that is a function: leave it out")
         self.learner = learner if isinstance(learner, GradientDescent | RiskLearner) else None
-        self.function = None if built_in else Opaque(learner)
-        self.loss, self.mesh = None if loss is None else Opaque(loss), None
+        self._function = None if built_in else Opaque(learner)
+        self._loss_function, self._mesh = None if loss is None else Opaque(loss), None
         self.loss_range = read_range(loss_range)
         if isinstance(learner, RiskLearner):
             if loss is not None:
@@ -144,23 +145,23 @@ class TrainingProblem(Problem):
         else:
             law = read_law(data)
         stored = isinstance(learner, RiskLearner) and law.sampler is None
-        self.table, self.source = (law, None) if stored else (None, Opaque(law))
-        self.wide = stored or jnp.result_type(float) == np.float64
+        self._table, self._source = (law, None) if stored else (None, Opaque(law))
+        self._wide = stored or jnp.result_type(float) == np.float64
         example = law.example()
-        self.returns, self.rows_are_losses, held, work, usual = self._try_out(example, returns)
-        if self.function and self.rows_are_losses and law.rows is not None:
+        self._returns, self._rows_are_losses, held, work, usual = self._try_out(example, returns)
+        if self._function and self._rows_are_losses and law.rows is not None:
             self.loss_range = table_range(law.rows, self.loss_range)
-        self.sizes = (held, work, entries(example))
+        self._sizes = (held, work, entries(example))
         self.runs = usual if runs is None else read_count(runs, "runs", 2)
         self.delta = _read_delta(delta, self._width)
 
     def _try_out(self, example: Any, returns: str | None) -> tuple[str, bool, int, int, int]:
-        loss = self.loss and self.loss.value
+        loss = self._loss
         if isinstance(self.learner, GradientDescent):
             return "weights", False, *_descent.try_out(self.learner, self.n, example, loss), _RUNS
-        if self.function is not None:
-            check_function(self.function.value, "learner", "learner(key, rows), or built in")
-            kind, is_table, held = _direct.try_out(self.function, self.n, example, loss, returns)
+        if self._function is not None:
+            check_function(self._function.value, "learner", "learner(key, rows), or built in")
+            kind, is_table, held = _direct.try_out(self._function, self.n, example, loss, returns)
             return kind, is_table, held, 8 * held, _FUNCTION_RUNS
         count, prior = example[0].shape[0], getattr(self.learner, "prior", None)
         if prior is not None:
@@ -207,7 +208,8 @@ class TrainingProblem(Problem):
         params = read_params({"factors": np.ones(KNOTS)} if params is None else params)
         check_params(params, self._steps)
         with float64():
-            return to_numpy(gains_of(*cast((params, self._noise), np.float64)))
+            params, noise = cast((params, self._noise), np.float64)
+            return to_numpy(gains_of(params, noise, np.int32(self._steps)))
 
     def _gap(self, key: Any, runs: int, steps: int | None = None) -> Estimate:
         self._valid()
@@ -225,15 +227,15 @@ class TrainingProblem(Problem):
 
     @property
     def _law(self) -> Law:
-        return self.source.value if self.source else self.table  # pyright: ignore[reportReturnType]
+        return self._source.value if self._source else self._table  # pyright: ignore[reportReturnType]
 
     @property
     def _loss(self) -> Any:
-        return self.loss and self.loss.value
+        return self._loss_function and self._loss_function.value
 
     @property
     def _has_loss(self) -> bool:
-        return self.loss is not None or self.rows_are_losses
+        return self._loss_function is not None or self._rows_are_losses
 
     @property
     def _origin(self) -> float:
@@ -259,10 +261,15 @@ class TrainingProblem(Problem):
         return estimate.value, estimate.standard_error
 
     def _sharded(self, mesh: Mesh) -> Self:
-        return replace(self, mesh=flat_mesh(mesh))
+        return replace(self, _mesh=flat_mesh(mesh))
 
     def _valid(self) -> Flag:
-        code = (self.source, self.function, self.loss, getattr(self.learner, "functions", None))
+        code = (
+            self._source,
+            self._function,
+            self._loss_function,
+            getattr(self.learner, "_functions", None),
+        )
         if any(isinstance(x, Foreign) for x in code):
             raise ValueError("a file cannot hold your data and learner: load it with like=problem")
         if not self._steps:
@@ -273,23 +280,23 @@ class TrainingProblem(Problem):
     @staticmethod
     def _restore(fields: dict[str, Any], like: Any) -> dict[str, Any]:
         template = getattr(like, "problem", like)
-        if not (isinstance(fields["source"], Foreign) and isinstance(template, TrainingProblem)):
+        if not (isinstance(fields["_source"], Foreign) and isinstance(template, TrainingProblem)):
             return fields
         saved, given = (
             (
                 type(x["learner"]),
-                x["loss"] is None,
-                x["returns"],
-                x["sizes"][2],
-                x["source"] is None,
+                x["_loss_function"] is None,
+                x["_returns"],
+                x["_sizes"][2],
+                x["_source"] is None,
             )
             for x in (fields, vars(template))
         )
         if saved != given:
             raise ValueError("like must be built from the data and the learner that were saved")
-        fields.update(source=template.source, function=template.function, loss=template.loss)
+        fields.update({x: vars(template)[x] for x in ("_source", "_function", "_loss_function")})
         if isinstance(template.learner, GradientDescent):
-            fields["learner"] = replace(fields["learner"], functions=template.learner.functions)
+            fields["learner"] = replace(fields["learner"], _functions=template.learner._functions)
         return fields
 
 

@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 # Multiplications between two looks at Ctrl-C: a second or two on a CPU core.
 PIECE = 2**33
 # What a step costs however small it is, in multiplications.
-STEP_OVERHEAD = 10**5
+STEP_OVERHEAD = 30_000
 # A block of swaps may outgrow the cache, since each block repeats the first run.
 _SWAP_BYTES, _LEAST_SWAPS = 2**25, 7
 # How many sets of runs a compiled block usually serves.
@@ -54,8 +54,8 @@ class Blocks(NamedTuple):
 
 
 def plan(problem: "TrainingProblem", trial: type[Trial], runs: int, swaps: int) -> Blocks:
-    held, work, example = problem.sizes
-    word, devices = 8 if problem.wide else 4, problem.mesh.size if problem.mesh else 1
+    held, work, example = problem._sizes
+    word, devices = 8 if problem._wide else 4, problem._mesh.size if problem._mesh else 1
     most = max(_LEAST_SWAPS, block_size(word * held, on_cpu=_SWAP_BYTES))
     swaps = _even_part(swaps, most) if trial.swapped else 1
     copies = swaps + 1
@@ -64,7 +64,9 @@ def plan(problem: "TrainingProblem", trial: type[Trial], runs: int, swaps: int) 
         copies = 1 + reference_size(problem) // size
     needed = word * (copies * held + 2 * problem.n * example)
     refuse_memory(needed, "one run with its twins", "lower n or batch_size, or shrink the model")
-    each = _even_part(-(-runs // devices), block_size(needed))
+    # Steps go over a block many times, so it should fit in the cache. A single call need not.
+    fitting = block_size(needed) if problem._steps else block_size(needed, on_cpu=_SWAP_BYTES)
+    each = _even_part(-(-runs // devices), fitting)
     return Blocks(each * devices, swaps, max(1, PIECE // (each * copies * work + STEP_OVERHEAD)))
 
 
@@ -135,7 +137,7 @@ def simulate(
     key = (simulate, identity(problem), trial, _digest(seed, gains), runs, steps)
 
     def make() -> Outcome:
-        with outside_mesh(), float64() if problem.wide else jax.enable_x64(False):
+        with outside_mesh(), float64() if problem._wide else jax.enable_x64(False):
             blocks = list(_blocks(problem, trial, seed, runs, gains, steps, needs, label))
         return jax.tree.map(lambda *x: np.concatenate(x), *blocks)
 
@@ -154,16 +156,18 @@ def _blocks(
     needs: frozenset[str],
     label: str,
 ) -> Iterator[Outcome]:
-    mesh, swaps = problem.mesh, problem.swaps if trial.swapped else 1
+    mesh, swaps = problem._mesh, problem.swaps if trial.swapped else 1
     # Fewer runs than the problem's own use the same blocks, and so the same compiled code.
     size = plan(problem, trial, max(runs, problem.runs), swaps)
-    bare = replace(problem, table=None, source=None, runs=0, swaps=0, delta=None, mesh=None)
+    bare = replace(problem, _table=None, _source=None, runs=0, swaps=0, delta=None, _mesh=None)
     fixed = place(_narrowed(to_numpy((bare, problem._law, gains, seed))), mesh)
     pieces = [(t, min(t + size.steps, steps)) for t in range(0, max(steps, 1), size.steps)]
     calls = len(range(0, swaps, size.swaps)) * len(pieces)
     total = calls * len(range(0, runs, size.runs))
     passes = _USES * calls * max(runs, problem.runs) / size.runs
-    advance = compiled(_advance, runs=passes * max(1, min(problem._steps, size.steps) / LOOP_TRIPS))
+    advance: Any = compiled(
+        _advance, runs=passes * max(1, min(problem._steps, size.steps) / LOOP_TRIPS)
+    )
     with progress_bar(total, label, None) as bar:
         for first in range(0, runs, size.runs):
             numbers = place(np.arange(first, first + size.runs, dtype=np.int32), mesh, True)
@@ -200,10 +204,10 @@ def differentiable(
 ) -> Outcome:
     """As `simulate`, under a trace. Its gradient's memory grows as the root of the steps."""
     swaps = swaps if trial.swapped else 1
-    size = plan(replace(problem, mesh=None), trial, runs, swaps)
+    size = plan(replace(problem, _mesh=None), trial, runs, swaps)
     rows, columns = -(-runs // size.runs), -(-swaps // size.swaps)
     outer = jnp.result_type(float)
-    inner = outer if problem.wide else np.dtype(np.float32)
+    inner = outer if problem._wide else np.dtype(np.float32)
     problem, gains = cast((problem, gains), inner)
 
     def block(index: Array) -> Outcome:

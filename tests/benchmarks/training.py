@@ -36,7 +36,7 @@ def mnist(path):
 
 
 def problem_of(data, hidden, n, batch, steps, optimizer, decay, noise, **options):
-    """A linear model that starts at 0, or a ReLU network. Two classes share one logit."""
+    """A linear model that starts at 0, or a ReLU network. Two classes: one logit, and no bias."""
     classes = data[1].max() + 1
     model = jb.pacbayes.MLP((data[0].shape[1], *hidden, 1 if classes == 2 else classes))
 
@@ -44,7 +44,9 @@ def problem_of(data, hidden, n, batch, steps, optimizer, decay, noise, **options
         return jax.tree.map(lambda x: x * bool(hidden), model.init(key))
 
     def logits(weights, x):
-        return jnp.pad(model.apply(weights, x), (int(classes == 2), 0))
+        if classes == 2:
+            return jnp.pad(x @ weights[0]["weight"], (1, 0))
+        return model.apply(weights, x)
 
     def objective(weights, example):
         x, y = example

@@ -88,6 +88,7 @@ def own(learner, **options):
         (lambda: jb.Chain().init(mean_problem(loss_range=(None, 1))), "bounded below"),
         (lambda: jb.TotalVariation().init(mean_problem(loss_range=None)), "bounded loss"),
         (lambda: jb.Chain().init(mean_problem(noise=np.arange(40.0)[::-1])), "last step"),
+        (lambda: mean_problem(loss_range=(1e6, 1e6 + 0.03)).estimate_gap(), "tell the ends"),
         (lambda: mean_problem().gains({"gains": np.ones(3)}), "shapes"),
         (lambda: jb.WholePath(jb.Coupling()), "bound must be"),
         (lambda: jb.WholePath().init(own(GIBBS)), "must be GradientDescent"),
