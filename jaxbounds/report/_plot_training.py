@@ -27,8 +27,10 @@ def gains(result: Result, *, ax: Axes = None) -> Axes:
     ax.plot(left, found, label="result")
     ax.plot(left, even, color="black", linestyle=":", label="even spreading")
     ax.set(xlabel="steps left", ylabel="gain", xscale="log")
-    # Learnt gains can be 0 or negative.
-    ax.set_yscale("symlog", linthresh=10 ** np.floor(np.log10(1 / len(found))))
+    # Gains can be 0 or negative, so the axis is linear under those of even spreading.
+    linear = 10 ** np.floor(np.log10(1 / len(found)))
+    ax.set_yscale("symlog", linthresh=linear)
+    ax.set_ylim(bottom=1.5 * min(0, found.min()) - linear / 10)
     ax.invert_xaxis()
     ax.legend(frameon=False)
     return ax

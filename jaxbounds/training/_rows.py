@@ -4,7 +4,10 @@ from ..bounds import Bound, Chain, Coupling, MutualInformation, Row
 from ._bounds import GradientVariance, TotalVariation, WholePath
 from ._problem import TrainingProblem
 
-_READS = "Chain and Coupling read the loss on a fresh example, and bound E gen from above only."
+_READS = (
+    "Chain and Coupling read the loss on a fresh example, and bound E gen from above only. They "
+    "can be so close to it that an estimate falls below."
+)
 _INFORMATION = "Information reads only the training loss, and bounds E gen from above only."
 _BLIND = "Total variation and gradient variance bound |E gen| for every loss in the range."
 
