@@ -7,16 +7,20 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
-from .._core import as_key, eps
+from .._core import LAW_TOLERANCE, as_key, compiled, eps, is_traced
 from ..finite import RiskLearner
 from ._code import Opaque, entries, one_number, trace
-from ._data import take, with_example
+from ._data import Law, take, with_example
 from ._losses import excess
 from ._outputs import DRAWS, OUTPUTS
 from ._random import words
 from ._trial import Outcome, Trial, crossed_gap, extremes
+
+# The samples on which an output that could be weights or probabilities is looked at.
+_TRIED = 4
 
 
 class _Direct(Trial):
@@ -122,12 +126,12 @@ class TwoSamples(_Direct):
 
 
 def try_out(
-    learner: Opaque, n: int, example: Any, loss: Any, returns: str | None
+    learner: Opaque, n: int, law: Law, loss: Any, returns: str | None
 ) -> tuple[str, bool, int]:
     """What a user's function returns, whether an example is its losses, and a call's entries."""
     if returns not in (None, *OUTPUTS):
         raise ValueError(f"returns must be one of {', '.join(OUTPUTS)}, but is {returns!r:.60}")
-    key = jax.random.key(0)
+    key, example = jax.random.key(0), law.example()
     sample = jax.tree.map(lambda x: jax.ShapeDtypeStruct((n, *x.shape), x.dtype), example)
     seen = []
 
@@ -159,13 +163,26 @@ def try_out(
         kinds = ["probabilities" if is_vector else "gaussian" if is_pair else "weights"]
     else:
         kinds = ["gaussian"] * is_pair + ["weights"] + ["probabilities"] * is_vector
-    kind = _first_that_fits(kinds, check)
+    kind, *others = _those_that_fit(kinds, check)
+    # Reading the output as another kind would bound another learner, so a doubt is refused.
+    if returns is None and kind == "gaussian":
+        unsure = others if loss is not None else _second_entry_varies(learner, key, sample)
+        if unsure:
+            raise ValueError(
+                "the learner returns a pair, which could be (mean, covariance) or two arrays of "
+                'weights: pass returns="gaussian" or returns="weights"'
+            )
+    if others == ["probabilities"] and _gives_laws(learner, n, law):
+        raise ValueError(
+            "the learner's output sums to 1, and loss takes both it and an index: pass "
+            'returns="probabilities" or returns="weights"'
+        )
     is_table = kind == "probabilities" and getattr(example, "shape", None) == shapes.shape
     copies = 2 * DRAWS if kind == "gaussian" else 8
     return kind, is_table and loss is None, computed + entries(sample) + copies * entries(shapes)
 
 
-def _first_that_fits(kinds: list[str], check: Callable[[str], None]) -> str:
+def _those_that_fit(kinds: list[str], check: Callable[[str], None]) -> list[str]:
     fitting, errors = [], []
     for kind in kinds:
         try:
@@ -175,9 +192,28 @@ def _first_that_fits(kinds: list[str], check: Callable[[str], None]) -> str:
             errors.append(error)
     if not fitting:
         raise errors[0]
-    if fitting[:2] == ["gaussian", "weights"]:
-        raise ValueError(
-            "the learner returns a pair, and loss takes both the pair and its first entry: pass "
-            'returns="gaussian" or returns="weights"'
-        )
-    return fitting[0]
+    return fitting
+
+
+def _second_entry_varies(learner: Opaque, *arguments: Any) -> bool:
+    """vmap refuses to leave an output unbatched if it was computed from a batched argument."""
+    pairs = jax.tree.map(lambda x: jax.ShapeDtypeStruct((2, *x.shape), x.dtype), arguments)
+    try:
+        jax.eval_shape(jax.vmap(lambda *x: learner.value(*x)[1], out_axes=None), *pairs)
+    except ValueError:
+        return True
+    return False
+
+
+def _gives_laws(learner: Opaque, n: int, law: Law) -> bool:
+    """Whether the output is a probability vector of several entries on each of a few samples."""
+
+    def outputs(bits: Array) -> Array:
+        return jax.lax.map(lambda x: learner.value(as_key(x[0]), law.draw(x[1:])), bits)
+
+    bits = np.random.default_rng(0).integers(2**32, size=(_TRIED, n + 1, 2), dtype=np.uint32)
+    found = compiled(outputs, runs=1)(bits)
+    if is_traced(found) or found.shape[1] == 1:
+        return False
+    found = np.asarray(found, np.float64)
+    return bool((found >= 0).all() and (np.abs(found.sum(1) - 1) <= LAW_TOLERANCE).all())

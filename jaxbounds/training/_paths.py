@@ -127,7 +127,8 @@ class Twins(_Path):
         )
         gain, deviation, normal = self.gains[step], self.noise[step], run.noise(step)
         apart = jax.tree.map(lambda x: x[:1] - x, moved)
-        ratio = gain / jnp.where(deviation > 0, deviation, 1)
+        # A push without noise, which may have underflowed, makes the sums infinite.
+        ratio = gain / jnp.where((deviation > 0) | (gain != 0), deviation, 1)
         along = _row_sums(jax.tree.map(lambda d, xi: ratio * d * xi, apart, normal))
         squares = _row_sums(jax.tree.map(lambda d: (ratio * d) ** 2, apart))
         weights = jax.tree.map(

@@ -82,7 +82,8 @@ class TrainingProblem(Problem):
         swaps: the swaps in each run.
         delta: report bounds that hold with probability 1 - delta over the runs. It needs a range.
         returns: what a function returns: ``"probabilities"``, ``"gaussian"`` or ``"weights"``. By
-            default it is what `loss` accepts, and without a loss a vector is probabilities.
+            default it is what `loss` accepts. Without a loss, a vector is probabilities and a pair
+            with a constant second entry is a Gaussian. Any doubt is refused.
 
     >>> table = 1 - np.eye(2)  # Two hypotheses, each wrong on one of two equally likely examples.
     >>> problem = jb.TrainingProblem(table, jb.learners.ERM(), 1)
@@ -147,21 +148,20 @@ class TrainingProblem(Problem):
         stored = isinstance(learner, RiskLearner) and law.sampler is None
         self._table, self._source = (law, None) if stored else (None, Opaque(law))
         self._wide = stored or jnp.result_type(float) == np.float64
-        example = law.example()
-        self._returns, self._rows_are_losses, held, work, usual = self._try_out(example, returns)
+        self._returns, self._rows_are_losses, held, work, usual = self._try_out(law, returns)
         if self._function and self._rows_are_losses and law.rows is not None:
             self.loss_range = table_range(law.rows, self.loss_range)
-        self._sizes = (held, work, entries(example))
+        self._sizes = (held, work, entries(law.example()))
         self.runs = usual if runs is None else read_count(runs, "runs", 2)
         self.delta = _read_delta(delta, self._width)
 
-    def _try_out(self, example: Any, returns: str | None) -> tuple[str, bool, int, int, int]:
-        loss = self._loss
+    def _try_out(self, law: Law, returns: str | None) -> tuple[str, bool, int, int, int]:
+        loss, example = self._loss, law.example()
         if isinstance(self.learner, GradientDescent):
             return "weights", False, *_descent.try_out(self.learner, self.n, example, loss), _RUNS
         if self._function is not None:
             check_function(self._function.value, "learner", "learner(key, rows), or built in")
-            kind, is_table, held = _direct.try_out(self._function, self.n, example, loss, returns)
+            kind, is_table, held = _direct.try_out(self._function, self.n, law, loss, returns)
             return kind, is_table, held, 8 * held, _FUNCTION_RUNS
         count, prior = example[0].shape[0], getattr(self.learner, "prior", None)
         if prior is not None:

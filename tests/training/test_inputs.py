@@ -94,6 +94,9 @@ def own(learner, **options):
         (lambda: jb.WholePath().init(own(GIBBS)), "must be GradientDescent"),
         (lambda: own(GIBBS, loss_range=(0, 0.5)), "outside loss_range"),
         (lambda: own(GIBBS, loss=half_square), "leave loss out"),
+        (lambda: own(lambda key, rows: (rows[0], rows.mean())), "returns="),
+        (lambda: own(lambda key, rows: rows.mean(0), loss=half_square), "returns="),
+        (lambda: jb.tighten(jb.WholePath(), mean_problem(noise=[1e-50] + [0.1] * 39)), "overflows"),
         (lambda: own("Gibbs"), "learner must be a function"),
         (lambda: own(lambda k, r: (r[0], 1.0), loss=lambda w, z: w[0].sum()), "returns="),
         (
@@ -106,6 +109,17 @@ def own(learner, **options):
 def test_bad_arguments_are_refused(build, cause):
     with pytest.raises(ValueError, match=cause):
         build()
+
+
+def test_the_kind_of_output_follows_the_loss():
+    def kind(learner, loss=None):
+        return own(learner, loss=loss)._returns
+
+    assert kind(lambda key, rows: (rows[0], jnp.eye(2))) == "gaussian"
+    assert kind(lambda key, rows: (rows[0], rows.mean()), half_square) == "gaussian"
+    assert kind(lambda key, rows: (rows[0], 1.0), lambda w, z: w[0] @ z + w[1]) == "weights"
+    assert kind(lambda key, rows: rows.sum(0), half_square) == "weights"
+    assert kind(lambda key, rows: rows[0], lambda index, row: row[index]) == "probabilities"
 
 
 # The rows are arguments of the compiled code, so these cases share one program.
