@@ -9,5 +9,5 @@ from jaxbounds._core import _effort
 def unoptimized():
     """These programs are small, and compiling them well would take most of the time."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_effort, "_LITTLE", math.inf)
+        patch.setattr(_effort, "_LEVELS", ((math.inf, 0),))
         yield
