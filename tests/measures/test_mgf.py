@@ -104,3 +104,21 @@ def test_bad_traced_input_gives_infinity():
     scale = jax.jit(mgf_scale)
     assert scale(jnp.array([0, jnp.nan]), jnp.array([0.5, 0.5])) == np.inf
     assert scale(jnp.array([0, 1.0]), jnp.array([0.5, 0.6])) == np.inf
+
+
+@pytest.mark.parametrize("spread", [0.0, 10.0, 200.0])
+def test_numpy_encloses_the_supremum_too(spread):
+    rng = np.random.default_rng(1)
+    values = np.vstack([rng.normal(size=(8, SYMBOLS)) ** 3, np.full(SYMBOLS, 3.0)])
+    weights = np.exp(-spread * rng.uniform(0, 3, SYMBOLS)) * (np.arange(SYMBOLS) > 0)
+    scales = enclose_mgf_scale(values, weights / weights.sum())
+    excess = scales[:-1] / [searched_scale(row, weights) for row in values[:-1]] - 1
+    assert isinstance(scales, np.ndarray) and scales[-1] == 0
+    assert 0 <= excess.min() <= excess.max() <= 1e-6
+
+
+def test_labelled_values_and_weights_are_aligned(x64):
+    pd = pytest.importorskip("pandas")
+    values, weights = np.arange(ROWS * SYMBOLS).reshape(ROWS, -1) ** 2, np.arange(SYMBOLS) / 15
+    found = mgf_scale(pd.DataFrame(values), pd.Series(weights)[::-1])
+    np.testing.assert_array_equal(found, mgf_scale(values, weights))

@@ -1,23 +1,40 @@
 """Prints what a mesh of all devices gives. With arguments it is one of two processes."""
 
+import contextlib
 import json
 import sys
 
 import jax
 import numpy as np
+import optax
 
 import jaxbounds as jb
 
 
+class Rows(jb.Bound):
+    """A parameter for each scenario, which a mesh must pad too."""
+
+    def init(self, problem):
+        return {"x": 0 * problem.weights}
+
+    def __call__(self, problem, params):
+        return 1 + problem.weights @ (params["x"] - problem.posterior[:, 0]) ** 2
+
+
 def figures(mesh=None):
     rng = np.random.default_rng(0)
-    # Eleven scenarios, which neither two nor four devices divide.
+    # Eleven scenarios, which neither two nor three devices divide. Nor do three divide the 32 to
+    # which a chain pads them.
     laws = rng.dirichlet(np.ones(11)), rng.dirichlet(np.ones(3), 11)
     problem = jb.FiniteProblem(*laws, 1 - np.eye(3), 5, scales=1)
-    chain = jb.tighten(jb.Chain(levels=2), problem, steps=40, mesh=mesh)
+    with jax.set_mesh(mesh) if mesh else contextlib.nullcontext():
+        chain = jb.tighten(jb.Chain(levels=2), problem, steps=20, mesh=mesh)
+        values = [chain.value, *chain.prior, *chain.params["log_tilts"][0].sum(1)]
     again = jb.tighten(jb.Chain(levels=2), problem, steps=10, start=chain, mesh=mesh)
     prior = jb.tighten(jb.Decorrelation(), problem, mesh=mesh)
-    return [chain.value, again.value, prior.value, *chain.params["log_tilts"][0].sum(1)]
+    noisy = optax.noisy_sgd(1.0, eta=1e-20, key=0)
+    own = jb.tighten(Rows(), problem, optimizer=noisy, steps=10, mesh=mesh)
+    return [*values, again.value, prior.value, own.value, *own.params["x"]]
 
 
 if __name__ == "__main__":

@@ -33,9 +33,9 @@ def single():
     return on_mesh.figures()
 
 
-def test_four_devices_give_the_single_device_value(single):
-    (found,) = run(4, [])
-    assert found["devices"] == 4
+def test_three_devices_give_the_single_device_value(single):
+    (found,) = run(3, [])
+    assert found["devices"] == 3
     np.testing.assert_allclose(found["figures"], single, rtol=1e-6)
 
 

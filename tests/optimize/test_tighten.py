@@ -1,6 +1,4 @@
-import itertools
-from typing import ClassVar
-
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,32 +6,10 @@ import optax
 import pytest
 
 import jaxbounds as jb
-from jaxbounds.optimize import _descent
+from jaxbounds._core import _limits
+from jaxbounds.optimize import _task
 from tests.finite.cases import ordinary, random_problems, stack
-
-CHAIN = jb.Chain(levels=2)
-
-
-class Bowl(jb.Bound):
-    """1 at its minimum, and NaN past a cliff beside it."""
-
-    assumptions: ClassVar = "none"
-
-    def init(self, problem):
-        return {"x": 0.0}
-
-    def __call__(self, problem, params):
-        return jnp.where(params["x"] > 2.5, jnp.nan, 1 + (params["x"] - 2) ** 2)
-
-
-def interrupt_at(piece, monkeypatch):
-    calls = itertools.count(1)
-
-    def check():
-        if next(calls) == piece:
-            raise KeyboardInterrupt
-
-    monkeypatch.setattr(_descent, "check_interrupt", check)
+from tests.optimize.cases import CHAIN, Bowl, Tilted, interrupt_at
 
 
 @pytest.mark.parametrize(
@@ -84,7 +60,7 @@ def test_a_float32_search_ends_within_a_percent_of_a_float64_one():
         assert narrow >= abs(problem.true_gap())
 
 
-def test_a_float32_problem_is_renormalized_and_padded():
+def test_a_float32_problem_is_renormalized_and_its_scales_raised():
     narrow = jax.tree.map(jnp.float32, ordinary())
     result = jb.tighten(jb.MutualInformation(), narrow)
     assert abs(result.problem.weights.sum() - 1) < 1e-15
@@ -99,7 +75,8 @@ def test_lbfgs_improves_the_start():
 
 def test_the_best_finite_iterate_is_kept_and_the_start_is_one_of_them():
     assert jb.tighten(Bowl(), ordinary()).value == pytest.approx(1, abs=1e-6)
-    wild = jb.tighten(Bowl(), ordinary(), optimizer=optax.sgd(10.0), start={"x": 1.9})
+    with pytest.warns(RuntimeWarning, match="dropped"):
+        wild = jb.tighten(Bowl(), ordinary(), optimizer=optax.sgd(10.0), start={"x": 1.9})
     assert wild.value == pytest.approx(1.01) and wild.params["x"] == 1.9
     assert wild.status == "stalled" and wild.steps < 1000
     assert jb.tighten(Bowl(), ordinary(), start={"x": 3}, steps=0).value == np.inf
@@ -113,15 +90,15 @@ def test_an_interrupted_search_is_certified_and_can_go_on(monkeypatch):
     assert jb.tighten(CHAIN, ordinary(), start=result).value < result.value
 
 
-def test_a_second_problem_of_the_same_shape_compiles_nothing(caplog):
-    def tightened(beta, steps):
+def test_a_second_problem_of_about_the_same_size_compiles_nothing(caplog):
+    def tightened(beta, n, steps):
         loss = np.random.default_rng(steps).random((4, 3))
-        problem = jb.FiniteProblem.from_learner(loss, [0.2, 0.2, 0.6], 3, jb.learners.Gibbs(beta))
+        problem = jb.FiniteProblem.from_learner(loss, [0.2, 0.2, 0.6], n, jb.learners.Gibbs(beta))
         return jb.tighten(CHAIN, problem, steps=steps)
 
-    tightened(2.0, 10)
+    tightened(2.0, 3, 10)
     with jax.log_compiles():
-        tightened(3.0, 20)
+        tightened(3.0, 5, 20)
         assert "Compiling" not in caplog.text
         jax.jit(lambda x: x + 1)(1.0)
         assert "Compiling" in caplog.text
@@ -166,3 +143,108 @@ def test_under_a_transform_tighten_points_to_search():
 def test_a_bound_of_your_own_on_a_sampled_problem_is_an_estimate():
     problem = jb.SampledProblem.from_posteriors(np.full((16, 2), 0.5), 4, loss_range=(0, 1))
     assert jb.tighten(Bowl(), problem, steps=0).kind == "estimate"
+
+
+def test_sixteen_levels_come_within_two_percent_of_the_least_possible_bound():
+    loss = abs(np.linspace(0, 2, 8)[:, None] - np.arange(3))
+    problem = jb.FiniteProblem.from_learner(loss, [0.3, 0.25, 0.45], 6, jb.learners.Gibbs(25.0))
+    least = jb.best_possible(problem).value
+    assert least <= jb.tighten(jb.Chain(levels=16), problem).value <= 1.02 * least
+
+
+def test_a_start_may_give_only_some_parameters(x64):
+    part = {"prior_logits": np.log([0.1, 0.2, 0.3, 0.4])}
+    whole = jb.tighten(CHAIN, ordinary(), steps=0).params | part
+    result = jb.tighten(CHAIN, ordinary(), start=part, steps=0)
+    assert eqx.tree_equal(result.params, whole)
+    found = jb.search(CHAIN, ordinary(), start=part, steps=0)
+    jax.tree.map(np.testing.assert_allclose, found, whole)
+    assert jb.tighten(CHAIN, ordinary(), start=part, steps=20).value < result.value
+    with pytest.raises(ValueError, match=r"'prior'.*not one of"):
+        jb.tighten(CHAIN, ordinary(), start={"prior": np.zeros(4)})
+    with pytest.raises(ValueError, match="shapes"):
+        jb.tighten(CHAIN, ordinary(), start={"prior_logits": np.zeros(5)})
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        # It waits for longer than the window in which a stall is judged.
+        optax.MultiSteps(optax.sgd(0.5), 250),
+        optax.chain(optax.clip(9.0), optax.lookahead(optax.sgd(0.1), 3, 0.5)),
+    ],
+)
+def test_optimizers_that_wrap_another_find_the_minimum(optimizer):
+    result = jb.tighten(Bowl(), ordinary(), optimizer=optimizer)
+    assert result.params["x"] == pytest.approx(2, abs=1e-3)
+
+
+def test_an_optimizer_that_never_moves_or_cannot_run_is_reported():
+    with pytest.warns(RuntimeWarning, match="dropped"):
+        result = jb.tighten(
+            Bowl(), ordinary(), optimizer=optax.MultiSteps(optax.sgd(0.5), 250), steps=99
+        )
+    assert (result.value, result.status) == (5, "stalled")
+    needy = optax.GradientTransformationExtraArgs(lambda x: (), lambda *_, loss: None)
+    with pytest.raises(ValueError, match="optimizer must work"):
+        jb.tighten(Bowl(), ordinary(), optimizer=needy)
+
+
+def test_a_module_can_be_a_parameter_and_a_changed_global_is_seen(tmp_path):
+    goal = {"logit": 1.5}
+
+    class Own(jb.Bound):
+        def init(self, problem):
+            return {"family": Tilted(jnp.zeros(()))}
+
+        def __call__(self, problem, params):
+            return 1 + (params["family"]()[3] - goal["logit"]) ** 2
+
+    for goal["logit"] in (1.5, -1.5):
+        result = jb.tighten(Own(), ordinary())
+        assert result.params["family"].slope == pytest.approx(
+            np.arctanh(goal["logit"] / 3), rel=1e-3
+        )
+    result.save(tmp_path / "own.npz")
+    assert jb.load(tmp_path / "own.npz", like=Own()).verify() == result.value
+
+
+def test_a_minimum_has_its_gradient_and_refuses_second_derivatives():
+    class Balance(jb.Bound):
+        """Its minimum is 2 sqrt(n)."""
+
+        def init(self, problem):
+            return {"x": 0.0}
+
+        def __call__(self, problem, params):
+            return jnp.exp(params["x"]) + problem.n * jnp.exp(-params["x"])
+
+    def least(n):
+        problem = eqx.tree_at(lambda problem: problem.n, ordinary(), n)
+        return Balance()(problem, jb.search(Balance(), problem))
+
+    assert jax.grad(least)(4.0) == pytest.approx(0.5, rel=1e-2)
+    for second in (
+        jax.hessian(least),
+        jax.grad(jax.grad(jax.jit(least))),
+        jax.jacfwd(jax.jacfwd(least)),
+    ):
+        with pytest.raises(ValueError, match="second derivatives"):
+            jax.eval_shape(second, 4.0)
+
+
+def test_what_cannot_fit_in_memory_is_refused_with_the_estimate(monkeypatch):
+    with pytest.raises(ValueError, match=r"Chain needs about .* GB"):
+        jb.Chain(levels=10**12)(ordinary())
+    # One value fits in these bytes, and a search does not.
+    monkeypatch.setattr(_limits, "device_memory", lambda: 2000)
+    assert jb.tighten(CHAIN, ordinary(), steps=0).value < np.inf
+    with pytest.raises(ValueError, match=r"tightening Chain needs about .* GB"):
+        jb.tighten(CHAIN, ordinary())
+
+
+def test_without_float64_on_the_mesh_only_the_search_runs_there(monkeypatch):
+    monkeypatch.setattr(_task, "has_float64", lambda: False)
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:1]), ("devices",))
+    result = jb.tighten(Bowl(), ordinary(), mesh=mesh, dtype="float32")
+    assert result.value == result.verify() == 1 + (result.params["x"] - 2) ** 2 < 1 + 1e-6

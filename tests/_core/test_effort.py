@@ -1,0 +1,34 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxbounds as jb
+from jaxbounds._core import _effort, compiled
+from tests.finite.cases import random_problems
+
+
+@pytest.mark.parametrize("bound", [jb.Chain(levels=2), jb.Coupling()])
+def test_a_certified_value_does_not_depend_on_the_optimization_level(bound, monkeypatch):
+    results = [jb.tighten(bound, problem, steps=0) for problem in random_problems()[:12]]
+    for levels in ((np.inf, 1),), ():
+        monkeypatch.setattr(_effort, "_LEVELS", levels)
+        for result in results:
+            # A value that is all rounding margin moves within that margin.
+            slack = 1e-8 * result.problem.metric.max()
+            again = jb.tighten(bound, result.problem, start=result, steps=0)
+            assert again.value == pytest.approx(result.value, rel=1e-10, abs=slack)
+            assert again.value >= result.problem.true_gap()
+
+
+def test_work_counts_the_trips_of_loops():
+    def repeated(x):
+        return jax.lax.scan(lambda x, _: (jnp.sin(x), None), x, length=7)[0]
+
+    jaxpr = jax.make_jaxpr(repeated)(np.ones(5)).jaxpr
+    assert (_effort.count_equations(jaxpr), _effort.count_entries(jaxpr)) == (2, 35)
+
+
+def test_a_program_with_few_runs_can_be_called_under_jit():
+    double = compiled(lambda x: 2 * x, runs=1)
+    assert double(np.float32(1)) == jax.jit(lambda: double(np.float32(1)))() == 2

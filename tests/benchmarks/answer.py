@@ -1,0 +1,75 @@
+"""Processor seconds to an answer, compiling included and imports not. Each case is a new process.
+
+Run: python tests/benchmarks/answer.py [--unit SCRIPT] [case ...]
+
+SCRIPT is a yardstick whose output starts with its own processor seconds. With it, each time is also
+shown as a multiple of those.
+"""
+
+import argparse
+import contextlib
+import io
+import os
+import subprocess
+import sys
+import time
+
+import numpy as np
+
+import jaxbounds as jb
+from jaxbounds.__main__ import main
+
+
+def mean_of_a_coin(n):
+    loss = (np.linspace(0, 1, 24)[:, None] - np.arange(2)) ** 2
+    return jb.FiniteProblem.from_learner(loss, [0.7, 0.3], n, jb.learners.Gibbs(30.0))
+
+
+def sweep(**options):
+    problems = [mean_of_a_coin(n) for n in range(5, 81, 5)]
+    jb.sweep(jb.Chain(), problems, progress=False, **options)
+
+
+def compiling(levels):
+    # One step runs the same programs as a whole search.
+    jb.tighten(jb.Chain(levels=levels), mean_of_a_coin(30), steps=1, progress=False)
+
+
+CASES = {
+    "tighten": lambda: jb.tighten(jb.Chain(), mean_of_a_coin(30), progress=False),
+    "sweep": sweep,
+    "shared-prior": lambda: sweep(share_prior=True),
+    "compile-5": lambda: compiling(5),
+    "compile-16": lambda: compiling(16),
+    "command": lambda: main(["--all"]),
+}
+
+
+def seconds_of(*arguments):
+    environment = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
+    done = subprocess.run(
+        [sys.executable, *arguments], env=environment, capture_output=True, check=True
+    )
+    return float(done.stdout.split()[0])
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
+    parser.add_argument("--unit")
+    parser.add_argument("--here", action="store_true", help="run the first case in this process")
+    options = parser.parse_args()
+    if options.here:
+        start = time.process_time()
+        with contextlib.redirect_stdout(io.StringIO()):
+            CASES[options.cases[0]]()
+        print(time.process_time() - start)
+        sys.exit()
+    unit = options.unit and seconds_of(options.unit)
+    print(f"unit: {unit:.2f} s" if unit else "no unit")
+    for name in options.cases:
+        seconds = seconds_of(__file__, "--here", name)
+        print(
+            f"{name}: {seconds:.2f} s" + (f", {seconds / unit:.2f} units" if unit else ""),
+            flush=True,
+        )

@@ -1,0 +1,75 @@
+"""The chain's matrix products and written-out gradient, beside the formula on dense couplings."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy.special import softmax
+
+from jaxbounds._core._effort import compiler_options
+from jaxbounds.finite import _chain_statistics, _products
+from jaxbounds.finite._chain_statistics import Rows
+from jaxbounds.finite._chain_value import Moves, chain_value
+from jaxbounds.measures import TILT_LIMIT
+from tests.finite.cases import quick_jit
+
+pytestmark = pytest.mark.usefixtures("x64")
+
+
+def dense(rows, moves):
+    def total(masses, distances):
+        mean = jnp.tensordot(rows.weights, masses, 1)
+        entropy = jnp.tensordot(rows.weights, masses * jnp.log(masses / mean), 1)
+        return jnp.sum(distances * jnp.sqrt(2 * mean * entropy))
+
+    source, value = rows.posterior, 0
+    for kernel, tilt in zip(moves.kernels, rows.log_tilts, strict=True):
+        move = kernel * jnp.exp(jnp.clip(tilt, -TILT_LIMIT, TILT_LIMIT))[:, None]
+        plan = source[:, :, None] * move / move.sum(2, keepdims=True)
+        source, value = plan.sum(1), value + total(plan, moves.metric)
+    return value + total(source, moves.reach)
+
+
+def inputs():
+    rng = np.random.default_rng(0)
+    tilts = rng.normal(size=(3, 37, 3))
+    tilts[0, 0, 0] = -2 * TILT_LIMIT
+    rows = Rows(rng.dirichlet(np.ones(37)), rng.dirichlet(np.ones(3), 37), tilts)
+    return rows, Moves(softmax(rng.normal(size=(3, 3, 3)), 2), rng.random((3, 3)), rng.random(3))
+
+
+@pytest.fixture(scope="module")
+def expected():
+    with jax.enable_x64(True):
+        return quick_jit(jax.value_and_grad(dense, (0, 1)))(*inputs())
+
+
+@pytest.mark.parametrize("level, in_blocks", [(0, True), (1, False)])
+def test_the_value_and_every_slope(level, in_blocks, expected, monkeypatch):
+    if in_blocks:
+        for module, name in (
+            (_chain_statistics, "_WHOLE"),
+            (_chain_statistics, "_BLOCK"),
+            (_products, "_TALL"),
+        ):
+            monkeypatch.setattr(module, name, 0)
+    both = jax.value_and_grad(lambda *x: chain_value(*x), (0, 1))
+    found = jax.jit(both, compiler_options=compiler_options(level))(*inputs())
+    assert found[0] >= expected[0]
+    for ours, theirs in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-9, atol=1e-12)
+
+
+def test_second_derivatives_at_fixed_parameters():
+    rows, moves = inputs()
+
+    def curvature(function):
+        def along(t):
+            return function(
+                rows._replace(log_tilts=t * rows.log_tilts[:1]),
+                moves._replace(kernels=moves.kernels[:1]),
+            )
+
+        return quick_jit(jax.hessian(along))(1.0)
+
+    assert curvature(chain_value) == pytest.approx(float(curvature(dense)), rel=1e-8)
