@@ -33,7 +33,16 @@ def log_ratio(x: Array, y: Array) -> Array:
     for k in reversed(range(math.ceil(digits / 4.8))):
         series = series * (s * s) + 2 / (2 * k + 1)
     value = power.astype(jnp.int32).astype(dtype) * math.log(2) + s * series
-    return jnp.where(x < tiny(value), 0, value + 0 * (x + y))  # The last term carries a NaN.
+    return jnp.where(x < tiny(value), 0, value + (_slope(x, value) - _slope(y, value)))
+
+
+def _slope(x: Array, like: Array) -> Array:
+    """0, with the slope of log x, and NaN where x is.
+
+    A second derivative of a scan drops the custom rule below, and the bits have no slope.
+    """
+    held = jax.lax.stop_gradient(x)
+    return (x - held) / jnp.maximum(held, tiny(like))
 
 
 @log_ratio.defjvp
