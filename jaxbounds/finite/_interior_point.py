@@ -21,8 +21,10 @@ from .._core import check_interrupt
 _SLOPES, _FINE = 16, 9
 # The barrier's weight falls by this factor at each stage, until a stage gains under the tolerance.
 # A few more stages then only move the slopes.
-_SHRINK, _TOLERANCE, _MAX_MOVES = 5.0, 3e-4, 4
-_MAX_STAGES, _MAX_NEWTON, _MAX_CG = 20, 25, 200
+_SHRINK, _TOLERANCE, _MAX_MOVES = 3.0, 4e-4, 4
+# The share of each constraint's slack that a step keeps. Near a constraint, steps become short.
+_KEPT = 0.5
+_MAX_STAGES, _MAX_NEWTON, _MAX_CG = 24, 25, 200
 
 
 class _Point(NamedTuple):
@@ -95,11 +97,11 @@ class _Program:
         predicted = float(np.vdot(ascent, direction))
         rise = 2 / self.slopes * _means(point.tilts, self._centred(direction))
         # The ratio is convex, so a step that its linear part rules out need not be tried.
-        size = 0.95 / max(0.95, (rise / point.slack).max())
+        size = 1 / max(1, (rise / point.slack).max() / (1 - _KEPT))
         for _ in range(40):
             moved = self.at(point.variables + size * direction)
             kept = moved.slack / point.slack
-            if kept.min() > 0.02:
+            if kept.min() > _KEPT / 2:
                 gain = size * np.vdot(self.gains, direction) + barrier * np.log(kept).sum()
                 if gain >= 0.05 * size * predicted:
                     break
