@@ -67,7 +67,7 @@ class HoldOut:
         """The value, computed again from the losses. Raises ValueError if `value` claims more."""
         delta, span = read_delta(self.delta), self.loss_range
         if self._seen is None:
-            # Only the mean is known. The binomial tail is the lower of the two bounds that use it.
+            # An older file has only the mean, and does not say which of two bounds it used.
             share = as_share(self.empirical_risk, span)
             found = _binomial(round(share * self.n), self.n, delta)
             found = in_units(min(found, invert(share, -math.log(delta) / self.n)), span)
@@ -78,7 +78,7 @@ class HoldOut:
             confirm("method", self.method, known, self.method in known)
             found = in_units(_bound(self.method, shares, counts, delta), span)
         confirm_value(self, found, span)
-        return found
+        return found if self._seen is not None else max(found, self.value)
 
     def save(self, path: str | os.PathLike) -> None:
         """Write the record and the losses to one .npz, for ``jaxbounds.load``."""

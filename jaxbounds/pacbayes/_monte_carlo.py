@@ -84,7 +84,6 @@ def _block(task: _Task, law: Coordinates, batch: Batch, seed: Any, draws: Any) -
     return _losses.values(task.loss, outputs, batch.y) if task.result == "losses" else outputs
 
 
-@compiled
 def _blocks(task: _Task, law: Coordinates, batch: Batch, seed: Any, draws: Any) -> Any:
     """`_block` for each column of a batch [rows, blocks] and each row of `draws`, in a loop."""
     blocks, groups = batch.rows.shape[1], len(draws)
@@ -126,7 +125,8 @@ def _results(
     held = block_size(4 * size * (examples.x[0].size + numbers.size * kept), on_cpu=_BLOCK)
     blocks = _even_part(math.ceil(len(rows) / size), min(_BLOCKS_AT_ONCE // len(numbers), held))
     parts = (rows[start : start + size * blocks] for start in range(0, len(rows), size * blocks))
-    calls = ((p, _blocks(task, law, examples.batch(p, size, blocks), seed, numbers)) for p in parts)
+    run = compiled(_blocks, runs=len(rows) / (size * blocks))
+    calls = ((p, run(task, law, examples.batch(p, size, blocks), seed, numbers)) for p in parts)
     # Each result is read after the next call has begun, so that the device never waits.
     for call, _ in itertools.pairwise(itertools.chain(calls, [None])):
         assert call is not None

@@ -99,6 +99,8 @@ def test_a_hold_out_bound_is_saved_and_verified(tmp_path):
     for change in ({"value": 0.5}, {"delta": 0.001}, {"n": 500}, {"method": "binomial tail"}):
         with pytest.raises(ValueError, match="witness"):
             dataclasses.replace(bound, **change).verify()
+    # An older record of a loss that is not 0-1 must not come back as a binomial tail.
+    assert jb.pacbayes.HoldOut(0.0423, 0.004, 100, 0.05).verify() == 0.0423
 
 
 @pytest.mark.parametrize(
