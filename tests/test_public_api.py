@@ -18,7 +18,7 @@ PINNED = Path(__file__).with_name("public_api.txt")
 DOCS = Path(__file__).parents[1] / "docs"
 # What only the library makes promises its attributes, not its constructor.
 RECORDS = {"Certificate", "Comparison", "Estimate", "GapEstimates", "HoldOut", "Result"}
-RECORDS |= {"SampleDiameter", "TailBound"}
+RECORDS |= {"BestPossible", "CorrelatedGaussian", "DrawnNetwork", "SampleDiameter", "TailBound"}
 
 
 def exported(module=jb, prefix="jb"):

@@ -29,7 +29,7 @@ from ._inputs import (
     under_trace,
 )
 from ._keys import as_key, generator_for, read_key, seed_for
-from ._labels import aligned, labels_of
+from ._labels import Labels, aligned, labels_of, names_of, order_of
 from ._limits import TooLargeError, block_size, device_memory, refuse_above, refuse_memory
 from ._mesh import flat_mesh, outside_mesh, place
 from ._precision import (
@@ -61,6 +61,7 @@ __all__ = [
     "Figure",
     "Flag",
     "Foreign",
+    "Labels",
     "TooLargeError",
     "Values",
     "aligned",
@@ -89,10 +90,12 @@ __all__ = [
     "is_traced",
     "labels_of",
     "matmul",
+    "names_of",
     "namespace",
     "number",
     "one_trace",
     "or_inf",
+    "order_of",
     "outside_mesh",
     "place",
     "progress_bar",

@@ -10,10 +10,13 @@ from jaxtyping import Array
 from .._core import (
     Figure,
     Foreign,
+    Labels,
     Values,
     cast,
     float64,
     is_floating,
+    names_of,
+    order_of,
     replace,
     storable,
     to_numpy,
@@ -42,11 +45,13 @@ class WithPrior(BuiltIn):
     family: Any
     # A Gaussian prior, in place of `logits`.
     normal: Normal | None = None
+    _labels: Labels = eqx.field(default=None, static=True)
 
     def __init__(self, bound: Bound, prior: Any) -> None:
         self.bound = bound.bound if isinstance(bound, WithPrior) else bound
         self.family = read_family(prior) if callable(prior) else None
         self.logits, self.normal = (None, None) if callable(prior) else read_prior(prior)
+        self._labels = names_of(prior)
 
     @property
     def target(self) -> str:  # pyright: ignore[reportIncompatibleVariableOverride]
@@ -106,6 +111,9 @@ class _Form(Form[WithPrior, Problem]):
     def __init__(self, bound: WithPrior, problem: Problem) -> None:
         if isinstance(bound.bound, Foreign):
             raise ValueError(f"a file cannot hold your {bound._name()}: load it with like=")
+        order = order_of(bound._labels, getattr(problem, "_labels", None), "prior", "the problem")
+        if order is not None and bound.logits is not None:
+            bound = replace(bound, logits=bound.logits[order], _labels=None)
         inner = bind(bound.bound, problem)
         self.bound, self.problem, self.emptied = bound, inner.problem, replace(inner, problem=None)
         self.shape, (logits, normal) = None, bound._prior({"prior": self._learnt()})

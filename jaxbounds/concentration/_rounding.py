@@ -2,7 +2,9 @@
 
 A formula such as rate * (exp(t) - 1 - t) cancels inside, where its value does not show it. So the
 error is found from the traced operations: the sum, over every rounded number, of its error times
-the derivative of the result in it. That is exact to first order in eps.
+the derivative of the result in it. That is exact to first order in eps. A derivative can vanish
+just where rounding lands, as that of (a - b)**2 does if a and b round to one number. So the sum is
+also taken with every number moved by about its error, and the largest is kept.
 """
 
 import collections
@@ -52,23 +54,30 @@ def centred_with_error(
         zeros.append(jnp.zeros(jnp.shape(x), jnp.result_type(x)))
         return x
 
-    def perturbed(changes: list[Array]) -> tuple[Array, list[Array]]:
-        rest, errors = iter(changes), []
+    def perturbed(changes: list[Array], which: Array) -> tuple[Array, list[Array]]:
+        rest, errors, rng = iter(changes), [], np.random.default_rng(0)
 
         def add(x: Any, error: Callable[[Array], Array]) -> Array:
             x = x + next(rest)
-            errors.append(error(x))
-            return x
+            errors.append(jax.lax.stop_gradient(error(x)))
+            first, second = rng.uniform(-2, 2, (2, *x.shape))
+            moves = jnp.asarray(np.stack([0 * first, first, -first, second]), x.dtype)
+            return x + jnp.where(jnp.isfinite(x), moves[which] * errors[-1], 0)
 
         fixed = jax.lax.stop_gradient((constants, arguments))
         return _run(jaxpr, *fixed, dropped, add)[0], errors
 
+    def total(which: Array) -> Array:
+        slopes, errors = jax.grad(perturbed, has_aux=True)(zeros, which)
+        terms = (
+            jnp.where(g == 0, 0, jnp.abs(g) * e).sum() for g, e in zip(slopes, errors, strict=True)
+        )
+        return sum(terms, jnp.zeros_like(value)).astype(value.dtype)
+
     value = _run(jaxpr, constants, arguments, dropped, record)[0]
-    slopes, errors = jax.grad(perturbed, has_aux=True)(zeros)
-    terms = (
-        jnp.where(g == 0, 0, jnp.abs(g) * e).sum() for g, e in zip(slopes, errors, strict=True)
-    )
-    return value, sum(terms, jnp.zeros_like(value)).astype(value.dtype)
+    totals = jax.vmap(total)(jnp.arange(4))
+    # A move may leave the function's domain.
+    return value, jnp.maximum(totals[0], jnp.nanmax(totals))
 
 
 def _run(

@@ -16,6 +16,11 @@ from ._source import Space
 _MAX_VALUES = 4096
 # Families on finitely many integers, which need no formula.
 _FINITE = ("betabinom", "boltzmann", "hypergeom", "nhypergeom", "randint", "zipfian")
+# For these scipy takes the log of a probability, which underflows at far values that still count.
+_LOG_WEIGHTS: dict[str, Callable[..., np.ndarray]] = {
+    "boltzmann": lambda values, rate, _: -rate * values,
+    "zipfian": lambda values, power, _: -power * np.log(values),
+}
 # Families with a tail heavier than exponential, whatever their parameters.
 _HEAVY = (
     *("alpha", "betanbinom", "betaprime", "burr", "burr12", "cauchy", "f", "fisk", "foldcauchy"),
@@ -97,7 +102,8 @@ class _Standard:
         what = f"the values of scipy.stats.{self.family.name}"
         refuse_above(int(high - low + 1), _MAX_VALUES, what, "use CumulantLaw")
         values = np.arange(low, high + 1)
-        return FiniteSpace.from_points(values, self.family.logpmf(values, *self.shapes))
+        log_weights = _LOG_WEIGHTS.get(self.family.name, self.family.logpmf)
+        return FiniteSpace.from_points(values, log_weights(values, *self.shapes))
 
     def build(self, kind: Callable[..., Space], jump: float, *fields: Any) -> Space:
         """The space. `jump` is the size of a rare large value, in units of the scale."""

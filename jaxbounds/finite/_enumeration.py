@@ -20,7 +20,7 @@ from .._core import (
     compiled,
     float64,
     is_traced,
-    labels_of,
+    names_of,
     namespace,
     one_trace,
     read,
@@ -58,8 +58,9 @@ def enumerate_learner(
         raise ValueError("learner must be Gibbs(beta), ERM(), or a function of the counts")
     loss, p_z = in_one_order(loss=(loss, 1), p_z=(p_z, 0))
     loss, metric = in_one_order(loss=(loss, 0), metric=(metric, 0, 1))
+    labels = names_of(loss, metric)
     if isinstance(learner, RiskLearner):
-        learner = learner._in_order_of(labels_of(loss), "loss")
+        learner = learner._in_order_of(labels, "loss")
     loss, p_z, n = read(loss, "loss", 2), read64(p_z, "p_z", 1), read_count(n, "n")
     hypotheses, symbols = loss.shape
     check_shape(p_z, (symbols,), "p_z", "an entry for each column of loss")
@@ -97,7 +98,7 @@ def enumerate_learner(
     }
     if is_traced(fields):
         fields = cast(fields, jnp.result_type(float))
-    return fields | {"sample_size": n}
+    return fields | {"sample_size": n, "_labels": labels}
 
 
 def _refuse_large(n: int, hypotheses: int, symbols: int) -> None:

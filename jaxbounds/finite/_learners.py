@@ -10,15 +10,16 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from .._core import (
+    Labels,
     Values,
-    aligned,
     check_finite,
     check_law,
     check_shape,
     eps,
     is_traced,
-    labels_of,
+    names_of,
     namespace,
+    order_of,
     read64,
     replace,
     storable,
@@ -58,7 +59,7 @@ class RiskLearner(eqx.Module):
         `resolution` is the rounding error of each risk; see `comparable_losses`.
         """
 
-    def _in_order_of(self, labels: Any, other: str) -> Self:
+    def _in_order_of(self, labels: Labels, other: str) -> Self:
         """The learner for hypotheses with `labels` (or None), those of the argument `other`."""
         return self
 
@@ -80,7 +81,7 @@ class Gibbs(RiskLearner):
     beta: Values
     prior: Values | None
     # The labels of a prior that was a pandas Series.
-    _labels: tuple | None = eqx.field(default=None, static=True, repr=False)
+    _labels: Labels = eqx.field(default=None, static=True, repr=False)
 
     def __init__(self, beta: ArrayLike, *, prior: ArrayLike | None = None) -> None:
         self.beta = read64(beta, "beta", 0)
@@ -88,17 +89,12 @@ class Gibbs(RiskLearner):
         law = None if prior is None else read64(prior, "prior", 1)
         valid = law is None or check_law(law, "prior")
         self.prior = jnp.where(valid, law, jnp.nan) if law is not None and is_traced(law) else law
-        labels = labels_of(prior)
-        self._labels = None if labels is None else tuple(labels.tolist())
+        self._labels = names_of(prior)
 
-    def _in_order_of(self, labels: Any, other: str) -> Self:
-        if labels is None or self._labels is None:
-            return self
-        places = np.arange(len(self._labels))
-        index = None if self._labels == tuple(places.tolist()) else list(self._labels)
-        order = aligned(type(labels.to_series())(places, index=index), labels, "prior", other)
+    def _in_order_of(self, labels: Labels, other: str) -> Self:
+        order = order_of(self._labels, labels, "prior", other)
         prior: Any = self.prior
-        return replace(self, prior=prior[order.to_numpy()], _labels=tuple(labels.tolist()))
+        return self if order is None else replace(self, prior=prior[order], _labels=labels)
 
     def _posterior(self, risks: Values, resolution: Values) -> Values:
         xp = namespace(self, risks)

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from .._core import (
     Flag,
+    Labels,
     Values,
     check_distances,
     check_finite,
@@ -19,6 +20,8 @@ from .._core import (
     check_shape,
     eps,
     is_traced,
+    labels_of,
+    names_of,
     namespace,
     read64,
     replace,
@@ -74,6 +77,7 @@ class FiniteProblem(Problem):
     sample_size: int | None = eqx.field(static=True, repr=False)
     # The loss table's contrasts [3, W, Z], which keep their digits when jit narrows the leaves.
     _contrasts: Values | None = eqx.field(default=None, repr=False)
+    _labels: Labels = eqx.field(default=None, static=True, repr=False)
 
     def __init__(
         self,
@@ -91,6 +95,8 @@ class FiniteProblem(Problem):
         posterior, metric, scales, gaps = in_one_order(
             posterior=(posterior, 1), metric=(metric, 0, 1), scales=(scales, 0), gaps=(gaps, 1)
         )
+        columns = None if labels_of(posterior, 1) is None else posterior.T
+        self._labels = names_of(columns, metric, scales)
         law, channel = read64(weights, "weights", 1), read64(posterior, "posterior", 2)
         size = channel.shape[1]
         check_shape(channel, (law.size, size), "posterior", "a row for each weight")

@@ -133,10 +133,12 @@ class Result:
 
     def save(self, path: str | os.PathLike) -> None:
         """Write the problem, the witness and the value to one .npz, for :func:`load`."""
-        bound = (
-            self.bound if isinstance(self.bound, Foreign) else self.bound._for_saving(self.params)
-        )
-        storage.write(path, dataclasses.replace(self, bound=bound))
+        storage.write(path, self._for_saving())
+
+    def _for_saving(self) -> "Result":
+        if isinstance(self.bound, Foreign):
+            return self
+        return dataclasses.replace(self, bound=self.bound._for_saving(self.params))
 
     def __repr__(self) -> str:
         claim = statement(self, self.target, of_bound=True)

@@ -42,6 +42,11 @@ class SharedSearch:
                 "share_prior needs problems with the same hypotheses, but their priors have the "
                 f"shapes {shapes[0]} and {other}"
             )
+        if len({getattr(task.problem, "_labels", None) for task in tasks} - {None}) > 1:
+            raise ValueError(
+                "share_prior needs problems that list the same hypotheses in one order, but their "
+                "labels differ: reindex their tables"
+            )
         self._first = {"shared": _common_start(priors), "own": own}
         self.length = max(search_length(t.form, t.first, self._options.steps, False) for t in tasks)
 

@@ -110,12 +110,7 @@ class Comparison(Mapping[str, Result]):
 
     def save(self, path: str | os.PathLike) -> None:
         """Write the table, with each row's problem and witness, to one .npz, for :func:`load`."""
-        results = {
-            label: replace(x, bound=x.bound._for_saving(x.params))
-            if hasattr(x.bound, "_for_saving")
-            else x
-            for label, x in self.items()
-        }
+        results = {label: result._for_saving() for label, result in self.items()}
         storage.write(path, replace(self, _results=results))
 
     def __repr__(self) -> str:

@@ -19,6 +19,7 @@ from .._core import (
     check_shape,
     is_traced,
     labels_of,
+    names_of,
     read,
     read64,
     require,
@@ -57,8 +58,8 @@ def match_learner(learner: Any, metric: Any, scales: Any) -> tuple:
         metric=(metric, 0, 1) if square else (metric, -1), scales=(scales, 0)
     )
     if isinstance(learner, RiskLearner):
-        learner = learner._in_order_of(labels_of(scales), "scales")
-        learner = learner._in_order_of(labels_of(metric), "metric")
+        learner = learner._in_order_of(names_of(scales), "scales")
+        learner = learner._in_order_of(names_of(metric), "metric")
     return learner, metric, scales
 
 

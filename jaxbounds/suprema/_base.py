@@ -8,11 +8,14 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from .._core import (
+    Labels,
     Values,
     check_law,
     check_shape,
+    names_of,
     namespace,
     or_inf,
+    order_of,
     read64,
     replace,
     round_up,
@@ -21,7 +24,6 @@ from .._core import (
 from ..bounds import BuiltIn, Form, Params
 from ..measures import negligible, normalize
 from ._increments import Increments, increments_of
-from ._labels import Labels, order_of, read_labels
 from ._space import SUPREMUM, MetricSpace
 
 INCREMENTS = "a centred process whose increments obey the space's condition"
@@ -39,7 +41,7 @@ class Selecting(BuiltIn):
 
     def __post_init__(self) -> None:
         if self.law is not None:
-            self._labels = read_labels(self.law)
+            self._labels = names_of(self.law)
             self.law = read64(self.law, "law", 1)
             check_law(self.law, "law")
 
@@ -65,7 +67,8 @@ class SpaceForm(Form[B_co, MetricSpace]):
         self.bound, self.problem = bound, replace(problem, _labels=None)
         if self.given_law is not None:
             check_shape(bound.law, (self.size,), "law", "one probability for each point")
-            law = bound.law[order_of(bound._labels, problem._labels)]
+            order = order_of(bound._labels, problem._labels, "law", "the space")
+            law = bound.law if order is None else bound.law[order]
             self.bound = replace(bound, law=law, _labels=None)
         self.diameter = problem.metric.max()
         self.spread = self.diameter > 0

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from .._core import (
     Flag,
+    Labels,
     Values,
     check_distances,
     check_finite,
@@ -17,6 +18,7 @@ from .._core import (
     check_shape,
     eps,
     is_traced,
+    names_of,
     namespace,
     read,
     read64,
@@ -38,7 +40,6 @@ from ..measures import (
     safe_sqrt,
 )
 from ._gaussian import DRAWS, centred_gram, gram_of, simulate
-from ._labels import Labels, labels_of_square, read_labels
 
 SUPREMUM = "E sup"
 MAX_POINTS = 5000
@@ -102,7 +103,7 @@ class MetricSpace(Problem):
             valid &= check_nonnegative(own, "scales")
         self.metric, self.scales = _or_nan(valid, distances), own
         self.p, self.gaussian = _read_order(p, gaussian), bool(gaussian)
-        self._labels = labels_of_square(metric) or read_labels(scales)
+        self._labels = _names_of_square(metric) or names_of(scales)
 
     @classmethod
     def from_points(
@@ -128,7 +129,7 @@ class MetricSpace(Problem):
             scales=_distances(rows, 0 * rows[:1])[:, 0] if gaussian else None,
             p=_read_order(p, gaussian),
             gaussian=bool(gaussian),
-            _labels=read_labels(points),
+            _labels=names_of(points),
         )
 
     @classmethod
@@ -159,7 +160,7 @@ class MetricSpace(Problem):
             noise = 4 * len(matrix) * eps(read(covariance, "covariance")) * matrix.max()
             valid &= _check_semidefinite(centred_gram(squares), _NOT_COVARIANCE, noise)
         metric, scales = _or_nan(valid, _root(squares)), _root(xp.diagonal(matrix))
-        fields = {"p": None, "gaussian": True, "_labels": labels_of_square(covariance)}
+        fields = {"p": None, "gaussian": True, "_labels": _names_of_square(covariance)}
         return replace(object.__new__(cls), metric=metric, scales=scales, **fields)
 
     def true_gap(self, *, absolute: bool = False) -> Any:
@@ -229,3 +230,8 @@ def _read_order(p: Any, gaussian: bool) -> float | None:
     require(1 <= order < np.inf, f"p must be finite and at least 1, but is {order}")
     require(not gaussian, "a Gaussian process' metric holds MGF scales: leave p out")
     return order
+
+
+def _names_of_square(matrix: Any) -> Labels:
+    """The labels of the rows, or of the columns if the rows are only numbered."""
+    return names_of(matrix) and names_of(matrix, matrix.T)

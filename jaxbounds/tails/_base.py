@@ -13,6 +13,7 @@ from scipy import special
 
 from .._core import (
     Flag,
+    Labels,
     Values,
     cast,
     check_delta,
@@ -20,7 +21,9 @@ from .._core import (
     check_shape,
     float64,
     is_traced,
+    names_of,
     or_inf,
+    order_of,
     read64,
     replace,
 )
@@ -35,7 +38,7 @@ from ..bounds import (
     read_family,
 )
 from ..measures import default_theta, kl_terms, normalize, summation_margin
-from ._identity import Labels, fingerprint, names_of, order_of
+from ._identity import fingerprint
 from ._problem import ObservedProblem
 
 

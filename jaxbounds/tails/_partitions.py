@@ -14,6 +14,7 @@ from .._core import (
     check_distances,
     check_shape,
     is_traced,
+    names_of,
     namespace,
     read,
     replace,
@@ -23,7 +24,6 @@ from .._core import (
 from ..bounds import Params, form_of
 from ..measures import farthest_first, in_one_order, safe_sqrt
 from ._base import TailForm, relative_entropy
-from ._identity import names_of
 from ._levels import LevelledForm, Points, TransductiveBound
 from ._problem import ObservedProblem
 

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from .._core import (
     Flag,
+    Labels,
     Values,
     check_finite,
     check_law,
@@ -18,7 +19,9 @@ from .._core import (
     check_shape,
     eps,
     is_traced,
+    names_of,
     namespace,
+    order_of,
     read,
     read64,
     replace,
@@ -28,7 +31,6 @@ from .._core import (
 )
 from ..bounds import Problem
 from ..measures import in_one_order, normalize
-from ._identity import Labels, names_of, order_of
 
 TABLES = ("losses", "ghost_losses")
 _HINTS = {

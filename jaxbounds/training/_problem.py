@@ -21,7 +21,7 @@ from .._core import (
     flat_mesh,
     float64,
     is_traced,
-    labels_of,
+    names_of,
     read,
     read_count,
     replace,
@@ -142,7 +142,7 @@ class TrainingProblem(Problem):
             if loss is not None:
                 raise ValueError("Gibbs and ERM read their losses from data: leave loss out")
             law, self.loss_range = read_table(data, self.loss_range)
-            self.learner = learner._in_order_of(labels_of(data, 1), "the columns of data")
+            self.learner = learner._in_order_of(names_of(data, axis=1), "the columns of data")
         else:
             law = read_law(data)
         stored = isinstance(learner, RiskLearner) and law.sampler is None

@@ -57,10 +57,14 @@ def test_format_1_opens():
 
 
 def test_the_stored_names_and_fields_of_format_1_are_kept():
-    kept = json.loads(FORMAT_1.with_suffix(".json").read_text())
-    for name, fields in kept.items():
+    # Each file holds the classes that one release added or changed.
+    pins = [json.loads(path.read_text()) for path in FORMAT_1.parent.glob("format_1*.json")]
+    pinned = [(name, set(fields)) for pin in pins for name, fields in pin.items()]
+    for name, kind in _records._CLASSES.items():
+        assert (name, {field.name for field in dataclasses.fields(kind)}) in pinned
+    for name, fields in pinned:
         now = {field.name: field for field in dataclasses.fields(_records._CLASSES[name])}
-        assert set(fields) <= set(now)
+        assert fields <= set(now)
         assert all(now[added].default is not dataclasses.MISSING for added in {*now} - {*fields})
 
 

@@ -206,6 +206,19 @@ def test_a_cgf_is_differentiable_in_its_parameters():
         assert radius(np.array(bad))[0] == np.inf
 
 
+def test_a_cgf_whose_slope_vanishes_where_it_cancels_is_not_taken_for_zero(dtype):
+    # The difference of two Poisson variables. The two exponentials round to one number near 0.
+    law = c.CumulantLaw(lambda t: (jnp.exp(t / 2) - jnp.exp(-t / 2)) ** 2, LINE)
+    gap = c.Stability.total(1.0, n=1).expected_gap(law)
+    assert gap == pytest.approx(2, 0.03) and gap >= 2  # the root mean square distance
+
+
+def test_far_values_of_a_finite_family_keep_their_weight():
+    values = np.arange(420)
+    expected = c.subgaussian_diameter(c.FiniteSpace.from_points(values, -3.0 * values))
+    assert c.subgaussian_diameter(stats.boltzmann(3, 420)) == pytest.approx(expected, 1e-5)
+
+
 class Own(type(stats.norm)):
     """A user's family, which may be anything, under a known name."""
 

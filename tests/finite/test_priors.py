@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from scipy.optimize import minimize_scalar
 from scipy.special import softmax
@@ -76,3 +77,18 @@ def test_a_family_is_learnt_for_all_supersamples_at_once():
 def test_a_bound_without_a_free_prior_refuses_one(bound):
     with pytest.raises(ValueError, match="with_prior does not apply"):
         bound.with_prior(LAW)(ordinary())
+
+
+def test_a_labelled_prior_is_matched_to_the_table(tmp_path):
+    loss = pd.DataFrame(np.random.default_rng(0).random((4, 2)), index=list("abcd"))
+    problem = jb.FiniteProblem.from_learner(loss, [0.6, 0.4], 3, jb.learners.Gibbs(5.0))
+    law = pd.Series(LAW, loss.index)
+    result = jb.tighten(jb.Decorrelation().with_prior(law[::-1]), problem.per_sample())
+    np.testing.assert_allclose(result.prior, LAW)
+    result.save(tmp_path / "labelled.npz")
+    assert jb.load(tmp_path / "labelled.npz").verify() == result.value
+    with pytest.raises(ValueError, match="labels of prior"):
+        jb.Decorrelation().with_prior(law.rename({"a": "e"}))(problem)
+    other = jb.FiniteProblem.from_learner(loss[::-1], [0.6, 0.4], 3, jb.learners.Gibbs(5.0))
+    with pytest.raises(ValueError, match="labels differ"):
+        jb.sweep(jb.Decorrelation(), [problem, other], share_prior=True)
