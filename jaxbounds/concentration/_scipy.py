@@ -102,7 +102,7 @@ class _Standard:
         what = f"the values of scipy.stats.{self.family.name}"
         refuse_above(int(high - low + 1), _MAX_VALUES, what, "use CumulantLaw")
         values = np.arange(low, high + 1)
-        log_weights = _LOG_WEIGHTS.get(self.family.name, self.family.logpmf)
+        log_weights = _LOG_WEIGHTS.get(self.family.name) or self.family.logpmf
         return FiniteSpace.from_points(values, log_weights(values, *self.shapes))
 
     def build(self, kind: Callable[..., Space], jump: float, *fields: Any) -> Space:

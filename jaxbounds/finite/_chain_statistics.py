@@ -75,8 +75,8 @@ def flow_of(rows: Rows, kernels: Float[Array, "K W W"]) -> Flow:
         scaling = source / totals
         return matmul(scaling, kernel) * tilt, (scaling, totals)
 
-    end, levels = over_levels(move, rows.posterior, (kernels, rows.log_tilts))
-    return Flow(*levels, end)
+    end, (scalings, totals) = over_levels(move, rows.posterior, (kernels, rows.log_tilts))
+    return Flow(scalings, totals, end)
 
 
 def chain_statistics(rows: Rows, kernels: Float[Array, "K W W"]) -> tuple[Statistics, Flow | None]:

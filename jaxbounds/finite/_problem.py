@@ -95,7 +95,7 @@ class FiniteProblem(Problem):
         posterior, metric, scales, gaps = in_one_order(
             posterior=(posterior, 1), metric=(metric, 0, 1), scales=(scales, 0), gaps=(gaps, 1)
         )
-        columns = None if labels_of(posterior, 1) is None else posterior.T
+        columns = None if labels_of(posterior, 1) is None else np.transpose(posterior)
         self._labels = names_of(columns, metric, scales)
         law, channel = read64(weights, "weights", 1), read64(posterior, "posterior", 2)
         size = channel.shape[1]

@@ -1,6 +1,7 @@
 """The subgaussian scale of a variable with finitely many values."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -70,7 +71,7 @@ def enclose_mgf_scale(
     """`mgf_scale` without the checks. On NumPy arrays it works in NumPy, and compiles nothing."""
     if array_module(values, weights) is jnp:
         return _scales(*to_jax(values, _log(weights)))
-    rows = np.ascontiguousarray(values.reshape(-1, values.shape[-1]).T)
+    rows: Any = np.ascontiguousarray(values.reshape(-1, values.shape[-1]).T)
     return _scale(rows, log_softmax(_log(weights))[:, None]).reshape(values.shape[:-1])
 
 

@@ -26,7 +26,8 @@ class Tuning:
 def read_optimizer(optimizer: Any) -> optax.GradientTransformation | None:
     if isinstance(optimizer, optax.MultiSteps):
         # Its own gradient_transformation() hides that it takes the value and other extras.
-        return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
+        update: Any = optimizer.update
+        return optax.GradientTransformationExtraArgs(optimizer.init, update)
     if not (optimizer is None or isinstance(optimizer, optax.GradientTransformation)):
         raise ValueError(f"optimizer must be like optax.adam(0.1), but is {optimizer!r:.60}")
     return optimizer

@@ -101,7 +101,7 @@ class Layout(eqx.Module):
         """A tree like the point, with each named parameter's value for all of its entries."""
 
         def value(path: tuple, _: Any) -> float:
-            names = (getattr(step, "key", None) for step in path)
+            names = (getattr(step, "key", "") for step in path)
             return next((values[name] for name in names if name in values), default)
 
         if self.shapes is None:

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from .._core import (
+    Figure,
     Foreign,
     compiled,
     float64,
@@ -104,14 +105,17 @@ class Result:
         with one_trace(), outside_mesh(), float64():
             form, params = self._form(), read_params(self.params)
             form.check(params)
-            # Padding adds to the rounding margin, so a value found without it is checked without.
-            for pad in (True, False) if form.padded_scenarios() else (False,):
+
+            def certify(pad: bool) -> Figure:
                 placement = Placement(form, pad=pad)
                 placed = placement.params(to_numpy(params), np.float64)
-                figure = placement.form(np.float64).certify(placed, self._key)
-                value = math.inf if math.isnan(figure.value) else figure.value
-                if _covers(self.value, value):
-                    break
+                return placement.form(np.float64).certify(placed, self._key)
+
+            figure = certify(padded := bool(form.padded_scenarios()))
+            # Padding adds to the rounding margin, so a value found without it is checked without.
+            if padded and not _covers(self.value, figure.value):
+                figure = certify(False)
+        value = math.inf if math.isnan(figure.value) else figure.value
         target, error = self.bound.target, figure.standard_error
         supported = {
             "value": _covers(self.value, value),
@@ -143,8 +147,8 @@ class Result:
     def __repr__(self) -> str:
         claim = statement(self, self.target, of_bound=True)
         name = self.bound.name if isinstance(self.bound, Foreign) else self.bound._name()
-        sides = {True: "one-sided", False: "two-sided"}.get(self.one_sided)
-        loss = {True: "reads the loss", False: "any loss in the range"}.get(self.reads_loss)
+        sides = {True: "one-sided", False: "two-sided", None: ""}[self.one_sided]
+        loss = {True: "reads the loss", False: "any loss in the range", None: ""}[self.reads_loss]
         search = f"{self.status} after {self.steps} steps" if self.steps else self.status
         notes = filter(None, (", ".join(filter(None, (sides, loss))), search))
         return f"<Result of {name}: {claim} ({'; '.join(notes)})>"
@@ -193,7 +197,9 @@ def _restored(params: Params, bound: Any, problem: Any) -> Params:
 
 def _covers(claimed: Any, shown: float) -> bool:
     # Another machine rounds differently, and roots magnify that.
-    return isinstance(claimed, numbers.Real) and shown <= claimed + 1e-6 * abs(claimed)
+    if not isinstance(claimed, numbers.Real):
+        return False
+    return shown <= float(claimed) + 1e-6 * abs(float(claimed))
 
 
 def _is_between(low: float | None, value: Any, high: float) -> bool:

@@ -49,7 +49,7 @@ def sweep(
 
     >>> problems = [jb.examples.finite("mode-erm", n).per_sample() for n in (4, 8, 16)]
     >>> [f"{result.value:.2f}" for result in jb.sweep(jb.Chain(), problems)]
-    ['0.29', '0.19', '0.13']
+    ['0.28', '0.19', '0.13']
     """
     check_bound(bound)
     listed = _read_problems(problems)

@@ -40,8 +40,8 @@ class Selecting(BuiltIn):
     assumptions: ClassVar = INCREMENTS
 
     def __post_init__(self) -> None:
+        self._labels = names_of(self.law)
         if self.law is not None:
-            self._labels = names_of(self.law)
             self.law = read64(self.law, "law", 1)
             check_law(self.law, "law")
 

@@ -60,6 +60,8 @@ class TailBound(BuiltIn):
 
     def __post_init__(self) -> None:
         self.delta = read64(self.delta, "delta", 0)
+        # Equinox takes a field that is left at its class's default for a missing one.
+        self.family, self._fitted_on = None, ()
         self._labels = names_of(getattr(self, self._prior_name))
         for name, ndim in self._fixed.items():
             if getattr(self, name) is not None:

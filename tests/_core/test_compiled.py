@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -71,7 +73,8 @@ def test_the_programs_used_least_recently_are_dropped(monkeypatch):
     monkeypatch.setattr(_compiled, "PROGRAMS", programs := _compiled._Programs())
     monkeypatch.setattr(_compiled, "MAX_EQUATIONS", 250)
     for key in "abacad":
-        programs.get(key, lambda key=key: (key, 100))
+        programs.get(key, lambda: SimpleNamespace(size=100))
     assert programs.made == 4
     programs.get("a", pytest.fail)
-    assert programs.get("b", lambda: ("again", 100)) == "again"
+    again = SimpleNamespace(size=100)
+    assert programs.get("b", lambda: again) is again

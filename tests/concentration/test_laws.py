@@ -215,7 +215,7 @@ def test_a_cgf_whose_slope_vanishes_where_it_cancels_is_not_taken_for_zero(dtype
 
 def test_far_values_of_a_finite_family_keep_their_weight():
     values = np.arange(420)
-    expected = c.subgaussian_diameter(c.FiniteSpace.from_points(values, -3.0 * values))
+    expected = float(c.subgaussian_diameter(c.FiniteSpace.from_points(values, -3.0 * values)))
     assert c.subgaussian_diameter(stats.boltzmann(3, 420)) == pytest.approx(expected, 1e-5)
 
 
