@@ -20,7 +20,7 @@ from ._precision import current_device
 LOOP_TRIPS = 100
 # XLA's optimization level, by the entries that the average equation computes over all runs. At
 # about four times the first limit, and just past the second, the next level is the quicker in all.
-_LEVELS = ((500_000, 0), (10_000_000, 1))
+_LEVELS = ((500_000, 0), (40_000_000, 1))
 # The older code generator, in one module, is quicker and takes fewer memory maps.
 _OLDER = {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 1}
 
