@@ -295,6 +295,15 @@ def test_the_partition_chain_on_two_clusters():
     assert jb.PartitionChain()(problem) == pytest.approx(expected, rel=1e-9)
 
 
+@pytest.mark.parametrize("noise", [0, 1e-13, -1e-13])
+def test_the_partition_chain_steps_to_the_likelier_of_two_nearest_points(noise):
+    """Point 1 is midway between 0 and 2. Joining it to 2 leaves one point, and no information."""
+    points = np.array([0, 1 + noise, 2, 4])
+    posterior = np.array([[0, 1, 0, 0], [0, 0, 1, 0]])
+    problem = jb.FiniteProblem([0.5, 0.5], posterior, abs(points[:, None] - points), N)
+    assert jb.PartitionChain()(problem) == pytest.approx(np.sqrt(2 * np.log(2) / N), rel=1e-5)
+
+
 @pytest.mark.parametrize(
     "name, whole, per_sample, wasserstein",
     [("mean-erm", 12.865, 6.439, 1.000), ("median-gibbs", 2.606, 2.033, 1.000)],

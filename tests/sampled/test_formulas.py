@@ -101,6 +101,10 @@ def test_the_stochastic_chain_at_its_best_slopes(exact, sampled, sharp, relaxed)
 
 
 def test_the_partition_chain_is_the_finite_one(exact, sampled):
+    """The two break ties differently, so the points are spread until no two distances are equal."""
+    points = np.array([0, 1.1, 2.3, 3.7, 5.4])
+    metric = abs(points[:, None] - points).astype(exact.metric.dtype)
+    exact, sampled = (eqx.tree_at(lambda p: p.metric, p, metric) for p in (exact, sampled))
     bound = jb.PartitionChain(levels=3)
     form = form_for(bound, sampled)
     params = {"reference_logits": np.log(exact.weights @ exact.posterior)}
