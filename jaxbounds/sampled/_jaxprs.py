@@ -8,7 +8,12 @@ import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.extend.core import (
+    ClosedJaxpr,  # pyright: ignore[reportPrivateImportUsage]
+    Jaxpr,
+    JaxprEqn,
+    Literal,
+)
 from jax.sharding import NamedSharding
 
 from .._core import is_traced, to_numpy
@@ -45,7 +50,10 @@ def same_arrays(first: list, second: list) -> bool:
 
 
 def lift_numbers(jaxpr: Jaxpr) -> tuple[Jaxpr, np.ndarray]:
-    """The program with its floating literals as further constants, and their values."""
+    """The program with its constants, then its floating literals, as its first arguments.
+
+    The literals' values are returned too.
+    """
 
     def is_number(atom: Any) -> bool:
         if not isinstance(atom, Literal) or np.ndim(atom.val):
@@ -60,7 +68,9 @@ def lift_numbers(jaxpr: Jaxpr) -> tuple[Jaxpr, np.ndarray]:
         for eqn in jaxpr.eqns
     ]
     values = np.array([float(atom.val) for atom in found])
-    return jaxpr.replace(constvars=[*jaxpr.constvars, *slots], eqns=eqns), values
+    inputs = [*jaxpr.constvars, *slots, *jaxpr.invars]
+    nameless = jaxpr.debug_info.with_unknown_names()
+    return jaxpr.replace(constvars=[], invars=inputs, eqns=eqns, debug_info=nameless), values
 
 
 def off_mesh(closed: ClosedJaxpr) -> ClosedJaxpr:
@@ -81,20 +91,22 @@ def off_mesh(closed: ClosedJaxpr) -> ClosedJaxpr:
 def _retraced(value: Any) -> Any:
     if isinstance(value, NamedSharding):
         return None
+    # In newer versions of JAX these two classes are one.
     if isinstance(value, ClosedJaxpr):
-        plain = _retraced(value.jaxpr)
-        return ClosedJaxpr(plain, copies(to_numpy(list(value.consts))))
-    if not isinstance(value, Jaxpr):
-        return value
-    eqns = [eqn.replace(params=jax.tree.map(_retraced, eqn.params)) for eqn in value.eqns]
-    run, count = value.replace(eqns=eqns), len(value.constvars)
+        return ClosedJaxpr(_traced_again(value.jaxpr), copies(to_numpy(list(value.consts))))
+    return _traced_again(value) if isinstance(value, Jaxpr) else value
+
+
+def _traced_again(jaxpr: Jaxpr) -> Jaxpr:
+    eqns = [eqn.replace(params=jax.tree.map(_retraced, eqn.params)) for eqn in jaxpr.eqns]
+    run, count = jaxpr.replace(eqns=eqns), len(jaxpr.constvars)
     traced = jax.make_jaxpr(lambda *xs: jax.core.eval_jaxpr(run, xs[:count], *xs[count:]))(
-        *shapes_of([*value.constvars, *value.invars])
+        *shapes_of([*jaxpr.constvars, *jaxpr.invars])
     ).jaxpr
     if traced.constvars:
         raise ValueError("tracing again found new constants")
     inputs = {"constvars": traced.invars[:count], "invars": traced.invars[count:]}
-    return traced.replace(**inputs, debug_info=value.debug_info)
+    return traced.replace(**inputs, debug_info=jaxpr.debug_info)
 
 
 def on_mesh(closed: ClosedJaxpr) -> bool:

@@ -46,7 +46,7 @@ def check_sampler(
             f"{name} ignores its key for some of its data, which differ between two calls with "
             f"one key: {_HINT}"
         )
-    shapes = closed.out_avals
+    shapes: list[Any] = list(closed.out_avals)
     moves = [_follows_key(closed, place) for place in range(len(shapes))]
     # An object that is not a pytree may hold the data.
     if opaque and any(closed.jaxpr.invars[0] is x for e in closed.eqns for x in e.invars):

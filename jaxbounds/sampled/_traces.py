@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.core
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr
+from jax.extend.core import ClosedJaxpr, Jaxpr  # pyright: ignore[reportPrivateImportUsage]
 from jaxtyping import Array
 
 from .._core import is_traced, working_dtype
@@ -55,9 +55,9 @@ class Program:
         values = [*(constants if own is None else own), *jax.lax.stop_gradient(numbers[place])]
         typed = [
             x if x.dtype == slot.aval.dtype else x.astype(slot.aval.dtype)
-            for x, slot in zip(values, jaxpr.constvars, strict=True)
+            for x, slot in zip(values, jaxpr.invars[:-1], strict=True)
         ]
-        return outputs.unflatten(jax.core.eval_jaxpr(jaxpr, typed, key))
+        return outputs.unflatten(jax.core.eval_jaxpr(jaxpr, [], *typed, key))
 
 
 def trace(function: Callable[[Array], Any]) -> tuple[Program, list, list]:
@@ -108,9 +108,9 @@ def _digest(jaxpr: Jaxpr, outputs: str) -> bytes | None:
                 return None
 
     def run(constants: list, key: Array) -> list:
-        return jax.core.eval_jaxpr(jaxpr, constants, key)
+        return jax.core.eval_jaxpr(jaxpr, [], *constants, key)
 
-    shapes = shapes_of(jaxpr.constvars)
+    shapes = shapes_of(jaxpr.invars[:-1])
     # With the unused arguments kept, the text shows which argument each operation reads.
     text = jax.jit(run, keep_unused=True).lower(shapes, key_like()).as_text()
     return hashlib.sha256(f"{outputs} {shapes} {text}".encode()).digest()
