@@ -3,6 +3,7 @@
 from . import storage, tracing
 from ._claims import KINDS, Claim, Figure, number, statement
 from ._derivatives import first_order
+from ._frames import as_narwhals, column_names, is_frame, is_pandas, take_along
 from ._html import html_table
 from ._inputs import (
     LAW_TOLERANCE,
@@ -83,6 +84,7 @@ __all__ = [
     "Values",
     "aligned",
     "as_key",
+    "as_narwhals",
     "bisect",
     "block_size",
     "cast",
@@ -97,6 +99,7 @@ __all__ = [
     "check_positive",
     "check_shape",
     "check_untied",
+    "column_names",
     "compiled",
     "cpu_device",
     "current_device",
@@ -111,6 +114,8 @@ __all__ = [
     "implicit_root",
     "in_evaluation_mode",
     "is_floating",
+    "is_frame",
+    "is_pandas",
     "is_traced",
     "keeps_gaps",
     "key_like",
@@ -149,6 +154,7 @@ __all__ = [
     "storable",
     "storage",
     "stream_positions",
+    "take_along",
     "tiny",
     "to_jax",
     "to_numpy",
