@@ -4,6 +4,7 @@ After a release that changes what files hold, run it on that commit:
 ``python tests/_core/saved/make.py <commit>``. It skips what that commit does not have.
 """
 
+import datetime
 import functools
 import json
 import sys
@@ -15,6 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pandas as pd
+from sklearn.compose import make_column_transformer
+from sklearn.neighbors import KNeighborsClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder
 
 import jaxbounds as jb
 
@@ -91,17 +96,63 @@ def clipped(weights, example):
     return jnp.minimum(jnp.sum((weights - example) ** 2), 1.0)
 
 
-def descent(delta):
-    learner = jb.learners.GradientDescent(
+def noisy(**options):
+    return jb.learners.GradientDescent(
         lambda key: 0.1 * jax.random.normal(key, (1,)),
         lambda weights, example: jnp.sum((weights - example) ** 2),
         optimizer=optax.sgd(0.1, momentum=0.5),
         steps=6,
         batch_size=4,
-        noise=0.05,
+        **(options or {"noise": 0.05}),
     )
+
+
+def descent(delta, **noise):
     options = {"loss": clipped, "loss_range": (0, 1), "runs": 48, "swaps": 3, "delta": delta}
-    return jb.TrainingProblem(POINTS, learner, 10, **options)
+    return jb.TrainingProblem(POINTS, noisy(**noise), 10, **options)
+
+
+def private(sampling):
+    """Shuffled, an epoch's last batch has 2 rows of 4."""
+    return descent(0.1, clip=0.5, noise_multiplier=2.0, sampling=sampling)
+
+
+def linear_module():
+    return jb.learners.GradientDescent(
+        lambda key: eqx.nn.Linear(1, 1, key=key),
+        lambda model, example: jnp.sum((model(example) - example) ** 2),
+        optimizer=optax.adam(0.1),
+        steps=6,
+        clip=0.5,
+        noise_multiplier=2.0,
+    )
+
+
+def module_loss(model, example):
+    return clipped(model(example), example)
+
+
+def run(learner, data=POINTS, loss=clipped, **options):
+    return jb.pacbayes.certify_run(learner, data, loss=loss, loss_range=(0, 1), key=3, **options)
+
+
+def nearest():
+    return KNeighborsClassifier(1)
+
+
+def encoder():
+    columns = make_column_transformer(
+        (OneHotEncoder(handle_unknown="ignore"), ["side", "word"]), ("passthrough", ["size"])
+    )
+    return make_pipeline(columns, nearest())
+
+
+def line(x, y):
+    return np.poly1d(np.polyfit(x, y, 1))
+
+
+def compress(fit, x, y, **options):
+    return jb.pacbayes.certify_compression(fit, x, y, **options)
 
 
 def function(data):
@@ -117,7 +168,7 @@ def uniform(key):
 
 
 def table(learner):
-    return jb.TrainingProblem(LOSS.T, learner, 5, runs=48, swaps=3, delta=0.1)
+    return jb.TrainingProblem(LOSS.T, learner, 5, runs=48, swaps=3, delta=0.1, replace=True)
 
 
 def own_model():
@@ -128,7 +179,7 @@ def own_model():
 
 
 def own_loss():
-    return jb.pacbayes.BoundedLoss(lambda out, y: jnp.tanh(out * (1 - 2.0 * y)), low=-1)
+    return jb.pacbayes.BoundedLoss(lambda out, y: jnp.tanh(out * (1 - 2.0 * y)), low=-1, high=1)
 
 
 def tighten(bound, problem, steps=3):
@@ -159,6 +210,17 @@ def everything(problem, bounds):
 
 NAMES = np.where(Y, "right", "left")
 REAL = np.random.default_rng(0).beta(2, 8, 200)
+FRAME = pd.DataFrame(
+    {
+        "size": X[:, 0] + X[:, 1] / 100,
+        "side": pd.Categorical(NAMES, ["right", "left", "unused"], ordered=True),
+        "word": np.where(X[:, 1] > 0, "up", "down"),
+        "count": pd.array([None, *range(399)], "Int64"),
+        "time": pd.date_range("2020-01-01", periods=400, tz="UTC"),
+    },
+    index=[f"row {i}" for i in range(400)],
+)
+DATED = FRAME.assign(word=[datetime.date(2020, 1, 1 + i % 2) for i in range(400)])
 FINITE_BOUNDS = """
     Coupling Decorrelation GeodesicChain HypothesisInformation OrliczChain PartitionChain
     StochasticChain Wasserstein ConditionalDecorrelation ConditionalMutualInformation
@@ -253,6 +315,38 @@ KINDS = {
     "holdout_binomial": (lambda: jb.pacbayes.holdout(np.arange(200) < 9), None),
     "holdout_real": (lambda: jb.pacbayes.holdout(2 * REAL + 1, low=1, high=3), None),
     "holdout_anytime": (lambda: jb.pacbayes.holdout(REAL, low=0, high=1, anytime=True), None),
+    "hockey_stick": (lambda: tighten(jb.HockeyStick(), descent(0.1)), lambda: descent(0.1)),
+    "private_shuffled": (
+        lambda: tighten(jb.TotalVariation(), private("shuffle")),
+        lambda: private("shuffle"),
+    ),
+    "private_poisson": (
+        lambda: tighten(jb.Chain(), private("poisson")),
+        lambda: private("poisson"),
+    ),
+    "wide_seed": (
+        lambda: jb.tighten(jb.TotalVariation(), descent(0.1), steps=0, key=2**40 + 5),
+        lambda: descent(0.1),
+    ),
+    "convnet": (
+        lambda: jb.pacbayes.certify(
+            jb.pacbayes.ConvNet((8, 8, 1), 2), np.tile(X, 32), Y, key=0, steps=5, draws=2
+        ),
+        None,
+    ),
+    "run": (lambda: run(noisy()), None),
+    "run_merged": (
+        lambda: run([noisy(), noisy(noise=0.1)], POINTS.repeat(2, 0), copies="merge"),
+        None,
+    ),
+    "run_module": (lambda: run(linear_module(), loss=module_loss), linear_module),
+    "compression": (lambda: compress(nearest(), X, NAMES), nearest),
+    "compression_frame": (lambda: compress(encoder(), FRAME, Y), encoder),
+    "compression_dates": (lambda: compress(encoder(), DATED, Y), encoder),
+    "compression_line": (
+        lambda: compress(line, POINTS[:, 0], 2 * POINTS[:, 0] + REAL[:30], tolerance=0.3),
+        lambda: line,
+    ),
 }
 
 
