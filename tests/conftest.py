@@ -12,6 +12,7 @@ QUICK = """
     gaussian/test_problem measures/test_divergences measures/test_kl_inverse
     measures/test_subnormals montecarlo/test_confidence montecarlo/test_estimate
     montecarlo/test_random optimize/test_device optimize/test_result pacbayes/test_compression
+    pacbayes/test_copies pacbayes/test_frames pacbayes/test_pasts
     pacbayes/test_formulas pacbayes/test_holdout pacbayes/test_loss_tables pacbayes/test_saving
     report/test_figures sampled/test_inputs sampled/test_samplers suprema/test_proof
     suprema/test_space tails/test_subgaussian training/test_confidence training/test_leakage

@@ -3,7 +3,8 @@
 from . import storage, tracing
 from ._claims import KINDS, Claim, Figure, number, statement
 from ._derivatives import first_order
-from ._frames import as_narwhals, column_names, is_frame, is_pandas, take_along
+from ._first_weights import closes_over_arrays, is_constant, is_pattern, undrawn_array
+from ._frames import as_narwhals, column_names, index_of, is_frame, is_pandas, take_along
 from ._html import html_table
 from ._inputs import (
     LAW_TOLERANCE,
@@ -25,6 +26,7 @@ from ._inputs import (
     read_count,
     read_delta,
     read_ends,
+    read_flag,
     read_range,
     require,
     to_jax,
@@ -32,19 +34,27 @@ from ._inputs import (
 )
 from ._keys import GENERATOR, as_key, generator_for, key_like, read_key, seed_for
 from ._labels import Labels, aligned, labels_of, names_of, order_of
-from ._limits import TooLargeError, block_size, refuse_above, refuse_memory
+from ._limits import TooLargeError, block_size, refuse_above, refuse_memory, refuse_rows
 from ._memory import memory
 from ._mesh import flat_mesh, outside_mesh, place
 from ._modes import (
     check_mode,
     check_untied,
     in_evaluation_mode,
+    is_torch_module,
     naming_the_mode,
     statistics_positions,
     stream_positions,
     with_keys,
 )
-from ._numbers import EXACT_INTEGERS, differences, keeps_gaps, may_be_rounded, refuse_missing
+from ._numbers import (
+    EXACT_INTEGERS,
+    differences,
+    from_tensor,
+    keeps_gaps,
+    may_be_rounded,
+    refuse_missing,
+)
 from ._precision import (
     cast,
     cpu_device,
@@ -99,6 +109,7 @@ __all__ = [
     "check_positive",
     "check_shape",
     "check_untied",
+    "closes_over_arrays",
     "column_names",
     "compiled",
     "cpu_device",
@@ -108,14 +119,19 @@ __all__ = [
     "first_order",
     "flat_mesh",
     "float64",
+    "from_tensor",
     "generator_for",
     "has_float64",
     "html_table",
     "implicit_root",
     "in_evaluation_mode",
+    "index_of",
+    "is_constant",
     "is_floating",
     "is_frame",
     "is_pandas",
+    "is_pattern",
+    "is_torch_module",
     "is_traced",
     "keeps_gaps",
     "key_like",
@@ -138,11 +154,13 @@ __all__ = [
     "read_count",
     "read_delta",
     "read_ends",
+    "read_flag",
     "read_key",
     "read_range",
     "refuse_above",
     "refuse_memory",
     "refuse_missing",
+    "refuse_rows",
     "replace",
     "require",
     "round_up",
@@ -160,6 +178,7 @@ __all__ = [
     "to_numpy",
     "tracing",
     "under_trace",
+    "undrawn_array",
     "with_keys",
     "working_dtype",
 ]

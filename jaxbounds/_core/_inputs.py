@@ -13,7 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from ._numbers import EXACT_INTEGERS, as_floats, keeps_gaps, may_be_rounded, refuse_missing
+from ._numbers import (
+    EXACT_INTEGERS,
+    as_floats,
+    from_tensor,
+    keeps_gaps,
+    may_be_rounded,
+    refuse_missing,
+)
 from ._precision import working_dtype
 
 # A NumPy array where the input was concrete, a tracer where it was not.
@@ -47,7 +54,7 @@ def read(value: Any, name: str, ndim: int | None = None) -> Values:
     xp = namespace(value)
     refuse_missing(value, name)
     try:
-        array = xp.asarray(value)
+        array = xp.asarray(from_tensor(value))
         if value is None or array.dtype.kind == "c":
             raise TypeError(f"got {value!r:.60}")
         if array.dtype not in (np.float32, np.float64):
@@ -185,6 +192,13 @@ def read_count(value: Any, name: str, minimum: int = 1) -> int:
     if real < minimum:
         raise ValueError(f"{name} must be at least {minimum}, but is {value}")
     return int(real)
+
+
+def read_flag(value: Any, name: str) -> bool:
+    require(
+        isinstance(value, bool | np.bool_), f"{name} must be True or False, but is {value!r:.60}"
+    )
+    return bool(value)
 
 
 def or_inf(valid: Flag, value: Array) -> Array:

@@ -18,15 +18,26 @@ def read_key(key: Any) -> PRNGKeyArray:
     key = 0 if key is None else key
     typed = isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
     try:
+        if type(key) is int:
+            return _from_seed(key)
         if typed and key.shape == ():
             return key
         if not typed and np.ndim(key) == 0 and jnp.issubdtype(jnp.result_type(key), jnp.integer):
-            return jax.random.key(key if is_traced(key) else int(key))
+            return jax.random.key(key) if is_traced(key) else _from_seed(int(key))
         if not typed and np.ndim(key) == 1:
             return jax.random.wrap_key_data(key)
     except (TypeError, ValueError, OverflowError):
         pass
     raise ValueError(f"key must be one JAX random key or a seed, but is {key!r:.60}")
+
+
+def _from_seed(seed: int) -> PRNGKeyArray:
+    """Without x64, JAX would keep only a seed's low 32 bits. One of over 64 is hashed."""
+    if -(2**31) <= seed < 2**32:
+        return jax.random.key(seed)
+    if -(2**63) <= seed < 2**64:
+        return as_key(np.array(divmod(seed % 2**64, 2**32), np.uint32))
+    return as_key(np.random.SeedSequence([seed < 0, abs(seed)]).generate_state(2))
 
 
 def seed_for(key: Any, purpose: str) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Size limits, and the size of the blocks that work is cut into."""
 
 import math
+from typing import Any
 
 from ._memory import memory
 from ._precision import current_device
@@ -10,6 +11,8 @@ _CPU_BLOCK = 2**21
 _ACCELERATOR_SHARE = 1 / 64
 # What blocks are sized for where an accelerator does not say how much memory it has.
 _SMALL_ACCELERATOR = 8e9
+# The least that a row takes in positions, orders and losses, and the rows that always fit.
+_ROW_BYTES, _FEW_ROWS = 40, 10**6
 
 
 class TooLargeError(ValueError):
@@ -36,6 +39,16 @@ def refuse_memory(
             f"{what} needs about {needed / 1e9:.3g} GB of memory, and there are "
             f"{held / 1e9:.3g} GB: {hint}"
         )
+
+
+def refuse_rows(values: Any, name: str) -> None:
+    """Raise, before anything is copied, if there are too many rows to index, sort and score."""
+    shape = getattr(values, "shape", None)
+    rows = shape[0] if shape else len(values) if isinstance(values, list | tuple | range) else 0
+    if rows > _FEW_ROWS:
+        what, hint = f"reading the {rows:,} rows of {name}", "pass a random subset of them"
+        refuse_memory(_ROW_BYTES * rows, what, hint, on_host=True)
+        refuse_above(rows, 2**31 - 1, f"the rows of {name}", hint)
 
 
 def block_size(item_bytes: float, *, on_cpu: float = _CPU_BLOCK) -> int:

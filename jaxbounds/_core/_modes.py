@@ -48,12 +48,14 @@ def check_mode(
     name: str = "the model",
     *,
     fresh_keys: bool = False,
+    on_batches: bool = False,
     hint: str = _EVALUATE,
 ) -> None:
     """Raise ValueError if `apply(model, example)` runs the model in training mode.
 
     It is only traced, so arrays may be given as their shapes. With `fresh_keys` the caller gives
     each call new random keys, and dropout is allowed. Otherwise `hint` says what to do about it.
+    `on_batches` says that `example` is a whole batch, which may be normalized by its own moments.
     """
     norms = jax.tree.leaves(model, is_leaf=lambda x: isinstance(x, eqx.nn.BatchNorm))
     if any(isinstance(x, eqx.nn.BatchNorm) and not x.inference for x in norms):
@@ -68,15 +70,34 @@ def check_mode(
         return eqx.filter(apply(filled, example), eqx.is_array)
 
     with naming_the_mode(name, hint):
-        used, calls = trace(flat, arrays, example).live()
-    read = {i for i, flag in zip(arrays, used, strict=False) if flag}
-    paths, floats = _paths(model), {i for i in arrays if _is_float(leaves[i])}
-    statistics = statistics_positions(model) & floats
-    moments = {i for i in statistics if _MOMENTS & paths[i]}
+        live = trace(flat, arrays, example).live()
+    read = {i for i, flag in zip(arrays, live.arguments, strict=False) if flag}
+    statistics = {i for i in statistics_positions(model) & set(arrays) if _is_float(leaves[i])}
+    # Flax's own layer is seen to take a mean, wherever its statistics are kept.
+    if (statistics or not on_batches) and live.sums_within("BatchNorm.__call__"):
+        raise ValueError(_BATCH_NORM.format(name=name))
+    # Any other shows its training mode by leaving its statistics unread.
+    statistics -= _of_known_layers(model, read)
+    paths = _paths(model)
+    moments = {i for i in statistics if _MOMENTS & set(paths[i])}
     if moments - read or (statistics and not statistics & read):
         raise ValueError(_BATCH_NORM.format(name=name))
-    if not fresh_keys and ("_bernoulli" in calls or _positions_in(model, "flax.RngCount") & read):
+    drops = live.calls("_bernoulli") or _positions_in(model, "flax.RngCount") & read
+    if drops and not fresh_keys:
         raise ValueError(_DROPOUT.format(name=name, hint=hint))
+
+
+def _of_known_layers(model: Any, read: set[int]) -> set[int]:
+    """The positions of statistics that may be unread: their layer is unused, or shows its mode."""
+    known = _positions_in(model, "flax.BatchNorm")
+    if _positions_in(model, "equinox.BatchNorm"):
+        known |= _positions_in(model, "equinox.State", "equinox.StateIndex")
+    # Linen keeps a layer's weights and its statistics at one path, in two collections.
+    paths, used = _paths(model), {}
+    for i, path in enumerate(paths):
+        if path[:1] == ("params",):
+            used[path[1:-1]] = used.get(path[1:-1], False) or i in read
+    return known | {i for i, path in enumerate(paths) if not used.get(path[1:-1], True)}
 
 
 @contextlib.contextmanager
@@ -120,7 +141,7 @@ def stream_positions(model: Any) -> set[int]:
 
 def statistics_positions(model: Any) -> set[int]:
     """The positions of running statistics among a pytree's leaves. They are not weights."""
-    named = {i for i, path in enumerate(_paths(model)) if _STATISTIC_NAMES & path}
+    named = {i for i, path in enumerate(_paths(model)) if _STATISTIC_NAMES & set(path)}
     return named | _positions_in(model, *_STATISTIC_TYPES)
 
 
@@ -133,6 +154,10 @@ def check_untied(model: Any, name: str = "the model") -> None:
             f"{name} holds one NNX parameter under two names, and they would be trained apart: "
             "keep it in one attribute, and read that in both places"
         )
+
+
+def is_torch_module(model: Any) -> bool:
+    return _is_a(model, "torch.Module")
 
 
 def _is_a(node: Any, *kinds: str) -> bool:
@@ -152,6 +177,6 @@ def _positions_in(tree: Any, *kinds: str) -> set[int]:
     return {i for i, mark in enumerate(marks) if mark}
 
 
-def _paths(tree: Any) -> list[set[str]]:
+def _paths(tree: Any) -> list[tuple[str, ...]]:
     pairs = jax.tree.leaves_with_path(tree)
-    return [set(jax.tree_util.keystr(x, simple=True, separator="/").split("/")) for x, _ in pairs]
+    return [tuple(jax.tree_util.keystr(x, simple=True, separator="/").split("/")) for x, _ in pairs]

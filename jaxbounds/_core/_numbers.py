@@ -33,6 +33,14 @@ def refuse_missing(value: Any, name: str) -> None:
             raise ValueError(f"{name} has a missing value (NA, NaT or None): drop or fill it")
 
 
+def from_tensor(value: Any) -> Any:
+    """A PyTorch tensor as NumPy can read it, from any device, gradient or dtype. Else `value`."""
+    if not hasattr(value, "detach"):
+        return value
+    tensor = value.detach().cpu()
+    return tensor.float() if "bfloat" in str(getattr(tensor, "dtype", "")) else tensor
+
+
 def _has_gaps(leaf: Any) -> bool:
     kind = getattr(getattr(leaf, "dtype", None), "kind", "")
     if hasattr(leaf, "isna"):

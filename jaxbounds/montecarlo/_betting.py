@@ -1,4 +1,4 @@
-"""The confidence bound by which a result that holds no terms was reported, and is verified."""
+"""The confidence bound by which a result of format 1, which holds no terms, is verified."""
 
 import math
 

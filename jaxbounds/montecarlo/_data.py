@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._core import aligned, is_traced, labels_of, read, refuse_missing
+from .._core import aligned, from_tensor, is_traced, labels_of, read, refuse_missing, refuse_rows
 from .._core.tracing import trace
 from ._code import Opaque
 from ._law import Law
@@ -32,6 +32,9 @@ def read_law(data: Any) -> Law:
             "np.stack(data) for rows, or a tuple for columns"
         )
     columns = {f"data{jax.tree_util.keystr(path)}": leaf for path, leaf in found}
+    for name, column in columns.items():
+        refuse_rows(column, name)
+        refuse_missing(column, name)
     leader = next((name for name, x in columns.items() if labels_of(x) is not None), "")
     labels = labels_of(columns.get(leader))
     lengths = {name: len(x) for name, x in columns.items() if getattr(x, "ndim", 0) > 0}
@@ -59,9 +62,8 @@ def _check_lengths(lengths: dict[str, int]) -> None:
 def _read_column(column: Any, name: str) -> Any:
     if is_traced(column):
         return column
-    refuse_missing(column, name)
     try:
-        array = np.asarray(column)
+        array = np.asarray(from_tensor(column))
     except ValueError:
         raise ValueError(f"the rows of {name} must all have the same length") from None
     if array.dtype.kind not in "biu" or array.size == 0:

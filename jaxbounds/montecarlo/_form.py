@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Array
 
-from .._core import Figure
+from .._core import Figure, storage
 from ..bounds import B_co, Drawn, NoConfidenceError, P_co, Params
 from ._betting import betting_bound
 from ._confidence import upper_mean
@@ -70,6 +70,10 @@ class MeanForm(Drawn[B_co, P_co]):
         """The figure of the claim's own terms, once the runs have given nearly those again."""
         report, delta = self.report(params, key), None if self.obstacle() else self.delta
         if claimed.terms is None:
+            raise ValueError(
+                "terms is None, but a value from random draws needs them as its witness"
+            )
+        if isinstance(claimed.terms, str) and claimed.terms == storage.BETTING:
             return self._without_terms(params, key, claimed, report, delta)
         _check_repeated(claimed.terms, report)
         return self.figure(report._replace(terms=claimed.terms), delta)

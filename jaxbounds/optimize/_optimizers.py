@@ -10,10 +10,11 @@ Optimizer = optax.GradientTransformation | optax.MultiSteps
 
 
 def read_optimizer(optimizer: Any) -> optax.GradientTransformation | None:
-    if isinstance(optimizer, optax.MultiSteps):
-        # Its own gradient_transformation() hides that it takes the value and other extras.
-        update: Any = optimizer.update
-        return optax.GradientTransformationExtraArgs(optimizer.init, update)
+    # The gradient_transformation() of MultiSteps hides that it takes the value and other extras.
+    owner = getattr(getattr(optimizer, "update", None), "__self__", None)
+    if isinstance(owner, optax.MultiSteps):
+        update: Any = owner.update
+        return optax.GradientTransformationExtraArgs(owner.init, update)
     if not (optimizer is None or isinstance(optimizer, optax.GradientTransformation)):
         raise ValueError(f"optimizer must be like optax.adam(0.1), but is {optimizer!r:.60}")
     return optimizer

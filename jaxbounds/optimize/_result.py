@@ -90,7 +90,7 @@ class Result:
     one_sided: bool | None = None
     reads_loss: bool | None = None
     # The term of each of those draws, from which the value follows on any machine.
-    _terms: np.ndarray | None = None
+    _terms: np.ndarray | str | None = None
 
     @property
     def prior(self) -> Any:

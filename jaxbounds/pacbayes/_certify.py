@@ -8,7 +8,7 @@ import optax
 from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
-from .._core import generator_for, read64, read_delta, require, seed_for
+from .._core import generator_for, read64, read_delta, read_flag, require, seed_for
 from ..optimize import read_optimizer
 from .certificates._certificate import Certificate
 from .certificates._issuing import evaluate
@@ -88,8 +88,8 @@ def certify(
         correlated: Whether the weights of each dense layer may be correlated in the posterior; see
             `CorrelatedGaussian`. A layer that cannot be is left diagonal. False is quicker, and
             usually much looser. A correlated ``start`` stays so.
-        copies: Needed if over 1% of the rows equal an earlier one: "independent" if they are equal
-            by chance, or "merge" to keep the first of each.
+        copies: Needed if over 1% of the rows repeat the features or the index of an earlier one:
+            "independent" if that is by chance, or "merge" to keep the first of each.
 
     Raises:
         ValueError: Before training, for bad labels or features, copies of rows, or a model that is
@@ -113,7 +113,7 @@ def certify(
     batch_size, optimizer = read_optional(batch_size, "batch_size"), read_optimizer(optimizer)
     fraction = float(read64(prior_fraction, "prior_fraction", 0))
     require(0 <= fraction < 1, "prior_fraction must be at least 0 and less than 1")
-    require(isinstance(correlated, bool | np.bool_), "correlated must be True or False")
+    correlated = read_flag(correlated, "correlated")
     with _monte_carlo.predictor_arithmetic():
         if start is None:
             evaluation, examples, plan = _begin(
@@ -126,7 +126,7 @@ def certify(
         task = (model.apply, evaluation.loss, DEFAULT, examples.on_accelerator(), key)
         search = Search(*task, optimizer, steps, batch_size, progress)
         certified = evaluation.certified_rows
-        priors, candidates, interrupted = train(search, plan, certified, delta, bool(correlated))
+        priors, candidates, interrupted = train(search, plan, certified, delta, correlated)
         try:
             cert = _finish(search, evaluation, priors, candidates, delta, draws)
         except KeyboardInterrupt:

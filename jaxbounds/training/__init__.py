@@ -11,12 +11,14 @@ from .descent import (
     GradientDescent,
     Omissions,
     Runner,
+    check_first_weights,
     first_model,
     fit_gains,
     read_rows,
     seeds_of,
     smooth_run,
     steered,
+    training_seeds,
     try_out,
 )
 from .membership import Leakage, leakage
@@ -33,6 +35,7 @@ __all__ = [
     "TotalVariation",
     "TrainingProblem",
     "WholePath",
+    "check_first_weights",
     "first_model",
     "fit_gains",
     "leakage",
@@ -41,5 +44,6 @@ __all__ = [
     "seeds_of",
     "smooth_run",
     "steered",
+    "training_seeds",
     "try_out",
 ]

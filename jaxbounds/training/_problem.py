@@ -18,6 +18,7 @@ from .._core import (
     names_of,
     read_count,
     read_delta,
+    read_flag,
     read_range,
     refuse_above,
     refuse_memory,
@@ -167,10 +168,8 @@ class TrainingProblem(MonteCarloProblem):
         stored = isinstance(learner, RiskLearner) and law.sampler is None
         self._table, self._source = (law, None) if stored else (None, Opaque(law))
         self._wide = stored or jnp.result_type(float) == np.float64
-        if not isinstance(replace, bool | np.bool_):
-            raise ValueError(f"replace must be True or False, but is {replace!r:.60}")
         self._rows = None if law.sampler else len(law)
-        self.replace = bool(replace) or self._rows is None
+        self.replace = read_flag(replace, "replace") or self._rows is None
         self._check_rows()
 
         self._returns, self._rows_are_losses = "weights", False

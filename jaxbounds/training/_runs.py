@@ -18,7 +18,6 @@ from .._core import (
     check_interrupt,
     compiled,
     current_device,
-    float64,
     one_trace,
     outside_mesh,
     place,
@@ -171,7 +170,7 @@ def identity(job: Job) -> Hashable:
     def code() -> Hashable:
         one, gains = np.zeros(1, np.int32), np.zeros(job.setup.steps, np.float32)
         given = np.zeros(2, np.uint32), (one, one, one[0]), np.zeros(2, np.int32), gains
-        with outside_mesh(), _settings(job.setup):
+        with outside_mesh(), job.setup.flags():
             return tracing.trace(run, _narrowed(to_numpy(arrays)), *given).fingerprint() or object()
 
     values, (others, structure) = (
@@ -210,7 +209,7 @@ def simulate(
     steering = None if gains is None else np.asarray(gains, np.float64).tobytes()
 
     def make() -> Outcome:
-        with outside_mesh(), _settings(setup):
+        with outside_mesh(), setup.flags():
             blocks = list(_blocks(job, trial, seed, runs, gains, steps, needs, label))
         return jax.tree.map(lambda *x: np.concatenate(x), *blocks)
 
@@ -267,11 +266,6 @@ def _blocks(
         return merged, find_faults(setup.loss_range, merged.checks, needs)
 
     return in_blocks(block, runs, size.runs, name="run {}".format, label=label, parts=calls)
-
-
-def _settings(setup: Setup) -> Any:
-    """The flag that the problem was built under, which the user's code runs under."""
-    return float64() if setup.wide else jax.enable_x64(False)
 
 
 def _narrowed(tree: Any) -> Any:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._core import Flag
+from .._core import Flag, float64
 from ..bounds import Params, check_shapes
 from ..montecarlo import Law, Opaque, Range, Words, below, words
 
@@ -86,6 +86,10 @@ class Setup(eqx.Module):
     def whole_path(self) -> bool:
         """Whether its twins can only be steered with gains of 1."""
         return False
+
+    def flags(self) -> Any:
+        """The context of the flags that the problem was built under, for all of the user's code."""
+        return float64() if self.wide else jax.enable_x64(False)
 
     def stepwise(self, law: Law) -> bool:
         """Whether its steps are much faster outside a compiled loop."""

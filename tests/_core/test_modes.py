@@ -31,6 +31,11 @@ def linen_model(layer, **options):
     return lambda w, x: layer.apply(w, x, **options), layer.init(KEY, X)
 
 
+def closed_over(layer):
+    weights = layer.init(KEY, X)
+    return lambda w, x: layer.apply(weights | w, x, mutable=True)[0], {"params": weights["params"]}
+
+
 def equinox_norm():
     return eqx.nn.make_with_state(eqx.nn.BatchNorm)(3, "rows", mode="batch")
 
@@ -44,6 +49,13 @@ TRAINING = {
         lambda: (lambda pair, x: pair[0](x, pair[1])[0], equinox_norm()),
         lambda: linen_model(NORM),
         lambda: (jax.jit(lambda w, x: NORM.apply(w, x, mutable=True)[0]), NORM.init(KEY, X)),
+        lambda: closed_over(NORM),
+        lambda: (jax.jit(closed_over(NORM)[0]), closed_over(NORM)[1]),
+        lambda: (
+            lambda model, x: model(x, use_running_average=False),
+            nnx_model("frozen").layers[0],
+        ),
+        lambda: (lambda w, x: x - x.mean(), {"batch_stats": {"mean": X}}),
     ],
     "dropout": [
         lambda: (call, nnx_model("frozen", "dropout")),
@@ -69,6 +81,14 @@ def test_evaluation_mode_and_fixed_random_features_pass():
     check_mode(lambda pair, x: pair[0](x, pair[1])[0], in_evaluation_mode(equinox_norm()), X)
     check_mode(*linen_model(flax.linen.BatchNorm(use_running_average=True)), X)
     check_mode(lambda w, x: w @ jax.random.normal(KEY, (3, 3)) @ x, X, X)
+
+
+def test_an_unused_batch_normalization_passes():
+    check_mode(lambda model, x: model.layers[0](x), nnx_model("frozen", "frozen"), X)
+    check_mode(lambda pair, x: x, in_evaluation_mode(equinox_norm()), X)
+    frozen = flax.linen.BatchNorm(use_running_average=True)
+    check_mode(lambda w, x: x, frozen.init(KEY, X), X)
+    check_mode(*closed_over(frozen), X)
 
 
 def test_each_key_gives_each_stream_a_new_mask():

@@ -1,5 +1,6 @@
 """Every kind of file that a release saved opens whole, says what it said, and verifies."""
 
+import dataclasses
 import json
 from pathlib import Path
 
@@ -48,9 +49,46 @@ def test_a_released_certificate_keeps_its_predictor(name):
         assert np.mean(found != y) == pytest.approx(cert.empirical_risk, abs=0.08)
 
 
-def test_the_fixtures_hold_every_record_of_format_1():
+def test_a_released_run_keeps_its_weights():
+    doubled = make.POINTS.repeat(2, 0)
+    for name, data, loss in [
+        ("run", make.POINTS, make.clipped),
+        ("run_merged", doubled, make.clipped),
+        ("run_module", make.POINTS, make.module_loss),
+    ]:
+        cert = open_saved(f"1541ec7/{name}")
+        assert cert.verify(data, loss=loss) == pytest.approx(cert.value, rel=1e-5)
+    again = make.run(make.noisy())
+    assert again.value == pytest.approx(SAID["1541ec7/run"]["value"], rel=1e-5)
+    np.testing.assert_allclose(again.weights, open_saved("1541ec7/run").weights, rtol=1e-5)
+
+
+def test_a_released_compression_keeps_its_predictor():
+    for name, x, y in [("", make.X, make.NAMES), ("_frame", make.FRAME, make.Y)]:
+        cert = open_saved(f"1541ec7/compression{name}")
+        assert cert.verify(x, y) == cert.value
+        assert np.mean(cert.predict(x) != y) == cert.empirical_risk
+    # This file holds its dates as text, so its predictor is one of text.
+    cert = open_saved("1541ec7/compression_dates")
+    with pytest.raises(ValueError, match=r"holds dates.*astype\(str\)"):
+        cert.predict(make.DATED)
+    assert np.mean(cert.predict(make.DATED.astype({"word": str})) != make.Y) == cert.empirical_risk
+
+
+def test_only_format_1_verifies_without_terms():
+    result = open_saved("1541ec7/stored_table")
+    with pytest.raises(ValueError, match="terms is None"):
+        dataclasses.replace(result, _terms=None, value=1e3).verify()
+
+
+def test_a_saved_learner_whose_noise_shows_n_has_no_leakage():
+    with pytest.raises(ValueError, match="build the GradientDescent again"):
+        jb.leakage(open_saved("1541ec7/private_shuffled").problem.learner, make.POINTS)
+
+
+def test_the_fixtures_hold_every_record():
     headers = "".join(str(np.load(make.HERE / f"{name}.npz")["jaxbounds"]) for name in SAID)
-    assert len({name for name in SCHEMA if f'"record": "{name}"' in headers}) >= 55
+    assert not [name for name in SCHEMA if f'"record": "{name}"' not in headers]
 
 
 def test_each_record_has_a_class_and_no_private_field():

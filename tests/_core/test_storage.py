@@ -95,7 +95,7 @@ def test_a_foreign_file_says_so(saved, write):
 @pytest.mark.parametrize(
     "change",
     [
-        lambda header, _: header.update(format=3),
+        lambda header, _: header.update(format=4),
         lambda header, _: header["content"]["fields"]["bound"].update(record="Later"),
     ],
 )

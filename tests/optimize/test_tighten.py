@@ -186,6 +186,7 @@ def test_a_start_may_give_only_some_parameters(x64):
     [
         # It waits for longer than the window in which a stall is judged.
         optax.MultiSteps(optax.sgd(0.5), 250),
+        optax.MultiSteps(optax.polyak_sgd(f_min=1), 2).gradient_transformation(),
         optax.chain(optax.clip(9.0), optax.lookahead(optax.sgd(0.1), 3, 0.5)),
     ],
 )

@@ -143,7 +143,9 @@ def test_a_long_run_that_gains_nothing_is_given_up():
         sizes.append(len(x))
         return lambda rows: np.c_[rows, -rows]
 
-    cert = certify_compression(stubborn, RNG.normal(size=8000), RNG.integers(2, size=8000))
+    cert = certify_compression(
+        stubborn, RNG.normal(size=8000), RNG.integers(2, size=8000), pretrained=True
+    )
     assert 0.5 < cert.value < 0.54 and max(sizes) < 2100
 
 

@@ -160,7 +160,7 @@ def test_every_example_gets_the_same_number_of_draws(linear, capsys):
         pacbayes.BoundedLoss(lambda out, y: y, high=1),
         pacbayes.Gaussian(np.zeros(8), std=1.0),
     )
-    x, y = np.ones((10, 8)), 0.5 ** np.arange(10)
+    x, y = np.eye(10, 8) + np.arange(10)[:, None], 0.5 ** np.arange(10)
     options = {"loss": loss, "draws": 35, "batch_size": 4, "progress": True}
     cert = pacbayes.certify_posterior(
         linear, law, x, y, prior=law, key=jax.random.key(0), **options

@@ -24,12 +24,25 @@ class Tensor:
         return ERRORS.astype(np.float32)
 
 
+class HalfTensor(Tensor):
+    """NumPy cannot read it as it is."""
+
+    dtype = "torch.bfloat16"
+
+    def cpu(self):
+        return self
+
+    def float(self):
+        return super().cpu()
+
+
 def test_a_zero_one_loss_gets_the_binomial_tail():
     bound = holdout(ERRORS)
     assert 0.05 - 1e-7 < scipy.stats.binom.cdf(50, 1000, bound.value) <= 0.05
     assert "risk <= 0.06287 with probability 1 - 0.05" in str(bound)
     for losses in (
         ERRORS.tolist(),
+        HalfTensor(),
         1.0 * ERRORS[:, None],
         pd.Series(ERRORS, dtype="boolean"),
         Tensor(),
@@ -37,8 +50,8 @@ def test_a_zero_one_loss_gets_the_binomial_tail():
         assert holdout(losses) == bound
     shifted = holdout(1e9 + 3 * ERRORS, low=1e9, high=1e9 + 3)
     assert 0 <= shifted.value - (1e9 + 3 * bound.value) < 1e-5
-    assert holdout([0] * 20).value == pytest.approx(1 - 0.05 ** (1 / 20))
-    assert holdout([1, 1]).value == holdout([1, 1], anytime=True).value == 1
+    assert holdout([False] * 20).value == pytest.approx(1 - 0.05 ** (1 / 20))
+    assert holdout([True] * 2).value == holdout([1, 1], high=1, anytime=True).value == 1
     assert holdout(ERRORS, zero_one=False).value == bound.value
 
 
@@ -121,3 +134,16 @@ def test_a_hold_out_bound_is_saved_and_verified(tmp_path):
 def test_bad_losses_raise(losses, options, message):
     with pytest.raises(ValueError, match=message):
         holdout(losses, **options)
+
+
+@pytest.mark.parametrize("losses", [np.zeros(100), [0] * 100, np.ones(100, np.float16)])
+def test_equal_losses_do_not_show_their_range(losses):
+    # A loss that is 10 with a chance of 0.01 gives only zeros in a third of such samples.
+    with pytest.raises(ValueError, match="pass high="):
+        jb.pacbayes.holdout(losses)
+    with pytest.raises(ValueError, match="pass high="):
+        jb.pacbayes.LossTable(np.reshape(losses, (2, 25, 2)), np.zeros((2, 25)))
+    assert jb.pacbayes.holdout(losses, high=10).value > 0.1
+    errors = np.asarray(losses, bool)
+    values = [jb.pacbayes.holdout(x).value for x in (errors, errors.astype(object))]
+    assert values == [jb.pacbayes.holdout(losses, zero_one=True).value] * 2

@@ -163,7 +163,9 @@ def test_bad_runs_raise(change, message):
 )
 def test_bad_tables_raise(change, message):
     with pytest.raises(ValueError, match=message):
-        pacbayes.LossTable(**{"losses": np.zeros((4, 3, 2)), "masks": np.zeros((4, 3))} | change)
+        pacbayes.LossTable(
+            **{"losses": np.zeros((4, 3, 2), bool), "masks": np.zeros((4, 3))} | change
+        )
 
 
 def test_string_labels_are_matched_by_the_index(digits):

@@ -75,6 +75,26 @@ def test_it_saves_and_verifies_and_an_edit_does_not(cert, tmp_path):
             dataclasses.replace(loaded, **{name: value}).verify()
     with pytest.raises(ValueError, match="empirical_risk"):
         cert.verify((X, ~Y))
+    edits = {
+        "_holdout_weights": 0 * loaded.holdout_weights,
+        "_weights": -loaded.weights,
+        "_whole_path": dataclasses.replace(loaded._whole_path, log_ratio=0.0),
+        "holdout": jb.pacbayes.holdout(np.zeros(75, bool)),
+        "copies": "merge",
+        "rows": 599,
+        "steered": False,
+        "certified_rows": loaded.certified_rows + 1,
+    }
+    for name, value in edits.items():
+        dataclasses.replace(loaded, **{name: value}).save(tmp_path / "edited.npz")
+        with pytest.raises(ValueError, match=f"{name.lstrip('_')} was edited"):
+            jb.load(tmp_path / "edited.npz").verify()
+    with pytest.raises(ValueError, match="600 rows, not 601"):
+        cert.verify((np.r_[X, X[:1] + 1], np.r_[Y, True]))
+    y = Y.copy()
+    y[np.setdiff1d(cert._holdout_rows, cert.certified_rows)] ^= True
+    with pytest.raises(ValueError, match="the hold-out risk"):
+        cert.verify((X, y))
 
 
 def test_pandas_an_offset_and_a_grid_of_learners(cert):
@@ -151,14 +171,13 @@ def test_the_smooth_part_has_its_value_and_its_slopes():
     def soft(w, row):
         return jax.nn.sigmoid(-4 * (2 * row[1] - 1) * (w @ row[0]))
 
-    def value(settings):
+    def value(settings, key):
         learner = linear(optimizer=optax.sgd(settings[0]), noise=settings[1])
-        return run_objective(learner, (X, Y), loss=soft, loss_range=(0, 1), key=1)
+        return run_objective(learner, (X, Y), loss=soft, loss_range=(0, 1), key=key)
 
-    both, point = (
-        jax.jit(jax.value_and_grad(value), compiler_options=compiler_options(0)),
-        np.float32([0.5, 0.05]),
-    )
+    # The key is traced, and gives the run that `certify` makes.
+    jitted = jax.jit(jax.value_and_grad(value), compiler_options=compiler_options(0))
+    both, point = (lambda x: jitted(x, 1)), np.float32([0.5, 0.05])
     found, grad = both(point)
     cert = certify(linear(), certified=75)
     risk = jax.vmap(soft, (None, 0))(cert.weights, (X, Y))[cert.certified_rows].mean()

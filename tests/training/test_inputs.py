@@ -14,6 +14,7 @@ import numpy as np
 import optax
 import pandas as pd
 import pytest
+import scipy.sparse
 
 import jaxbounds as jb
 from jaxbounds._core import one_trace
@@ -47,6 +48,7 @@ def test_lists_and_pandas_are_read_as_the_same_rows():
         (([[1.0, 2.0], [3.0]], [0, 1]), "rows of data.0. must all have the same length"),
         ((np.where(X > 1, np.nan, X), Y), "NaN"),
         ((np.ma.masked_greater(X, 1), Y), "masked"),
+        ((scipy.sparse.csr_array(X), Y), "toarray"),
         ((X + 1.7e9, Y), "does not fit in float32"),
         ((X, Y + 2**40), "does not fit in int32"),
         ((pd.DataFrame(X), pd.Series(Y, np.arange(1, 13))), "labels"),

@@ -1,7 +1,8 @@
 """Results and certificates to and from one versioned .npz, with no pickle."""
 
 from ._archive import read, write
-from ._classes import storable
+from ._classes import digests, storable
 from ._content import Foreign
+from ._schema import BETTING, RUN_PARTS
 
-__all__ = ["Foreign", "read", "storable", "write"]
+__all__ = ["BETTING", "RUN_PARTS", "Foreign", "digests", "read", "storable", "write"]

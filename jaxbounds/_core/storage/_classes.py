@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import equinox as eqx
 import jax
 
-from ._content import Foreign, Record, map_items
+from ._content import Foreign, Record, digest, map_items
 from ._schema import SCHEMA
 
 _Class = TypeVar("_Class", bound=type)
@@ -55,6 +55,12 @@ def to_content(value: Any) -> Any:
         return Record(name, {k: to_content(getattr(item, x)) for k, x in held.items()})
 
     return map_items(convert, value)
+
+
+def digests(value: Any, fields: str) -> dict[str, str]:
+    """A digest of each of these fields of an object's record. Saving and loading keep it."""
+    held = _RECORDS[type(value)][1]
+    return {name: digest(to_content(getattr(value, held[name]))) for name in fields.split()}
 
 
 def from_content(content: Any, like: Any) -> Any:

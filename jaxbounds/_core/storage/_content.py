@@ -4,6 +4,8 @@ Content is None, numbers, strings, arrays, keys, lists, tuples, dicts, `Record` 
 """
 
 import dataclasses
+import hashlib
+import json
 from collections.abc import Callable
 from typing import Any
 
@@ -46,6 +48,16 @@ def map_items(function: Callable[[Any], Any], value: Any) -> Any:
     if type(value) is dict:
         return {key: map_items(function, item) for key, item in value.items()}
     return function(value)
+
+
+def digest(content: Any) -> str:
+    """A hash of the numbers and the text in some content, whatever containers hold them."""
+    found, arrays = hashlib.sha256(), {}
+    for leaf in jax.tree.leaves(content):
+        for item in leaf.arrays if isinstance(leaf, Foreign) else [leaf]:
+            node = digest(item.fields) if isinstance(item, Record) else encode(item, arrays)
+            found.update(arrays.popitem()[1].tobytes() if arrays else json.dumps(node).encode())
+    return found.hexdigest()[:16]
 
 
 def encode(value: Any, arrays: dict[str, np.ndarray]) -> Any:

@@ -1,7 +1,7 @@
 """From the content of an earlier format to today's. No other module knows of earlier files.
 
 Format 1 was written by the commits 6ce3878 and d2d832f. Its fields are the attributes that the
-classes had then, and the later commit added some.
+classes had then, and the later commit added some. Format 2 was written by 1541ec7.
 """
 
 from collections.abc import Callable
@@ -10,13 +10,38 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ._content import Foreign, Record, map_items
+from ._content import Foreign, Record, digest, map_items
+from ._schema import BETTING, RUN_PARTS
 
 Fields = dict[str, Any]
 
 
 def migrate(content: Any, version: int) -> Any:
-    return _from_format_1(content) if version == 1 else content
+    content = _from_format_1(content) if version == 1 else content
+    return _from_format_2(content) if version <= 2 else content
+
+
+def _from_format_2(content: Any) -> Any:
+    def convert(item: Any) -> Any:
+        if not isinstance(item, Record):
+            return item
+        fields = _ABSENT_IN_2.get(item.name, {}) | _from_format_2(item.fields)
+        if item.name == "pacbayes.RunCertificate":
+            # The hold-out rows are the first twin's, and only the best twin's rows were kept.
+            if fields["holdout"] is not None and fields["holdout"].fields["n"] == fields["n"]:
+                fields["holdout_rows"] = fields["certified_rows"]
+            fields["digests"] = {name: digest(fields[name]) for name in RUN_PARTS.split()}
+        return Record(item.name, fields)
+
+    return map_items(convert, content)
+
+
+_ABSENT_IN_2: dict[str, Fields] = {
+    "GradientDescent": {"own_sizes": True},
+    "pacbayes.Compression": {"pretrained": False},
+    "pacbayes.HoldOut": {"copies": None},
+    "pacbayes.RunCertificate": {"pretrained": False, "holdout_rows": None},
+}
 
 
 def _from_format_1(content: Any) -> Any:
@@ -40,7 +65,7 @@ _PLAIN_TAIL = {"family": None, "labels": None, "fitted_on": ()}
 
 # What a file meant by the fields that it does not have.
 _ABSENT: dict[str, Fields] = {
-    "Result": {"one_sided": None, "reads_loss": None, "terms": None},
+    "Result": {"one_sided": None, "reads_loss": None, "terms": BETTING},
     "Comparison": {"heading": ()},
     # Exact problems.
     "FiniteProblem": _UNLABELLED,
@@ -126,7 +151,7 @@ def _evaluation(fields: Fields) -> Fields:
 
 
 # Each gets a record's fields as the file has them, less their underscores. The records within
-# them are of today's format already.
+# them are of format 2 already.
 _CHANGED: dict[str, Callable[[Fields], Fields]] = {
     "Result": _result,
     "SampledProblem": _sampled_problem,

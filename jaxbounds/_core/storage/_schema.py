@@ -4,10 +4,15 @@ Classes may rename and regroup their attributes freely. A change to a released r
 `FORMAT` and a step in `_migrations.py`. A new record needs neither.
 """
 
-FORMAT = 2
+FORMAT = 3
 
 _TAIL = "delta family labels fitted_on"
 _TAIL_CHAIN = f"{_TAIL} levels level_weights theta sharp paired"
+# The fields of a run's certificate of which it keeps a digest.
+RUN_PARTS = """rows certified_rows settings setting steered copies pretrained holdout twins
+    whole_path weights holdout_weights holdout_rows delta loss_range"""
+# In place of a result's terms, if its confidence bound is the betting bound, which keeps none.
+BETTING = "betting"
 
 SCHEMA = {
     # Results.
@@ -58,10 +63,10 @@ SCHEMA = {
         returns rows_are_losses wide sizes replace rows few_runs""",
     "WholePath": "bound",
     # Gradient descent.
-    "GradientDescent": "noise steps batch_size functions clip noise_multiplier sampling",
+    "GradientDescent": "noise steps batch_size functions clip noise_multiplier sampling own_sizes",
     "pacbayes.RunCertificate": """value delta n rows certified_rows empirical_risk log_ratio choices
         settings setting loss_range steered gains copies holdout twins whole_path weights
-        holdout_weights""",
+        holdout_weights holdout_rows pretrained digests""",
     "pacbayes.RunTwin": "n share log_ratio divergence",
     # Tails.
     "tails.AudibertBousquet": f"{_TAIL_CHAIN} representatives reference",
@@ -94,6 +99,6 @@ SCHEMA = {
     "pacbayes.Priors": "centre scales supplied fitted shrinks structures structure vouched",
     # Certificates of a fixed predictor.
     "pacbayes.Compression": """value delta n picked labels order empirical_risk tolerance
-        learner interrupted copies sizes x y columns witness""",
-    "pacbayes.HoldOut": "value empirical_risk n delta method loss_range seen",
+        learner interrupted copies sizes x y columns witness pretrained""",
+    "pacbayes.HoldOut": "value empirical_risk n delta method loss_range seen copies",
 }

@@ -1,8 +1,9 @@
 """A function as it is now, traced on shapes, and what can be read from that trace."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.core
@@ -15,7 +16,9 @@ from ._degrees import Degree, degrees
 from ._fingerprint import Fingerprint
 from ._jaxprs import (
     Body,
+    all_constants,
     apply,
+    bodies,
     detached,
     equations,
     inline,
@@ -24,12 +27,16 @@ from ._jaxprs import (
     opened,
     shapes_of,
     size,
+    without_constants,
 )
 from ._meshes import off_mesh
 from ._settings import full_precision
 
 # Gives the results of the equation at some position from its operands, or None to run it as it is.
 Override = Callable[[int, list], Sequence[Any] | None]
+# Parts of the names of the operations that carry a backward rule, over JAX's versions.
+_BACKWARD_RULES = ("custom_vjp", "custom_lin", "custom_transpose", "linear_call", "hi_primitive")
+_HIGHEST = (jax.lax.Precision.HIGHEST,) * 2
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -86,6 +93,24 @@ class Trace:
         return self.uses("random_bits", "random_gamma", "threefry2x32", "rng_bit_generator")
 
     @property
+    def has_custom_vjp(self) -> bool:
+        """Whether it holds a backward rule of the user's, which need not be linear."""
+        names = {eqn.primitive.name for eqn in equations(self.body)}
+        return any(part in name for name in names for part in _BACKWARD_RULES)
+
+    @property
+    def is_coarse(self) -> bool:
+        """Whether any of its arithmetic has less precision than float32."""
+
+        def coarse(eqn: Any) -> bool:
+            floats = filter(is_float, (*eqn.invars, *eqn.outvars))
+            fast = "precision" in eqn.params and eqn.params["precision"] != _HIGHEST
+            narrow = any(x.aval.dtype.itemsize < 4 for x in floats)
+            return narrow or fast or eqn.primitive.name == "reduce_precision"
+
+        return any(map(coarse, equations(self.body)))
+
+    @property
     def tests_floats(self) -> bool:
         """Whether it turns a float into a flag or an integer."""
         return any(
@@ -120,12 +145,12 @@ class Trace:
         kept = (eqn for eqn in equations(self.body) if eqn.primitive.name != "transpose")
         return sum(size(x) for eqn in kept for x in eqn.outvars)
 
-    def live(self) -> tuple[list[bool], set[str]]:
-        """Whether each leaf of the arguments reaches the output, and the jitted calls that do."""
-        jaxpr, _ = opened(self.body)
+    def live(self) -> "Live":
+        """The part of it that reaches the output."""
+        jaxpr, constants = without_constants(self.body), opened(self.body)[1]
         kept, used = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
-        names = {eqn.params["name"] for eqn in equations(kept) if "name" in eqn.params}
-        return list(used[len(used) - len(jaxpr.invars) :]), names
+        closed_over = [*itertools.compress(constants, used), *all_constants(kept)]
+        return Live(list(used[len(constants) :]), closed_over, kept)
 
     def degrees(self, *moving: Any) -> Any:
         """The `Degree` of each output, as its pytree, in the inputs that move.
@@ -135,6 +160,30 @@ class Trace:
         """
         given = [Degree(int(flag)) for flag in jax.tree.leaves(moving)]
         return jax.tree.structure(self.output).unflatten(degrees(self.body, given))
+
+
+class Live(NamedTuple):
+    """What reaches a trace's output."""
+
+    # Whether each leaf of the arguments does.
+    arguments: list[bool]
+    # The arrays that the function closes over, inside its own jitted calls too.
+    constants: list
+    jaxpr: Any
+
+    def calls(self, name: str) -> bool:
+        """Whether the result of a jitted function of this name does."""
+        return any(eqn.params.get("name") == name for eqn in equations(self.jaxpr))
+
+    def sums_within(self, function: str) -> bool:
+        """Whether a sum does that was taken inside a Python function of this qualified name."""
+
+        def sums(eqn: Any) -> bool:
+            inner = (x for body in bodies(eqn) for x in equations(body))
+            return any(x.primitive.name == "reduce_sum" for x in (eqn, *inner))
+
+        stacks = (eqn.source_info.traceback for eqn in equations(self.jaxpr) if sums(eqn))
+        return any(frame.function_name == function for x in stacks if x for frame in x.frames)
 
 
 def trace(function: Callable, *arguments: Any, name: str | None = None) -> Trace:

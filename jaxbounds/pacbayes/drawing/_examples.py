@@ -12,6 +12,7 @@ from ..._core import check_mode, current_device, flat_mesh, memory, naming_the_m
 from ..inputs import _data
 from ..inputs._copies import Copies, rows_to_keep
 from ..inputs._losses import BoundedLoss, as_logits, needs_float64, value
+from ..inputs._scaling import check_unscaled
 from ..laws._coordinates import Coordinates
 from . import _checks
 from ._sampler import Sampler
@@ -57,6 +58,7 @@ class Examples:
 
     Attributes:
         exact_y: The targets as they came in, if the loss must be taken in float64.
+        index: Their pandas index, or None.
         turned: The inputs of dense layers along their axes, where no draw changes them.
         resident: Copies of x and y on the devices, or None if batches are sent from the host.
     """
@@ -68,6 +70,7 @@ class Examples:
     mesh: Mesh | None
     labels: Labels = dataclasses.field(default_factory=Labels)
     exact_y: np.ndarray | None = None
+    index: Any = None
     turned: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
     resident: tuple[Any, Any] | None = None
 
@@ -109,11 +112,11 @@ class Examples:
     def without_copies(self, copies: Copies) -> "Examples":
         """The rows that the rule on copies keeps."""
         exact = self.exact_y
-        kept = rows_to_keep((self.x, self.y if exact is None else exact), copies)
+        kept = rows_to_keep(len(self), [self.x], self.index, copies)
         if len(kept) == len(self):
             return self
         exact = None if exact is None else exact[kept]
-        return dataclasses.replace(self, x=self.x[kept], y=self.y[kept], exact_y=exact)
+        return dataclasses.replace(self, x=self.x[kept], y=self.y[kept], exact_y=exact, index=None)
 
     def fingerprint(self) -> str:
         """A digest of the values and their order, whatever their dtype."""
@@ -149,6 +152,7 @@ def read_examples(
 ) -> Examples:
     """The examples, read by `labels` if a certificate has already fixed those."""
     y = _data.paired(x, y)
+    index = _data.common_index(x, y)
     if labels is not None:
         x = _data.in_columns(x, labels.x_columns, "x")
         y = _data.in_columns(y, labels.y_columns, "y")
@@ -168,8 +172,9 @@ def read_examples(
         target = jax.ShapeDtypeStruct(y.shape[1:], y.dtype)
         jax.eval_shape(lambda *pair: value(loss, *pair), output, target)
     _data.check_lengths(examples.x, y)
-    examples = dataclasses.replace(examples, y=y, labels=labels, exact_y=exact)
+    examples = dataclasses.replace(examples, y=y, labels=labels, exact_y=exact, index=index)
     if first:
+        check_unscaled([examples.x])
         check_model(apply, law, loss, examples)
     return examples
 

@@ -146,9 +146,11 @@ def _init(model: ConvNet, key: PRNGKeyArray) -> dict[str, Any]:
     return {"filters": filters, "weight": weight, "bias": jnp.zeros(model.outputs)}
 
 
-def _edge_detectors(shape: tuple[int, ...]) -> np.ndarray:
+def _edge_detectors(shape: tuple[int, ...]) -> Array:
     """Derivatives of a Gaussian in evenly spread directions, alike in each colour, of norm 1."""
-    rows, columns, _, _ = np.indices(shape) - (np.reshape(shape, (4, 1, 1, 1, 1)) - 1) / 2
-    angles = 2 * np.pi * np.arange(shape[3]) / shape[3]
-    edges = (np.cos(angles) * rows + np.sin(angles) * columns) * np.exp(-(rows**2 + columns**2) / 2)
-    return (edges / np.sqrt(np.sum(edges**2, (0, 1, 2)))).astype(np.float32)
+    # They are computed under the trace, so that a caller's init is seen to hold no array.
+    rows, columns, _, filters = jnp.indices(shape, jnp.float32)
+    rows, columns = rows - (shape[0] - 1) / 2, columns - (shape[1] - 1) / 2
+    angles, window = 2 * math.pi * filters / shape[3], jnp.exp(-(rows**2 + columns**2) / 2)
+    edges = (jnp.cos(angles) * rows + jnp.sin(angles) * columns) * window
+    return edges / jnp.sqrt(jnp.sum(edges**2, (0, 1, 2)))

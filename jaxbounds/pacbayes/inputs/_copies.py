@@ -9,39 +9,104 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
+from ..._core import refuse_memory
+
 Copies = Literal["independent", "merge"] | None
 
 # The share of the rows that may repeat an earlier one without a word from the user.
 _FEW = 0.01
+# Identifiers are left out only if so many columns remain, and are told only among so many rows.
+_OTHER_COLUMNS, _LEAST_ROWS = 5, 20
+_TARGETS = {"y", "label", "labels", "target", "targets"}
 _ASSUMPTIONS = {
     "independent": "rows that are equal are independent draws, and no copies of one another",
     "merge": "rows that were equal were copies of one draw, and only the first was kept",
 }
 
 
-def rows_to_keep(data: Any, copies: Copies) -> np.ndarray:
+def rows_to_keep(n: int, features: list, index: Any, copies: Copies) -> np.ndarray:
     """The positions of the rows to certify, in order: all of them, unless `copies` is "merge".
 
-    `data` is a pytree of arrays whose first axis counts the rows, with the labels among them.
+    A row is a copy if it repeats an earlier one's `features`, which are arrays of n rows, or its
+    label in a pandas `index`. The targets are no part of that: copies may have noisy ones.
     """
     if not (copies is None or (isinstance(copies, str) and copies in _ASSUMPTIONS)):
         raise ValueError(f'copies must be "independent" or "merge", but is {copies!r:.60}')
-    leaves = jax.tree.leaves(data)
-    n = len(leaves[0])
     if copies == "independent":
         return np.arange(n)
-    codes = np.stack([np.unique(_as_bytes(x), return_inverse=True)[1] for x in leaves], axis=1)
-    first = np.sort(np.unique(_as_bytes(codes), return_index=True)[1])
+    size = sum(x.nbytes for x in features)
+    refuse_memory(3 * size, "looking for copies of rows", "pass fewer rows", on_host=True)
+    columns, without_ids = _without_identifiers([np.asarray(x).reshape(n, -1) for x in features])
+    equal = _repeats(columns) if columns else np.zeros(n, bool)
+    relabelled = np.zeros(n, bool) if index is None else index.duplicated()
     if copies == "merge":
-        return first
-    if n - len(first) > _FEW * n:
+        return np.flatnonzero(~(equal | relabelled))
+    mend = (
+        'copies="merge" to keep one of each if they come from oversampling, a join or repeated '
+        "records"
+    )
+    if equal.sum() > _FEW * n:
+        but = ", a column of identifiers aside," * without_ids
         raise ValueError(
-            f"{n - len(first)} of the {n} rows are exact copies of others, and a certificate needs "
-            'independent rows. Pass copies="independent" if they are equal by chance, as with a '
-            'few discrete features, or copies="merge" to keep one of each if they come from '
-            "oversampling, a join or repeated records"
+            f"in their features{but} {equal.sum()} of the {n} rows are exact copies of "
+            'others, and a certificate needs independent rows. Pass copies="independent" if they '
+            f"are equal by chance, as with a few discrete features, or {mend}"
+        )
+    if (count := (equal | relabelled).sum()) > _FEW * n:
+        raise ValueError(
+            f"{count} of the {n} rows repeat the index of others, as copies do, and a certificate "
+            "needs independent rows. Call reset_index(drop=True) if they are different draws, as "
+            f"after a concat, or pass {mend}"
         )
     return np.arange(n)
+
+
+def features_of(rows: Any) -> list:
+    """The arrays of a pytree of rows, less the targets: those that are named so, or the last."""
+    pairs = jax.tree.leaves_with_path(rows)
+    arrays = [x for _, x in pairs]
+    names = [jax.tree_util.keystr(path[-1:], simple=True).lower() for path, _ in pairs]
+    if len(arrays) == 1 or set(names) <= _TARGETS:
+        return arrays
+    if _TARGETS & set(names):
+        return [x for x, name in zip(arrays, names, strict=True) if name not in _TARGETS]
+    first, last = arrays[0], arrays[-1]
+    # One number before a wider array is its label, unless that array could be one-hot labels.
+    leads = len(arrays) == 2 and first[0].size == 1 < last[0].size
+    return [last] if leads and not np.isin(last[:100], (0, 1)).all() else arrays[:-1]
+
+
+def _without_identifiers(tables: list[np.ndarray]) -> tuple[list[np.ndarray], bool]:
+    """The tables less their columns of all-distinct integers or text, and whether any went."""
+    marks = [_identifiers(x) for x in tables]
+    if not any(x.any() for x in marks) or sum((~x).sum() for x in marks) < _OTHER_COLUMNS:
+        return tables, False
+    return [x[:, ~mark] for x, mark in zip(tables, marks, strict=True)], True
+
+
+def _identifiers(table: np.ndarray) -> np.ndarray:
+    def counts(column: np.ndarray) -> bool:
+        entries = column.tolist()
+        whole = all(x.is_integer() for x in entries if isinstance(x, float))
+        return whole and len(set(entries)) == len(entries)
+
+    marks = np.full(table.shape[1], len(table) >= _LEAST_ROWS)
+    if table.dtype.kind in "biuf":
+        # The first rows rule most columns out, all at one time.
+        first = np.sort(table[:512], axis=0)
+        marks &= (first[1:] != first[:-1]).all(0) & (np.floor(1.0 * first) == first).all(0)
+    for i in np.flatnonzero(marks):
+        marks[i] = counts(table[:512, i]) and counts(table[:, i])
+    return marks
+
+
+def _repeats(tables: list[np.ndarray]) -> np.ndarray:
+    """Which rows equal an earlier one in all the tables."""
+    if len(tables) > 1:
+        tables = [np.stack([np.unique(_as_bytes(x), return_inverse=True)[1] for x in tables], 1)]
+    repeats = np.ones(len(tables[0]), bool)
+    repeats[np.unique(_as_bytes(tables[0]), return_index=True)[1]] = False
+    return repeats
 
 
 def copies_assumptions(copies: Copies) -> tuple[str, ...]:
@@ -49,14 +114,13 @@ def copies_assumptions(copies: Copies) -> tuple[str, ...]:
     return () if copies is None else (_ASSUMPTIONS[copies],)
 
 
-def _as_bytes(rows: Any) -> np.ndarray:
+def _as_bytes(rows: np.ndarray) -> np.ndarray:
     """One sortable value for each row, equal where the rows are."""
-    rows = np.asarray(rows)
     if rows.size == 0:
         return np.zeros(len(rows))
     if rows.dtype.kind in "OT":
         return np.array([repr(row) for row in rows.tolist()], dtype=object)
     if rows.dtype.kind == "f":
         rows = rows + 0  # Turns -0.0 into 0.0.
-    rows = np.ascontiguousarray(rows.reshape(len(rows), -1))
+    rows = np.ascontiguousarray(rows)
     return rows.view(f"V{rows[0].nbytes}")[:, 0]

@@ -1,11 +1,24 @@
 """Reading features, targets and class labels as users have them."""
 
-import sys
 from typing import Any
 
 import numpy as np
 
-from ..._core import aligned, is_traced, labels_of, read, refuse_missing
+from ..._core import (
+    aligned,
+    as_narwhals,
+    column_names,
+    from_tensor,
+    is_frame,
+    is_pandas,
+    is_traced,
+    labels_of,
+    order_of,
+    read,
+    refuse_missing,
+    refuse_rows,
+    take_along,
+)
 
 _INT32 = np.iinfo(np.int32)
 _MISSING = "y has missing labels: drop those rows"
@@ -14,9 +27,10 @@ _MISSING = "y has missing labels: drop those rows"
 def as_numpy(values: Any, name: str) -> np.ndarray:
     if is_traced(values):
         raise ValueError(f"{name} must be concrete: this function cannot run under jit or vmap")
-    if hasattr(values, "detach"):
-        # A PyTorch tensor, which may be on a GPU or have a gradient.
-        values = values.detach().cpu()
+    refuse_rows(values, name)
+    values = from_tensor(values)
+    if is_frame(values) and not is_pandas(values):
+        values = as_narwhals(values).to_numpy()
     # A long list of numbers has no mask, and is slow to walk through.
     rows = values if isinstance(values, list | tuple) else [values]
     refuse_missing([row for row in rows if not isinstance(row, list | str)], name)
@@ -50,25 +64,28 @@ def check_lengths(x: Any, y: Any) -> None:
         raise ValueError(f"x and y must have the same length, but have {len(x)} and {len(y)}")
 
 
+def common_index(x: Any, y: Any) -> Any:
+    """The pandas index of the rows, once `y` is `paired`: one that repeats, if either does."""
+    indexes = [labels for labels in map(labels_of, (x, y)) if labels is not None]
+    return min(indexes, key=lambda labels: labels.is_unique, default=None)
+
+
 def columns_of(table: Any) -> tuple | None:
-    """A DataFrame's column labels, in a form that a file can hold."""
-    labels = labels_of(table, 1)
-    return None if labels is None else tuple(map(_plain, labels.tolist()))
+    """A data frame's column labels, in a form that a file can hold."""
+    names = column_names(table)
+    return None if names is None else tuple(map(_plain, names))
 
 
 def in_columns(table: Any, columns: tuple | None, name: str) -> Any:
     """The table with its columns in this order, where both have labels."""
-    own = columns_of(table)
-    if own is None or columns is None or own == columns:
-        return table
-    pandas = sys.modules["pandas"]
-
-    def index(labels: tuple) -> Any:
-        counts = labels == tuple(range(len(labels)))
-        return pandas.RangeIndex(len(labels)) if counts else pandas.Index(labels)
-
-    renamed = table.set_axis(index(own), axis=1)
-    return aligned(renamed, index(columns), f"the columns of {name}", "the data certified", 1)
+    own, what = columns_of(table), f"the columns of {name}"
+    if own and columns and len(own) != len(columns):
+        raise ValueError(
+            f"{what}, {list(own)!r:.60}, do not match those of the data certified, "
+            f"{list(columns)!r:.60}"
+        )
+    order = order_of(own, columns, what, "the data certified")
+    return table if order is None else take_along(table, order, 1)
 
 
 def _plain(label: Any) -> Any:
@@ -90,10 +107,11 @@ def named_classes(y: Any, count: int | None = None) -> tuple | None:
     Numbers are positions, unless they are `count` distinct integers that do not count from 0. A
     Categorical gives its categories, unless they already number `count` classes from 0.
     """
-    if getattr(y, "ndim", 1) == 2 and hasattr(y, "iloc") and y.shape[1] == 1:
+    if is_pandas(y) and y.ndim == 2 and y.shape[1] == 1:
         y = y.iloc[:, 0]
-    categories = getattr(getattr(y, "dtype", None), "categories", None)
-    if categories is None:
+    categories: Any = getattr(getattr(y, "dtype", None), "categories", None)
+    # The categories of other libraries are no pandas Index, and their labels are read as text.
+    if not hasattr(categories, "tolist"):
         labels = as_numpy(y, "y")
         names = labels.ravel().tolist() if labels.dtype.kind in "OSTU" else []
         if not any(isinstance(name, str | bytes) for name in names):

@@ -10,7 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from ..._core import compiled, is_floating, read_count, read_key, refuse_memory, storable
+from ..._core import (
+    compiled,
+    is_floating,
+    is_torch_module,
+    read_count,
+    read_key,
+    refuse_memory,
+    storable,
+)
 from ._convnet import ConvNet
 from ._layout import Fixed, read_names
 
@@ -109,6 +117,12 @@ BuiltIn = MLP | ConvNet
 
 def read_model(model: Any) -> Any:
     """An object with `init` and `apply`. A module that holds weights gets an `init` of those."""
+    if is_torch_module(model):
+        raise ValueError(
+            "model is a PyTorch module, and this call needs one in JAX. Pass certify_compression a "
+            "function fit(x, y) that builds and trains it, holdout its errors on unseen rows, or "
+            "certify_counts the KL and the errors of a posterior that you trained"
+        )
     if hasattr(model, "init_with_output"):
         raise ValueError(
             "a Flax module needs an example to initialize: pass "

@@ -3,18 +3,22 @@
 import math
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from ..._core import (
     as_key,
     check_untied,
+    closes_over_arrays,
+    is_constant,
+    is_pattern,
     naming_the_mode,
     refuse_memory,
     seed_for,
     statistics_positions,
 )
 from ..inputs._layout import Slot, is_key, known, named_positions, paths_of, take_apart
-from ..inputs._models import is_module
+from ..inputs._models import BuiltIn, is_module
 from ._coordinates import Coordinates
 from ._gaussian import Gaussian, around, check_comparable, read_law
 
@@ -41,10 +45,11 @@ def read_start(model: Any, prior: Gaussian | None, key: Any) -> Start:
     refuse_memory(_BYTES_FOR_A_WEIGHT * count, what, hint, on_host=True)
     drawn, again = (around(x, fixed).on_host(np.float32) for x in (first, second))
     check_comparable(drawn, drawn)
-    constant = [_is_constant(x) for x in drawn.means]
+    constant = [is_constant(x) for x in drawn.means]
     held = is_module(model) or _ignores_key(drawn, again, constant)
     if given is None:
         unexplained = _unexplained(drawn, again, named)
+        held = held or _closes_over_arrays(model, known(drawn.layout).positions(Slot.RANDOM))
         if held or unexplained:
             which = "" if held else f" ({paths_of(first)[unexplained[0]]})"
             raise ValueError(
@@ -86,10 +91,6 @@ def _with_fixed(law: Coordinates, fixed: set[int]) -> Coordinates:
     return split.replace(log_stds=[law.log_stds[i] for i in keep])
 
 
-def _is_constant(array: np.ndarray) -> bool:
-    return array.size == 0 or bool(np.all(array == array.flat[0]))
-
-
 def _ignores_key(first: Coordinates, second: Coordinates, constant: list[bool]) -> bool:
     """Whether two calls of `init` show weights that came from somewhere other than the key."""
     same = list(map(np.array_equal, first.means, second.means))
@@ -107,24 +108,22 @@ def _unexplained(first: Coordinates, second: Coordinates, named: set[int]) -> li
     return [
         position
         for position, a, b in arrays
-        if not (position in named or is_key(a)) and np.array_equal(a, b) and not _is_pattern(a)
+        if not (position in named or is_key(a)) and np.array_equal(a, b) and not is_pattern(a)
     ]
 
 
-def _is_pattern(array: np.ndarray) -> bool:
-    """Whether it is constant, a raw key, a run of indices, or a triangular or diagonal mask."""
-    array = np.squeeze(array)
-    if _is_constant(array) or (array.dtype == np.uint32 and array.shape == (2,)):
-        return True
-    if array.dtype.kind not in "biu":
+def _closes_over_arrays(model: Any, positions: tuple[int, ...]) -> bool:
+    """Whether the random arrays are drawn around others, such as those of an earlier training."""
+
+    def draw(seed: Any) -> list:
+        leaves = jax.tree.leaves(model.init(as_key(seed)))
+        return [leaves[i] for i in positions]
+
+    try:
+        return not isinstance(model, BuiltIn) and closes_over_arrays(draw)
+    except Exception:
+        # An init need not be a JAX function, and then only its results can be compared.
         return False
-    if array.dtype.itemsize >= 4 and np.all(np.diff(array.ravel().astype(np.int64)) == 1):
-        return True
-    if array.ndim != 2 or len(array) != array.shape[1] or len(array) < 3:
-        return False
-    lower = np.tri(len(array), dtype=bool)
-    masks = (lower, lower.T, ~lower, ~lower.T, lower & lower.T)
-    return any(np.array_equal(array, mask) for mask in masks)
 
 
 def _natural_log_stds(means: Any, constant: list[bool]) -> list[np.ndarray]:

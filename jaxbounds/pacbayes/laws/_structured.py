@@ -20,14 +20,17 @@ from ..._core import (
     Values,
     aligned,
     check_finite,
+    is_frame,
     labels_of,
+    order_of,
     read64,
     read_count,
     refuse_above,
     refuse_memory,
+    take_along,
 )
 from ..._core.tracing import Dense
-from ..inputs._data import columns_of, in_columns
+from ..inputs._data import columns_of
 from ._axes import Axes
 from ._coordinates import Coordinates
 from ._gaussian import Gaussian, read_law
@@ -150,7 +153,8 @@ class CovariancePrior(StructuredPrior):
         if len(matrix) != matrix.shape[1]:
             raise ValueError(f"covariance must be square, but its shape is {matrix.shape}")
         refuse_above(len(matrix), _MOST_INPUTS, "the covariance's rows", "reduce the features")
-        object.__setattr__(self, "covariance", matrix if labels_of(table) is None else table.copy())
+        kept = take_along(table, np.arange(len(matrix)), 0) if is_frame(table) else matrix
+        object.__setattr__(self, "covariance", kept)
         vars(self)["_found"] = _factor_of(matrix)
 
     def _inputs(self) -> int:
@@ -158,11 +162,9 @@ class CovariancePrior(StructuredPrior):
 
     def _factor(self, columns: tuple | None) -> Factor:
         found: Factor = vars(self)["_found"]
-        if columns_of(self.covariance) is None:
+        order = order_of(columns_of(self.covariance), columns, "covariance", "the columns of x")
+        if order is None:
             return found
-        places = self.covariance.iloc[:1].copy()
-        places.iloc[0] = np.arange(len(self.covariance))
-        order = np.asarray(in_columns(places, columns, "covariance"), int)[0]
         return Factor(found.subspace[order], found.orthonormal[order], found.log_stds)
 
 

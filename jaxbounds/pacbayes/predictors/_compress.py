@@ -4,12 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from ..._core import names_of, one_trace, progress_bar, read_delta
+from ..._core import names_of, one_trace, progress_bar, read_delta, read_flag
 from ..inputs._copies import Copies
-from ..inputs._data import columns_of
-from ._compression import Compression, read_picker
-from ._learner import Unfitted, quietly, read_learner
-from ._rows import packed
+from ..inputs._data import columns_of, common_index
+from ..inputs._scaling import check_unscaled
+from ._compression import Compression, picker_of
+from ._learner import PAIRWISE, Unfitted, quietly, read_learner
+from ._rows import read_rows
 from ._stopping import best_stop
 
 
@@ -22,6 +23,7 @@ def certify_compression(
     delta: float = 0.05,
     tolerance: float | None = None,
     copies: Copies = None,
+    pretrained: bool = False,
     progress: bool | None = None,
 ) -> Compression:
     """Fit any learner on a few rows that it picks, and bound that predictor's chance of error.
@@ -47,18 +49,22 @@ def certify_compression(
             function from rows to labels or to scores, with a column for each class in the y that
             it was given, sorted. It must be repeatable, and must not have seen the rows in any
             other way: put a scaler inside it.
-        x: The features of i.i.d. examples: numbers, text or a DataFrame.
+        x: The features of i.i.d. examples: numbers, text, dates or a data frame of any library that
+            narwhals reads. An estimator is given rows of that same kind.
         y: Their labels, or their targets for regression. If both x and y have an index, they are
             matched by it.
         delta: The probability that the bound fails.
         tolerance: For regression: the bound is on the chance that any entry of an output misses
             its target by more than this.
-        copies: Needed if over 1% of the rows repeat others: "independent" if they are equal by
-            chance, or "merge" to keep one of each.
+        copies: Needed if over 1% of the rows repeat the features or the index of others:
+            "independent" if that is by chance, or "merge" to keep one of each.
+        pretrained: Your word that what the learner holds of an earlier training, such as a frozen
+            estimator, was made without these rows. Otherwise such a learner is refused.
         progress: Whether to show a bar; by default only after five seconds.
 
     Raises:
-        ValueError: If two fits on the same rows differ, or a row's score depends on other rows.
+        ValueError: If two fits on the same rows differ, also with a fit on other rows between them,
+            or if a row's score depends on other rows.
 
     Example:
         >>> def line(x, y):
@@ -69,8 +75,11 @@ def certify_compression(
         >>> jb.pacbayes.certify_compression(line, x, y, tolerance=0.12).value < 0.02
         True
     """
-    delta, learner = read_delta(delta), read_learner(fit, tolerance)
-    picker = read_picker(learner, x, y, copies)
+    delta, pretrained = read_delta(delta), read_flag(pretrained, "pretrained")
+    learner = read_learner(fit, tolerance, pretrained)
+    rows = read_rows(x, y, learner.is_estimator, learner.tolerance is not None)
+    _check_own_features(rows.matrix)
+    picker = picker_of(learner, rows, common_index(x, y), copies)
     with quietly(), progress_bar(0, "picking", progress) as bar:
         stop, interrupted = best_stop(picker, delta, bar)
     state, names, witness = stop.state, names_of(x, y), stop.witness
@@ -88,11 +97,22 @@ def certify_compression(
         learner=learner.name,
         interrupted=interrupted,
         copies=copies,
+        pretrained=pretrained,
         _sizes=state.sizes,
-        _x=packed(rows.x),
+        _x=rows.x,
         _y=rows.y,
         _columns=columns_of(x),
-        _witness=witness and (packed(witness[0]), witness[1]),
+        _witness=witness,
         _learner=learner,
         _latest=None if isinstance(predictor, Unfitted) else witness and (predictor, witness[1]),
     )
+
+
+def _check_own_features(matrix: np.ndarray) -> None:
+    """Raise if the features are seen to have been computed from all the rows."""
+    check_unscaled([matrix])
+    if matrix.dtype.kind in "iuf" and matrix.shape[0] == matrix.shape[1] > 3:
+        corner = matrix[:256, :256]
+        # One-hot rows make a symmetric matrix too.
+        if np.allclose(corner, corner.T) and (corner != np.diag(corner.diagonal())).any():
+            raise ValueError(f"x is a matrix of kernel values or distances, but {PAIRWISE}")

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import math
 import os
 from typing import Any, ClassVar
@@ -12,11 +13,12 @@ from ..._core import Labels, progress_bar, read_count, read_delta, storable, sto
 from ..inputs import _data
 from ..inputs._copies import Copies, copies_assumptions, rows_to_keep
 from ..records import _display
-from ..records._arithmetic import SAMPLE, confirm, confirm_value
+from ..records._arithmetic import PRETRAINED, SAMPLE, confirm, confirm_value
 from ._fitted import Predictor
 from ._learner import Learner, Unfitted, differ, predict, quietly, read_learner
+from ._packing import packed, unpacked
 from ._picking import Picker
-from ._rows import Rows, read_features, read_rows, unpacked
+from ._rows import Rows, copied, read_like, read_rows
 from ._stopping import risk_bound, share_of_delta
 
 
@@ -43,6 +45,7 @@ class Compression:
         tolerance: For regression, the distance from the target beyond which it is wrong.
         learner: The learner's name.
         interrupted: Whether the run was cut short. The bound holds all the same.
+        pretrained: Whether you vouched for what the learner holds of an earlier training.
 
     Example:
         >>> from sklearn.neighbors import KNeighborsClassifier
@@ -63,9 +66,11 @@ class Compression:
     learner: str
     interrupted: bool
     copies: Copies
+    pretrained: bool
     # How many rows each round picked.
     _sizes: tuple[int, ...]
-    # The picked rows' features, as a file holds them, their labels, and the features' names.
+    # The picked rows' features, their labels, and the features' names. Features are as the learner
+    # had them, or after loading as the file holds them.
     _x: Any
     _y: np.ndarray
     _columns: tuple | None
@@ -104,7 +109,7 @@ class Compression:
     def assumptions(self) -> tuple[str, ...]:
         """What the library could not check."""
         unseen = "the learner and the features, a scaler included, were fixed without these rows"
-        return SAMPLE, unseen, *copies_assumptions(self.copies)
+        return SAMPLE, unseen, *[PRETRAINED] * self.pretrained, *copies_assumptions(self.copies)
 
     @property
     def model(self) -> Any:
@@ -114,15 +119,8 @@ class Compression:
 
     def predict(self, x: Any) -> np.ndarray:
         """The certified predictor on the rows of ``x``: labels like those certified, or outputs."""
-        x = _data.in_columns(x, self._columns, "x")
-        own = unpacked(self._x)
-        x = read_features(x, keep_frame=hasattr(own, "iloc"))
-        if x.shape[1:] != own.shape[1:]:
-            raise ValueError(
-                f"x must have rows of shape {own.shape[1:]}, but its shape is {x.shape}"
-            )
         with quietly():
-            return predict(self._predictor(), x)
+            return predict(self._predictor(), self._read(x))
 
     def verify(self, x: Any = None, y: Any = None, *, progress: bool | None = None) -> float:
         """The value, computed again, once the picked rows alone are picked again in their order.
@@ -150,15 +148,27 @@ class Compression:
 
     def save(self, path: str | os.PathLike) -> None:
         """Write the record and the picked rows to one .npz, for ``jb.load(path, like=fit)``."""
-        storage.write(path, self)
+        witness = self._witness and (packed(self._witness[0]), self._witness[1])
+        storage.write(path, dataclasses.replace(self, _x=packed(self._x), _witness=witness))
+
+    @functools.cached_property
+    def _rows(self) -> Rows:
+        return Rows(unpacked(self._x), self._y)
+
+    def _read(self, x: Any) -> Any:
+        return read_like(_data.in_columns(x, self._columns, "x"), self._rows.x)
 
     def _replay(self, x: Any, y: Any, bar: Any) -> None:
-        learner, own = self._given_learner(), Rows(unpacked(self._x), self._y)
+        learner, own = self._given_learner(), self._rows
         confirm("tolerance", self.tolerance, learner.tolerance, self.tolerance == learner.tolerance)
         if x is None:
             picker = Picker(learner, own, np.arange(len(own)))
         else:
-            picker = read_picker(learner, _data.in_columns(x, self._columns, "x"), y, self.copies)
+            y = _data.paired(x, y)
+            rows = read_rows(
+                self._read(x), _data.as_numpy(y, "y"), True, learner.tolerance is not None
+            )
+            picker = picker_of(learner, rows, _data.common_index(x, y), self.copies)
             confirm("n", self.n, len(picker), self.n == len(picker))
         state = picker.replay(self.order, self._sizes, _ranks(own, picker), bar)
         risk = float(state.wrong.sum()) / self.n
@@ -175,7 +185,7 @@ class Compression:
         # A learner may train one model in place, so that a later call has changed this fit.
         if self._latest and not differ(self._latest[1], self._outputs(self._latest[0]), 1e-6):
             return self._latest[0]
-        training = Rows(unpacked(self._x), self._y).take(np.arange(self.fitted_on))
+        training = self._rows.take(np.arange(self.fitted_on))
         return self._adopt(self._given_learner().fit(training))
 
     def _adopt(self, fitted: Predictor | Unfitted) -> Predictor:
@@ -192,7 +202,7 @@ class Compression:
 
     def _outputs(self, predictor: Predictor) -> np.ndarray:
         assert self._witness is not None
-        return predictor.outputs(unpacked(self._witness[0]).copy())
+        return predictor.outputs(copied(unpacked(self._witness[0])))
 
     def _given_learner(self) -> Learner:
         if self._learner is None:
@@ -209,14 +219,12 @@ class Compression:
 
     @staticmethod
     def _restore(fields: dict[str, Any], like: Any) -> dict[str, Any]:
-        return fields | {
-            "_learner": None if like is None else read_learner(like, fields["tolerance"])
-        }
+        settings = fields["tolerance"], fields["pretrained"]
+        return fields | {"_learner": None if like is None else read_learner(like, *settings)}
 
 
-def read_picker(learner: Learner, x: Any, y: Any, copies: Copies) -> Picker:
-    rows = read_rows(x, y, learner.is_estimator, learner.tolerance is not None)
-    return Picker(learner, rows, rows_to_keep((rows.digests, rows.y), copies))
+def picker_of(learner: Learner, rows: Rows, index: Any, copies: Copies) -> Picker:
+    return Picker(learner, rows, rows_to_keep(len(rows), [rows.matrix], index, copies))
 
 
 def _ranks(picked: Rows, picker: Picker) -> np.ndarray:

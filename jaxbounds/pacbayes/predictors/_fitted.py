@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..inputs._data import as_numpy
-from ._rows import Rows
+from ._rows import Rows, copied
 
 _OUTPUT = "the predictor's output"
 
@@ -37,7 +37,7 @@ class Classifier:
         """Numbers that tell this predictor from another, [rows, ...]."""
         if self.rule is None:
             return self.scores(x)
-        return np.c_[self.scores(x.copy()), _places(self.classes, self.rule(x))]
+        return np.c_[self.scores(copied(x)), _places(self.classes, self.rule(x))]
 
     def judge(self, rows: Rows, every: bool) -> tuple[np.ndarray, np.ndarray]:
         """Which rows are wrong, and their margins: the right class's score less the best other.
@@ -48,7 +48,7 @@ class Classifier:
         if self.rule is None:
             scores = self.scores(rows.x)
             return scores.argmax(1) != places, _margins(scores, places)
-        wrong = self.rule(rows.x.copy()) != rows.y
+        wrong = self.rule(copied(rows.x)) != rows.y
         if len(scored := np.flatnonzero(wrong | every)):
             margins[scored] = _margins(self.scores(rows.take(scored).x), places[scored])
         return wrong, margins

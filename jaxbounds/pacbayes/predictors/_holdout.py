@@ -7,8 +7,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ..._core import check_finite, read64, read_delta, read_range, storable, storage
+from ..._core import check_finite, labels_of, read64, read_delta, read_range, storable, storage
 from ...montecarlo import upper_mean, upper_mean_anytime
+from ..inputs._copies import Copies, copies_assumptions, rows_to_keep
 from ..inputs._data import as_numpy
 from ..inputs._losses import check_range
 from ..records import _display
@@ -35,6 +36,7 @@ class HoldOut:
         delta: The probability that this bound fails.
         method: The inequality that was used.
         loss_range: The least and the greatest loss.
+        copies: What rows with one label were said to be.
         assumptions: What the library could not check.
 
     Example:
@@ -51,6 +53,7 @@ class HoldOut:
     loss_range: tuple[float, float]
     # The distinct losses on a scale of 0 to 1, and how often each was seen.
     _seen: Any = dataclasses.field(compare=False)
+    copies: Copies = None
     kind: ClassVar[str] = "confidence bound"
 
     @property
@@ -66,7 +69,12 @@ class HoldOut:
     @property
     def assumptions(self) -> tuple[str, ...]:
         ceiling = f"the loss is at most {self.loss_range[1]:.15g} on every example"
-        return SAMPLE, "the predictor was chosen without these rows", ceiling
+        return (
+            SAMPLE,
+            "the predictor was chosen without these rows",
+            ceiling,
+            *copies_assumptions(self.copies),
+        )
 
     def verify(self) -> float:
         """The value, once the losses are found to support it. Raises ValueError if they do not."""
@@ -100,6 +108,7 @@ def holdout(
     high: float | None = None,
     anytime: bool = False,
     zero_one: bool | None = None,
+    copies: Copies = None,
 ) -> HoldOut:
     """Bound the risk of any predictor, from its losses on i.i.d. rows that it has never seen.
 
@@ -117,33 +126,51 @@ def holdout(
             Series or a PyTorch tensor.
         delta: The probability that the bound fails.
         low: The least value that the loss can take, on any example.
-        high: The greatest. It must be stated unless every loss is 0 or 1, since no sample shows
-            how large a rare loss can be. Clip a loss that has no greatest value.
+        high: The greatest. No sample shows how large a rare loss can be, so it must be stated
+            unless the losses are booleans, or 0 and 1 with both seen. Clip a loss that has none.
         anytime: Whether the bounds for all n hold at once, so that you may watch a stream of
             losses and stop when you like. That is a betting bound, and wider.
         zero_one: True checks that every loss is ``low`` or ``high``. The bound holds either way.
+        copies: Needed if over 1% of a Series' index repeats: "independent" if the rows are
+            different draws, or "merge" to keep the first of each.
 
     Example:
         >>> errors = np.arange(1000) < 50
         >>> print(f"{jb.pacbayes.holdout(errors, delta=0.05).value:.4f}")
         0.0629
     """
-    delta, values = read_delta(delta), read64(as_numpy(losses, "losses"), "losses")
+    delta, given = read_delta(delta), as_numpy(losses, "losses")
+    values = read64(given, "losses")
     if values.ndim == 0 or values.size != len(values):
         raise ValueError(f"losses must hold one number for each row, but has shape {values.shape}")
     check_finite(values, "losses")
-    low, high = stated_range(values, low, high)
+    low, high = stated_range(values, low, high, bool(zero_one) or are_booleans(given))
+    if copies is not None or labels_of(losses) is not None:
+        values = values[rows_to_keep(len(values), [], labels_of(losses), copies)]
     excess = np.clip(values.ravel() - low, 0, high - low)
-    return from_excess(excess, (low, high), delta, anytime, zero_one)
+    found = from_excess(excess, (low, high), delta, anytime, zero_one)
+    return dataclasses.replace(found, copies=copies)
 
 
-def stated_range(losses: np.ndarray, low: Any, high: Any) -> tuple[float, float]:
-    """The range of a loss, which only the 0-1 loss may leave unsaid."""
+def are_booleans(losses: Any) -> bool:
+    array = np.asarray(losses)
+    kinds = {*map(type, array.flat)} if array.dtype == object else {array.dtype.type}
+    return kinds <= {bool, np.bool_}
+
+
+def stated_range(losses: np.ndarray, low: Any, high: Any, zero_one: bool) -> tuple[float, float]:
+    """The range of a loss, which only the 0-1 loss may leave unsaid. `zero_one` if it is known."""
     if high is None and not _two_valued(losses):
         raise ValueError(
             "losses other than 0 and 1 need a stated range: pass high=, the greatest value that "
             "the loss can take on any example (high=1 for a loss in [0, 1]). A loss with no "
             "greatest value, such as the log loss, must be clipped first"
+        )
+    if high is None and not zero_one and losses.min() == losses.max():
+        raise ValueError(
+            f"every loss is {losses.min():g}, which does not show how large the loss can be: pass "
+            "high=, the greatest value that it can take on any example (high=1 for the 0-1 loss), "
+            "or pass the errors as booleans"
         )
     loss_range = read_range(
         (low, 1.0 if high is None else high), "the range of the loss", strict=True

@@ -8,12 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from ..._core import read64
+from ..._core import is_torch_module, read64
 from . import _fitted
 from ._fitted import Predictor, Regressor, WrongOutputError
-from ._rows import Rows, take
+from ._held_fits import HeldFits
+from ._rows import Rows, copied, take
 
-# What a learner raises when it has too few rows. Any other error is a fault in its code.
+PAIRWISE = (
+    "each row must have features of its own, since a fit may see no row that was not picked: pass "
+    "the features, and give the learner its kernel or metric as a function"
+)
 _TOO_FEW = (ArithmeticError, AssertionError, LookupError, RuntimeError, ValueError)
 # Rows that a predictor gets at once. A kernel's memory grows with them.
 _BLOCK = 4096
@@ -32,6 +36,8 @@ class Learner:
 
     source: Any
     tolerance: float | None
+    # Whether the user vouches for what it holds of an earlier training.
+    pretrained: bool
 
     @property
     def is_estimator(self) -> bool:
@@ -41,18 +47,22 @@ class Learner:
     def name(self) -> str:
         return getattr(self.source, "__name__", type(self.source).__name__)
 
-    def fit(self, rows: Rows) -> Predictor | Unfitted:
-        """The predictor. Whether there is one depends on these rows alone."""
+    def fit(self, rows: Rows, wary: bool = False) -> Predictor | Unfitted:
+        """The predictor. Whether there is one depends on these rows alone.
+
+        If `wary`, it raises where the predictor is seen to use an earlier fit.
+        """
         if not len(rows):
             return Unfitted()
         classes, first = np.unique(rows.y), np.arange(min(len(rows), 8))
         if self.tolerance is None and len(classes) == 1:
             return _fitted.constant(classes)
+        source = _clone(self.source) if self.is_estimator else self.source
+        held = HeldFits(source if wary and not self.pretrained else None)
         try:
-            given = rows.take(np.arange(len(rows)))
-            model = (_clone(self.source).fit if self.is_estimator else self.source)(
-                given.x, given.y
-            )
+            model = (source.fit if self.is_estimator else source)(copied(rows.x), rows.y.copy())
+            # An estimator is fitted in place, whatever its method returns.
+            model = source if model is None and self.is_estimator else model
             if not (callable(model) or hasattr(model, "predict")):
                 raise WrongOutputError(
                     f"fit must return a function of rows, but returned a {type(model).__name__}"
@@ -65,49 +75,70 @@ class Learner:
                 predictor = _fitted.of_function(model, classes, take(rows.x, first))
             # Some learners, such as nearest neighbours, fail only when they are used.
             predictor.outputs(take(rows.x, first))
-        except WrongOutputError:
+        except Exception as error:
+            if lacks_rows(error):
+                return Unfitted(error)
             raise
-        except _TOO_FEW as error:
-            return Unfitted(error)
+        held.check(model)
         return predictor
 
 
-def check_rows_alone(predictor: Predictor, x: Any, outputs: np.ndarray) -> None:
-    """Raise unless some rows of x, in small batches, get the `outputs` that all got together."""
-    few = np.arange(len(x))[:32][::-1]
-    batches = np.array_split(few, max(1, len(few) // 4))
-    apart = np.concatenate([predictor.outputs(take(x, batch)) for batch in batches])
-    # Rounding changes with the size of a batch, and may break a few ties the other way.
-    if differ(outputs[few], apart, 1e-2, share=1 / 8):
-        raise ValueError(
-            "the predictor's score for a row depends on the other rows of its batch, as with "
-            "batch normalization in training mode, or a scaler that is fitted at prediction"
-        )
+def lacks_rows(error: Exception) -> bool:
+    """Whether a learner may raise this for lack of rows. Any other error is a fault in its code."""
+    # The errors of CatBoost and LightGBM derive from no built-in error but Exception.
+    built_in = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
+    own = isinstance(error, WrongOutputError)
+    return not own and (built_in is Exception or isinstance(error, _TOO_FEW))
 
 
-def read_learner(fit: Any, tolerance: Any) -> Learner:
+def read_learner(fit: Any, tolerance: Any, pretrained: bool) -> Learner:
     if tolerance is not None:
         tolerance = float(read64(tolerance, "tolerance", 0))
         if not 0 < tolerance < np.inf:
             raise ValueError(f"tolerance must be positive and finite, but is {tolerance}")
+    if is_torch_module(fit):
+        raise ValueError(
+            "fit is a PyTorch module: pass a function fit(x, y) that seeds PyTorch, builds a new "
+            "module, trains it on those NumPy arrays, and returns a function from rows to its "
+            "scores. For a module that is already trained, see pacbayes.holdout"
+        )
     if isinstance(fit, type) or not (callable(fit) or hasattr(fit, "get_params")):
         raise ValueError(
             "fit must be a scikit-learn estimator, such as SVC(), or a function fit(x, y) that "
             f"returns a function from rows to scores, but is {fit!r:.60}"
         )
     if not hasattr(fit, "get_params"):
-        return Learner(fit, tolerance)
-    from sklearn.base import is_regressor
-
-    if tolerance is None and is_regressor(fit):
+        return Learner(fit, tolerance, pretrained)
+    tags = _tags(fit)
+    kind = tags.estimator_type if tags else getattr(fit, "_estimator_type", None)
+    if tolerance is None and kind == "regressor":
         raise ValueError("a regressor needs tolerance=, the distance beyond which it is wrong")
-    estimator = _clone(fit)
-    unseeded = (
+    if tags and tags.input_tags.pairwise:
+        raise ValueError(f"the estimator takes a precomputed matrix, but {PAIRWISE}")
+    return Learner(_seeded(fit), tolerance, pretrained)
+
+
+def _tags(estimator: Any) -> Any:
+    """scikit-learn's tags, or None for an estimator that has none."""
+    try:
+        return estimator.__sklearn_tags__()
+    except AttributeError:
+        return None
+
+
+def _seeded(estimator: Any) -> Any:
+    """A clone, with a seed wherever it or a splitter in it has none."""
+    estimator = _clone(estimator)
+    settings = estimator.get_params()
+    for value in settings.values():
+        if hasattr(value, "get_n_splits") and getattr(value, "random_state", 0) is None:
+            value.random_state = 0
+    unseeded = [
         name
-        for name, value in estimator.get_params().items()
+        for name, value in settings.items()
         if name.rpartition("__")[2] == "random_state" and value is None
-    )
-    return Learner(estimator.set_params(**dict.fromkeys(unseeded, 0)), tolerance)
+    ]
+    return estimator.set_params(**dict.fromkeys(unseeded, 0)) if unseeded else estimator
 
 
 def _clone(estimator: Any) -> Any:
@@ -138,9 +169,9 @@ def judge(
     """Which of the rows, taken in this order, are wrong, and their margins."""
     try:
         judged = [predictor.judge(rows.take(block), every) for block in _blocks(order)]
-    except WrongOutputError:
-        raise
-    except _TOO_FEW as error:
+    except Exception as error:
+        if not lacks_rows(error):
+            raise
         # To count this as no fit would let a row that is never picked change the picks.
         raise ValueError(
             "the predictor must score rows that it was not fitted on (for scikit-learn's "

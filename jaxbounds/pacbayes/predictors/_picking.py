@@ -76,11 +76,17 @@ class Picker:
         return self.rows.take(self.positions[picked])
 
     def after(
-        self, order: str, sizes: tuple[int, ...], picked: np.ndarray, every: bool = False
+        self,
+        order: str,
+        sizes: tuple[int, ...],
+        picked: np.ndarray,
+        *,
+        every: bool = False,
+        wary: bool = False,
     ) -> Round:
         """Fit on the picked rows, and judge all the rows."""
         training = self.training_rows(picked)
-        predictor = self.learner.fit(training)
+        predictor = self.learner.fit(training, wary)
         if not isinstance(predictor, Unfitted):
             judged = judge(predictor, self.rows, self.positions, every)
             return Round(order, sizes, picked, predictor, *judged)

@@ -1,6 +1,7 @@
-"""Rows for a learner of any framework: numbers, text or a DataFrame, identified by content."""
+"""Rows for a learner of any framework: numbers, text or a data frame, identified by content."""
 
 import dataclasses
+import datetime
 import functools
 import hashlib
 import numbers
@@ -8,13 +9,32 @@ from typing import Any
 
 import numpy as np
 
-from ..._core import check_finite, read64
+from ..._core import (
+    as_narwhals,
+    check_finite,
+    column_names,
+    is_frame,
+    is_pandas,
+    read64,
+    refuse_rows,
+    take_along,
+)
 from ..inputs import _data
+
+# New rows' types are read from so many of them. A learner may take any two of one kind as equal.
+_TYPED_ROWS = 256
+_KINDS = {
+    "numbers": int | float | np.number | np.bool_,
+    "text": str,
+    "dates with times": datetime.datetime | np.datetime64,
+    "dates": datetime.date,
+    "durations": datetime.timedelta,
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class Rows:
-    """Features, as a NumPy array or a DataFrame, and their labels or targets."""
+    """Features, as a NumPy array or a data frame, and their labels or targets."""
 
     x: Any
     y: np.ndarray
@@ -27,10 +47,15 @@ class Rows:
         return Rows(take(self.x, positions), self.y[positions])
 
     @functools.cached_property
+    def matrix(self) -> np.ndarray:
+        """Each row's features as numbers, or else as numbers, text and None."""
+        entries = _entries(self.x)
+        return entries if entries.dtype.kind in "biuf" else _plain(entries)
+
+    @functools.cached_property
     def digests(self) -> np.ndarray:
         """A hash of each row's features, which no dtype or container changes."""
-        rows = map(_as_bytes, _as_matrix(self.x))
-        digests = (hashlib.blake2b(row, digest_size=8).digest() for row in rows)
+        digests = (hashlib.blake2b(_as_bytes(row), digest_size=8).digest() for row in self.matrix)
         return np.frombuffer(b"".join(digests), "<u8")
 
     def contents(self) -> list[tuple]:
@@ -40,16 +65,69 @@ class Rows:
 
 
 def take(x: Any, positions: np.ndarray) -> Any:
-    """These rows of x. A DataFrame loses its index, which would tell a learner their places."""
-    return x.take(positions).reset_index(drop=True) if _is_frame(x) else x[positions]
+    """These rows of x. A pandas frame loses its index, which would tell a learner their places."""
+    if not is_frame(x):
+        return x[positions]
+    rows = take_along(x, positions, 0)
+    return rows.reset_index(drop=True) if is_pandas(rows) else rows
+
+
+def copied(x: Any) -> Any:
+    return take(x, np.arange(len(x)))
 
 
 def read_features(x: Any, keep_frame: bool) -> Any:
     """NaN and text are left to the learner, which may impute or encode them."""
-    x = x if keep_frame and _is_frame(x) else _data.as_numpy(x, "x")
-    if x.ndim == 0 or len(x) == 0:
+    refuse_rows(x, "x")
+    x = x if keep_frame and is_frame(x) else _data.as_numpy(x, "x")
+    if not x.shape or len(x) == 0:
         raise ValueError(f"x must have a row for each example, but its shape is {x.shape}")
     return x
+
+
+def read_like(x: Any, own: Any) -> Any:
+    """New rows, as the learner was given `own`. Their columns must be in the same order already."""
+    x = read_features(x, keep_frame=is_frame(own))
+    if x.shape[1:] != own.shape[1:]:
+        raise ValueError(f"x must have rows of shape {own.shape[1:]}, but its shape is {x.shape}")
+    if is_frame(x) and not isinstance(x, type(own)) and is_pandas(x) + is_pandas(own) < 2:
+        x = _converted(x, own)
+    for column, (ours, theirs) in enumerate(zip(_types(own), _types(x), strict=True)):
+        if ours and theirs and ours.isdisjoint(theirs):
+            name = (column_names(own) or range(column + 1))[column]
+            raise ValueError(
+                f"column {name!r} of x holds {min(theirs)}, but the predictor was fitted on "
+                f"{min(ours)} there: convert the column, as with astype(str) for text"
+            )
+    return x
+
+
+def _converted(frame: Any, own: Any) -> Any:
+    """The frame in the library of `own`."""
+    import narwhals as nw
+
+    columns = [
+        x.to_numpy() if _is_numeric(x.dtype) else x.to_list()
+        for x in as_narwhals(frame).iter_columns()
+    ]
+    named = dict(zip(as_narwhals(own).columns, columns, strict=True))
+    return nw.from_dict(named, backend=as_narwhals(own).implementation).to_native()
+
+
+def _types(x: Any) -> list[set[str]]:
+    """For each column, what its first entries are."""
+
+    def name(entry: Any) -> str | None:
+        if _is_missing(entry) or entry != entry:
+            return None
+        return next(
+            (x for x, kind in _KINDS.items() if isinstance(entry, kind)), type(entry).__name__
+        )
+
+    first = _entries(take(x, np.arange(min(len(x), _TYPED_ROWS))))
+    if first.dtype.kind in "biuf":
+        return [{"numbers"}] * first.shape[1]
+    return [{*filter(None, map(name, column))} for column in first.astype(object).T]
 
 
 def read_rows(x: Any, y: Any, keep_frame: bool, regression: bool) -> Rows:
@@ -63,12 +141,18 @@ def read_rows(x: Any, y: Any, keep_frame: bool, regression: bool) -> Rows:
         check_finite(y, "y")
         return Rows(x, y)
     labels = y.ravel().tolist() if y.dtype.kind in "OT" else []
+    if y.size != len(y) or any(isinstance(x, list | tuple | set | np.ndarray) for x in labels):
+        raise ValueError(
+            "y has several labels for a row, and a certificate is about one. Take the argmax of "
+            "one-hot rows, number each combination as a class, or pass tolerance=0.5 to count a "
+            "row of 0s and 1s as wrong if any entry is"
+        )
     if len({isinstance(label, str) for label in labels}) > 1:
         raise ValueError("y has missing labels, or mixes names with numbers")
     y = np.array(labels) if labels else y.ravel()
     if y.dtype.kind == "f" and np.isnan(y).any():
         raise ValueError("y has missing labels: drop those rows")
-    if len(y) != len(x) or y.dtype.kind not in "biufSU" or (y.dtype.kind == "f" and any(y % 1)):
+    if y.dtype.kind not in "biufSU" or (y.dtype.kind == "f" and any(y % 1)):
         raise ValueError(
             "y must hold one class label for each row, an integer or a string. For regression "
             "pass tolerance=, the distance from the target beyond which a prediction is wrong"
@@ -76,50 +160,25 @@ def read_rows(x: Any, y: Any, keep_frame: bool, regression: bool) -> Rows:
     return Rows(x, y)
 
 
-def packed(x: Any) -> Any:
-    """Features in a form that a file can hold."""
-    if not _is_frame(x):
-        return _plain(x).tolist() if x.dtype.kind in "OT" else x
-    columns = []
-    for name, (_, column) in zip(_data.columns_of(x) or (), x.items(), strict=True):
-        categories = getattr(column.dtype, "categories", None)
-        kind = str(column.dtype)
-        if categories is not None:
-            kind = (packed(categories.to_numpy()), bool(column.dtype.ordered))
-        columns.append((name, kind, packed(_values(column))))
-    return tuple(columns)
-
-
-def unpacked(x: Any) -> Any:
-    if not isinstance(x, tuple):
-        return np.array(x, object) if isinstance(x, list) else x
-    import pandas as pd
-
-    columns = [
-        pd.Series(
-            values, name=name, dtype=pd.CategoricalDtype(*kind) if type(kind) is tuple else kind
-        )
-        for name, kind, values in x
-    ]
-    return pd.concat(columns, axis=1)
-
-
-def _is_frame(x: Any) -> bool:
-    return hasattr(x, "iloc") and x.ndim == 2
-
-
-def _values(column: Any) -> np.ndarray:
-    """A pandas column. NumPy would round the integers of one that has gaps."""
-    return column.to_numpy(None if isinstance(column.dtype, np.dtype) else object)
-
-
-def _as_matrix(x: Any) -> np.ndarray:
-    """Each row's features as numbers, or else as plain Python objects."""
-    if _is_frame(x):
+def _entries(x: Any) -> np.ndarray:
+    """The features as a matrix: of numbers if they all are, and otherwise as they are."""
+    if is_pandas(x):
         numeric = all(isinstance(kind, np.dtype) and kind.kind in "biuf" for kind in x.dtypes)
         x = x.to_numpy(np.float64 if numeric else object)
-    x = x.reshape(len(x), -1)
-    return x if x.dtype.kind in "biuf" else _plain(x)
+    elif is_frame(x):
+        frame = as_narwhals(x)
+        if all(map(_is_numeric, frame.schema.dtypes())):
+            return frame.to_numpy().astype(np.float64, copy=False)
+        x = np.stack([np.fromiter(c.to_list(), object) for c in frame.iter_columns()], 1)
+    return x.reshape(len(x), -1)
+
+
+def _is_numeric(kind: Any) -> bool:
+    return kind.is_integer() or kind.is_float() or kind.is_boolean()
+
+
+def _is_missing(entry: Any) -> bool:
+    return entry is None or type(entry).__name__ in ("NAType", "NaTType")
 
 
 def _as_bytes(row: np.ndarray) -> bytes:
@@ -132,15 +191,19 @@ def _as_bytes(row: np.ndarray) -> bytes:
 
 
 def _plain(x: np.ndarray) -> np.ndarray:
-    """Each entry as a Python number, a string or None."""
+    """Each entry as a number, a string or None, to compare rows by. No learner gets these."""
 
     def plain(entry: Any) -> Any:
         entry = entry.item() if isinstance(entry, np.generic) else entry
-        if entry is None or type(entry).__name__ in ("NAType", "NaTType"):
+        if _is_missing(entry):
             return None
         if isinstance(entry, int | float | str):
             return entry
-        if isinstance(entry, numbers.Number | bytes) or hasattr(entry, "isoformat"):
+        spans = isinstance(entry, datetime.timedelta) or type(entry).__name__ in (
+            "Period",
+            "Interval",
+        )
+        if spans or isinstance(entry, numbers.Number | bytes) or hasattr(entry, "isoformat"):
             return str(entry)
         raise ValueError(f"x must hold numbers, text or dates, but holds a {type(entry).__name__}")
 

@@ -9,7 +9,8 @@ import numpy as np
 import scipy.special
 
 from ..._core import bisect
-from ._learner import Unfitted, check_rows_alone, differ
+from ._checks import PROBES, refitted
+from ._learner import Unfitted
 from ._picking import NEAREST, WORST, Picker, Round
 from ._rows import take
 
@@ -20,8 +21,8 @@ _STOPS = range(0, 396, 4)
 _FAVOUR = 0.8
 # Past so many picks fits are slow, and a pass is given up once it has stopped gaining.
 _LONG = 2000
-# The rows on which two fits' scores are compared, and those of them that a record keeps.
-_PROBES, _WITNESSES = 512, 64
+# The rows, beside the latest picks, on which a record keeps its predictor's outputs.
+_WITNESSES = 64
 
 
 def risk_bound(count: int, n: int, delta: float) -> float:
@@ -104,23 +105,12 @@ def _while_gaining(states: Iterator[Round]) -> Iterator[Round]:
 
 
 def _checked(picker: Picker, state: Round, value: float) -> Stop:
-    """The stop, once a second fit is seen to equal the first. That one is kept."""
+    """The stop, once its predictor is seen to be a function of the picked rows alone."""
     if isinstance(state.predictor, Unfitted):
         return Stop(state, value)
-    x, probes = picker.rows.x, picker.positions[:_PROBES]
-    before = state.predictor.outputs(take(x, probes))
-    again = picker.after(state.order, state.sizes, state.picked)
-    if (
-        isinstance(again.predictor, Unfitted)
-        or not np.array_equal(state.wrong, again.wrong)
-        or differ(before, again.predictor.outputs(take(x, probes)), 1e-5)
-    ):
-        raise ValueError(
-            f"the learner is not repeatable: two fits on the same {len(state.picked)} rows differ. "
-            "Fix every seed inside it, start each fit afresh, and predict in evaluation mode"
-        )
-    check_rows_alone(again.predictor, take(x, probes), before)
+    x, again = picker.rows.x, refitted(picker, state)
+    assert not isinstance(again.predictor, Unfitted)
     # The latest picks and the next lie where another predictor would differ first.
-    ranks = np.r_[state.picked[-_PROBES:], state.next_picks(), : min(len(picker), _WITNESSES)]
+    ranks = np.r_[state.picked[-PROBES:], state.next_picks(), : min(len(picker), _WITNESSES)]
     rows = picker.positions[ranks]
     return Stop(again, value, (take(x, rows), again.predictor.outputs(take(x, rows))))

@@ -7,6 +7,7 @@ from ..._core import read_count
 from ._inequality import MARGIN, Inequality, invert
 
 SAMPLE = "the examples are independent draws from the law that the risk is taken under"
+PRETRAINED = "what the learner holds of an earlier training was made without these rows"
 # Draws are cheap and examples are not, so the Monte Carlo estimate gets little of delta.
 _MONTE_CARLO_SHARE = 0.1
 

@@ -19,6 +19,8 @@ from ..._core import (
     progress_bar,
     read_count,
     read_delta,
+    read_flag,
+    read_key,
     read_range,
     to_numpy,
     under_trace,
@@ -30,18 +32,21 @@ from ...training import (
     GradientDescent,
     Omissions,
     Runner,
+    check_first_weights,
     fit_gains,
     read_rows,
     seeds_of,
     smooth_run,
     steered,
+    training_seeds,
     try_out,
 )
-from ..inputs._copies import Copies, rows_to_keep
+from ..inputs._copies import Copies, features_of
+from ..inputs._scaling import check_unscaled
 from ..predictors._holdout import holdout
 from ..records._inequality import DEFAULT
 from ._losses import excess_losses
-from ._record import RunCertificate, Twin
+from ._record import RunCertificate, Twin, kept_rows
 
 # The shares of the rows that are tried by default. Few rows pay more for confidence, and many leave
 # the twin too little to learn from.
@@ -56,11 +61,12 @@ def certify_run(
     loss: Callable[[Any, Any], Any],
     loss_range: tuple[float, float],
     delta: float = 0.05,
-    key: Array | int = 0,
+    key: Array | int | None = None,
     certified: int | Sequence[int] | None = None,
     gain_steps: int = 0,
     comparisons: bool = True,
     copies: Copies = None,
+    pretrained: bool = False,
     progress: bool | None = None,
 ) -> RunCertificate:
     """Train on all the rows, and bound the risk of the weights ``learner.train(data, key=key)``.
@@ -81,15 +87,19 @@ def certify_run(
         loss: ``loss(weights, example)``, a number.
         loss_range: the least and the greatest loss on any example.
         delta: the probability that the bound fails.
-        key: it fixes the first weights, the batches, the noise and the certified rows.
+        key: it fixes the first weights, the batches, the noise and the certified rows. By default
+            it is 0, but a learner with `noise_multiplier` then draws the first three from the
+            operating system, and the record does not keep them.
         certified: m, or several values to choose among. By default an eighth, a quarter and a
             half of the rows. Each has a twin, which takes about as long as training.
         gain_steps: the steps of a search for gains, on other noise. Each takes about five times as
             long as a run with its twins. With 0 a difference is spread evenly over the steps left.
         comparisons: whether to run two more twins, for the least m: one that follows the whole
             path, and one that is not steered and so has a hold-out bound.
-        copies: what equal rows are, if over 1% repeat: ``"independent"`` draws, or copies to
-            ``"merge"``. Then the run is on the first of each.
+        copies: what rows are that repeat the features or the index of others, if over 1% do:
+            ``"independent"`` draws, or copies to ``"merge"``. Then the run is on the first of each.
+        pretrained: your word that weights which `init` does not draw from its key were made
+            without these rows. Otherwise they are refused, unless they are constant.
         progress: whether to show a progress bar. By default one appears after five seconds.
 
     Example:
@@ -112,13 +122,20 @@ def certify_run(
         _check_learner(each)
     span, delta = _read_loss(loss, loss_range), read_delta(delta)
     gain_steps, rows = read_count(gain_steps, "gain_steps", 0), read_rows(data)
-    kept = rows_to_keep(rows, copies)
+    pretrained, kept = read_flag(pretrained, "pretrained"), kept_rows(data, rows, copies)
+    check_unscaled(features_of(rows))
     if len(kept) < len(jax.tree.leaves(rows)[0]):
         rows = jax.tree.map(lambda x: x[kept], rows)
     sizes, order = _read_sizes(certified, len(kept)), _order(key, len(kept))
-    job = _Job(loss, span, delta, key, sizes, order, kept, copies, len(learners), progress)
+    job = _Job(
+        loss, span, delta, key, sizes, order, kept, copies, pretrained, len(learners), progress
+    )
     with outside_mesh():
         runners = [Runner(each, rows, loss) for each in learners]
+        for runner in runners:
+            runner.check_memory(len(sizes) + bool(comparisons) * (2 - runner.learner.whole_path))
+            if not pretrained:
+                check_first_weights(runner.learner)
         found = (job.certify(x, i, gain_steps, bool(comparisons)) for i, x in enumerate(runners))
         return min(found, key=lambda cert: cert.value)
 
@@ -134,11 +151,12 @@ class _Job:
     order: np.ndarray
     kept: np.ndarray
     copies: Copies
+    pretrained: bool
     settings: int
     progress: bool | None
 
     def certify(self, runner: Runner, index: int, gain_steps: int, compare: bool) -> RunCertificate:
-        learner, sizes, seeds = runner.learner, self.sizes, seeds_of(self.key)
+        learner, sizes, seeds = runner.learner, self.sizes, training_seeds(runner.learner, self.key)
         ranks = np.argsort(self.order).astype(np.int32)
         # The gains may see the data, the first weights and the batches, but not the run's noise.
         other_noise = np.concatenate([seeds[0, :2], seeds_of(self.key, "gains")[0, 2:]])
@@ -166,6 +184,7 @@ class _Job:
             extras = {
                 "holdout": holdout(unseen, delta=delta, low=self.span[0], high=self.span[1]),
                 "_holdout_weights": other,
+                "_holdout_rows": np.sort(self.kept[left_out[0]]),
                 "_whole_path": None if learner.whole_path else found[-2],
             }
         return RunCertificate.of(
@@ -179,6 +198,7 @@ class _Job:
             setting=index,
             steered=not learner.whole_path,
             copies=self.copies,
+            pretrained=self.pretrained,
             _weights=weights,
             _loss=Opaque(self.loss),
             **extras,
@@ -204,7 +224,7 @@ def run_objective(
     ``sum push^2 / (2 noise^2)``, in place of L. It is no bound. It can be differentiated in the
     noise and in all that the learner closes over, such as a step size, so build the learner inside
     the function that you differentiate. Give it a smooth `loss`: a 0-1 loss has no gradient. A run
-    that `certify_run` would refuse gives +inf.
+    that `certify_run` would find faulty gives +inf. The key may be traced.
 
     Example:
         >>> import optax
@@ -226,7 +246,7 @@ def run_objective(
     n = len(jax.tree.leaves(rows)[0])
     try_out(learner, n, jax.tree.map(lambda x: x[0], rows), loss)
     m = _read_sizes(None if certified is None else read_count(certified, "certified"), n)[0]
-    order = _order(key, n)
+    seeds, order = _drawn(key, n)
 
     def value(learner: Any, rows: Any, seeds: Any, twins: tuple, chosen: Any) -> Array:
         twins = (*twins, steered(learner, jnp.ones((1, KNOTS))))
@@ -238,8 +258,8 @@ def run_objective(
         share = unchecked_kl_inverse(jnp.clip(shares.mean(), 0, 1), nats / m)
         return or_inf(valid & (learner._schedule[-1] > 0), low + (high - low) * share)
 
-    delta, twins = read_delta(delta), (_omissions([m], n), np.argsort(order).astype(np.int32))
-    return compiled(value)(learner, rows, seeds_of(key)[0], twins, order[:m])
+    delta, twins = read_delta(delta), (_omissions([m], n), order.argsort().astype(np.int32))
+    return compiled(value)(learner, rows, seeds, twins, order[:m])
 
 
 def _check_learner(learner: Any, concrete: bool = True) -> None:
@@ -276,6 +296,19 @@ def _read_sizes(certified: Any, n: int) -> list[int]:
 def _order(key: Any, n: int) -> np.ndarray:
     """It sees only the key and the number of rows. Stratifying would leak the labels."""
     return generator_for(key, "certified rows").permutation(n)
+
+
+def _drawn(key: Any, n: int) -> tuple[Any, Any]:
+    """The seeds and the order of rows that `certify_run` takes from a key, which may be traced."""
+
+    def draw(key: Any) -> tuple[np.ndarray, np.ndarray]:
+        return seeds_of(key)[0], _order(key, n).astype(np.int32)
+
+    if not is_traced(key):
+        return draw(key)
+    shapes = jax.ShapeDtypeStruct((3, 2), np.uint32), jax.ShapeDtypeStruct((n,), np.int32)
+    words = jax.random.key_data(read_key(key))
+    return jax.pure_callback(lambda x: draw(np.asarray(x)), shapes, words, vmap_method="sequential")
 
 
 def _omissions(sizes: list[int], n: int) -> Omissions:

@@ -10,12 +10,12 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from ..._core import Figure, Foreign, number, read_delta, storable, storage
+from ..._core import Figure, Foreign, index_of, number, read_delta, storable, storage
 from ...training import GradientDescent, first_model, read_rows
-from ..inputs._copies import Copies, copies_assumptions
+from ..inputs._copies import Copies, copies_assumptions, features_of, rows_to_keep
 from ..predictors._holdout import HoldOut
 from ..records import _display
-from ..records._arithmetic import SAMPLE, confirm, confirm_value, in_units
+from ..records._arithmetic import PRETRAINED, SAMPLE, confirm, confirm_value, in_units
 from ..records._inequality import DEFAULT
 from ._losses import excess_losses
 
@@ -83,6 +83,7 @@ class RunCertificate:
         gains: The twin's gain at each step.
         holdout: The hold-out bound of an unsteered twin, which is another model.
         copies: What equal rows were said to be.
+        pretrained: Whether you vouched that the first weights never saw the rows.
 
     Example:
         >>> learner = jb.learners.GradientDescent.from_step(
@@ -109,12 +110,17 @@ class RunCertificate:
     steered: bool
     gains: np.ndarray
     copies: Copies
+    pretrained: bool
     holdout: HoldOut | None = None
     # A twin for each number of certified rows, and one that followed the whole path.
     _twins: tuple[Twin, ...]
     _whole_path: Twin | None = None
     _weights: Any
     _holdout_weights: Any = None
+    # The positions of the rows that `holdout` is from, where they are known.
+    _holdout_rows: np.ndarray | None = None
+    # For each part that only training again could recompute, a digest that shows an edit.
+    _digests: dict[str, str]
     _loss: Any = None
     kind: ClassVar[str] = "confidence bound"
     predictor: ClassVar[str] = "the weights that the run returned"
@@ -125,7 +131,7 @@ class RunCertificate:
         choices, (low, high) = len(twins) * fields["settings"], fields["loss_range"]
         values = [twin.bound(choices, fields["delta"], (low, high)) for twin in twins]
         best = twins[index := int(np.argmin(values))]
-        return cls(
+        record = cls(
             value=values[index],
             n=best.n,
             certified_rows=np.sort(left_out[index]),
@@ -134,8 +140,10 @@ class RunCertificate:
             choices=choices,
             gains=gains[index],
             _twins=tuple(twins),
+            _digests={},
             **fields,
         )
+        return dataclasses.replace(record, _digests=storage.digests(record, storage.RUN_PARTS))
 
     @property
     def standard_error(self) -> None:
@@ -145,7 +153,8 @@ class RunCertificate:
     @property
     def assumptions(self) -> tuple[str, ...]:
         """What the library could not check."""
-        return SAMPLE, *_FIXED, *copies_assumptions(self.copies)
+        vouched = [PRETRAINED] * self.pretrained
+        return SAMPLE, *_FIXED, *vouched, *copies_assumptions(self.copies)
 
     @property
     def weights(self) -> Any:
@@ -173,8 +182,9 @@ class RunCertificate:
     def verify(self, data: Any = None, *, loss: Callable | None = None) -> float:
         """The value, computed again from the twin's record. Raises ValueError if it claims more.
 
-        Given the data, it also evaluates the weights again. A loaded record then needs `loss`. It
-        does not train again, since training may magnify another machine's rounding.
+        Given the data, it also counts the rows, applies the rule on copies, and evaluates both sets
+        of weights again. A loaded record then needs `loss`. It does not train again, since training
+        may magnify another machine's rounding, so the twins' terms are checked against a digest.
         """
         twin, (low, high) = self._twin(), self.loss_range
         choices, count = len(self._twins) * self.settings, len(np.unique(self.certified_rows))
@@ -187,19 +197,29 @@ class RunCertificate:
         confirm_value(self, value, self.loss_range)
         if self.holdout is not None:
             self.holdout.verify()
+        for name, digest in storage.digests(self, storage.RUN_PARTS).items():
+            if digest != self._digests.get(name):
+                raise ValueError(f"{name} was edited: its witness is of the run that was made")
         if data is None:
             return value
         if (loss := loss or getattr(self._loss, "value", None)) is None:
             raise ValueError("a file cannot hold your loss: pass loss=")
-        rows = read_rows(data)
-        if len(jax.tree.leaves(rows)[0]) < max(self.rows, self.certified_rows.max() + 1):
-            raise ValueError(f"data must be what was certified, which had {self.rows} rows or more")
-        losses = excess_losses(loss, self.loss_range, self.weights, rows, self.certified_rows)
-        share = _share(losses, self.loss_range)
-        # Another machine's rounding may move a row or two across a class boundary.
-        allowed = 1e-5 + 2 / max(self.n, 1000) + 1e-4 * twin.share
-        found = low + (high - low) * share
-        confirm("empirical_risk", self.empirical_risk, found, abs(share - twin.share) <= allowed)
+        kept = kept_rows(data, rows := read_rows(data), self.copies)
+        if len(kept) != self.rows or not np.isin(self.certified_rows, kept).all():
+            raise ValueError(f"data must be what was certified: {self.rows} rows, not {len(kept)}")
+
+        def measured(name: str, risk: float, weights: Any, places: np.ndarray) -> float:
+            losses = excess_losses(loss, self.loss_range, weights, rows, places)
+            share, stated = _share(losses, self.loss_range), (risk - low) / (high - low)
+            # Another machine's rounding may move a row or two across a class boundary.
+            allowed = 1e-5 + 2 / max(len(places), 1000) + 1e-4 * stated
+            confirm(name, risk, low + (high - low) * share, abs(share - stated) <= allowed)
+            return share
+
+        share = measured("empirical_risk", risk, self.weights, self.certified_rows)
+        if self.holdout is not None and self._holdout_rows is not None:
+            name, unseen = "the hold-out risk", self.holdout.empirical_risk
+            measured(name, unseen, self.holdout_weights, self._holdout_rows)
         return dataclasses.replace(twin, share=share).bound(choices, self.delta, self.loss_range)
 
     def save(self, path: str | os.PathLike) -> None:
@@ -261,6 +281,11 @@ class RunCertificate:
 
     def _repr_html_(self) -> str:
         return _display.as_html(*self._rows())
+
+
+def kept_rows(data: Any, rows: Any, copies: Copies) -> np.ndarray:
+    """The rule on copies, for the `rows` that were read from `data`."""
+    return rows_to_keep(len(jax.tree.leaves(rows)[0]), features_of(rows), index_of(data), copies)
 
 
 def _foreign_parts(weights: Any) -> bool:

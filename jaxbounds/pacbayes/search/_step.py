@@ -84,7 +84,7 @@ class Task(NamedTuple):
 
     def remembers(self, point: Point) -> bool:
         """Whether the optimizer keeps a copy of the point, which new axes would make wrong."""
-        return bool(self.optimizer) and any(trace(self.rule(point).init, point).live()[0])
+        return bool(self.optimizer) and any(trace(self.rule(point).init, point).live().arguments)
 
 
 class Settings(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._core import labels_of, require
+from ..._core import column_names, require
 from ..inputs import _data
 
 _OUTPUT = "the predictor's output"
@@ -23,7 +23,7 @@ def predicted_labels(
     outputs: Any, count: int, seen: np.ndarray, every: np.ndarray, names: tuple | None
 ) -> np.ndarray:
     """A label for each of `count` rows, from a predictor that was trained on the classes `seen`."""
-    headings, given = labels_of(outputs, 1), _data.as_numpy(outputs, _OUTPUT)
+    headings, given = column_names(outputs), _data.as_numpy(outputs, _OUTPUT)
     if given.shape[:1] != (count,) or given.ndim > 2:
         raise ValueError(
             f"the predictor must return a label or a vector of scores for each of {count} rows, "
@@ -66,7 +66,7 @@ def for_loss(outputs: Any, trained_on: np.ndarray, every: np.ndarray, names: tup
         )
     if not names or width != len(names):
         return outputs
-    columns = _columns(width, labels_of(outputs, 1), seen, every, names)
+    columns = _columns(width, column_names(outputs), seen, every, names)
     return _data.as_numpy(outputs, _OUTPUT)[:, np.argsort(columns)]
 
 

@@ -19,13 +19,15 @@ from ..._core import (
     progress_bar,
     read64,
     read_count,
+    read_flag,
     refuse_memory,
     require,
 )
 from ..inputs import _data, _losses
 from ..inputs._data import read_table
 from ..inputs._losses import BoundedLoss
-from ..predictors._holdout import stated_range
+from ..predictors._held_fits import HeldFits
+from ..predictors._holdout import are_booleans, stated_range
 from ._scores import for_loss, predicted_labels, whole
 
 
@@ -45,7 +47,8 @@ class LossTable:
         rows: Shape [supersamples, n, 2]: the position of each example in your data, if known.
         labels: Their pandas labels, shaped as ``rows``; by default the positions.
         low: The least value that the loss can take.
-        high: The greatest. It must be stated unless every loss is 0 or 1.
+        high: The greatest. It must be stated unless the losses are booleans, or 0 and 1 with both
+            seen.
 
     Example:
         >>> losses = [[[0, 1]], [[0, 0]], [[0, 1]], [[0, 1]]]  # 4 runs on 1 pair
@@ -74,7 +77,7 @@ class LossTable:
         check_shape(masks, losses.shape[:-1], "masks", "one for each pair of losses")
         require(losses.shape[-3] > 1, "losses must hold at least 2 runs on each supersample")
         require((masks == 0) | (masks == 1), "masks must hold only 0 and 1")
-        low, high = stated_range(losses, self.low, self.high)
+        low, high = stated_range(losses, self.low, self.high, are_booleans(self.losses))
         shape, labels = (-1, *losses.shape[-3:]), None
         if self.predictions is not None:
             labels = read64(self.predictions, "predictions")
@@ -119,6 +122,7 @@ def draw_loss_table(
     runs: int = 30,
     supersamples: int = 1,
     loss: BoundedLoss | None = None,
+    pretrained: bool = False,
     progress: bool | None = None,
 ) -> LossTable:
     """Call your training function ``supersamples * runs`` times, and tabulate its losses.
@@ -142,6 +146,8 @@ def draw_loss_table(
         runs: Runs on each supersample. The estimates' bias falls as they grow.
         supersamples: Their number.
         loss: A `BoundedLoss`; by default the 0-1 loss, for which the predictions are kept too.
+        pretrained: Your word that a fitted estimator which the predictors use was fitted without
+            these rows. Otherwise it is refused, and so is one that is warm-started.
         progress: Whether to show a bar; by default only after five seconds.
 
     Example:
@@ -154,6 +160,7 @@ def draw_loss_table(
     if not callable(train):
         raise ValueError("train must be a function: train(key, x, y) returns a predictor")
     y, loss = _data.paired(x, y), _losses.read_loss(loss)
+    pretrained = read_flag(pretrained, "pretrained")
     labelled = (labels for labels in map(labels_of, (x, y)) if labels is not None)
     names = next(labelled, None)
     classes, given = _data.named_classes(y), _data.as_numpy(y, "y")
@@ -179,7 +186,10 @@ def draw_loss_table(
             for run, mask in enumerate(masks[index]):
                 chosen = rows[2 * np.arange(n) + mask]
                 seed = generator.integers(2**32, size=2, dtype=np.uint32)
-                outputs = _predict(train(as_key(seed), x[chosen], given[chosen]), x[rows])
+                # By the second run, a learner that keeps its fits holds one.
+                held = HeldFits(train if (index, run) == (0, 1) and not pretrained else None)
+                held.check(predictor := train(as_key(seed), x[chosen], given[chosen]))
+                outputs = _predict(predictor, x[rows])
                 if loss is None:
                     found = predicted_labels(outputs, 2 * n, np.unique(y[chosen]), every, classes)
                     labels[index, run] = found.reshape(n, 2)
@@ -197,7 +207,7 @@ def draw_loss_table(
         rows=pairs,
         labels=None if names is None else names.to_numpy()[pairs],
         low=low,
-        high=high if loss and loss.is_stated else None,
+        high=high if loss is None or loss.is_stated else None,
     )
 
 

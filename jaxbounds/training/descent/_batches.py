@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array
 from scipy import stats
 
-from ...montecarlo import Words, shuffle, words
+from ...montecarlo import Words, shuffle, take, words
 
 # A Poisson batch has a fixed number of slots. This is at most the chance that any batch of a run
 # has more rows, and is cut short.
@@ -30,6 +30,9 @@ class Batch(NamedTuple):
     filled: Any
     # A key for each slot, if the user's code draws random numbers.
     keys: Words | None
+    step: Any = 0
+    # The rows in an epoch's last batch if it is shorter than the others, or else 0.
+    short: int = 0
     # One more slot, apart from the rest, which many twins can then share.
     extra: "Batch | None" = None
 
@@ -43,43 +46,62 @@ class Batch(NamedTuple):
         )
         return self._replace(rows=rows, counted=counted, keys=keys)
 
+    def at(self, slots: Array) -> "Batch":
+        """These slots, of which any past the last are padding."""
+        rows, counted, keys = take((self.rows, self.counted, self.keys), slots)
+        return self._replace(rows=rows, counted=counted & (slots < len(self.counted)), keys=keys)
+
 
 class Shuffled:
-    """Epochs, each in a new order. The last batch of one may be shorter."""
+    """Epochs, each in a new order. The last batch of one may be shorter.
 
-    def __init__(self, n: int, size: int, steps: int) -> None:
-        self.n, self.size, self.slots, self.usual = n, size, size, size
-        self._batches = -(-n // size)
+    With `own_sizes` it is divided by its own size, and otherwise by that of the others. An epoch
+    leaves out the `absent` rows that come last in its order.
+    """
+
+    def __init__(self, n: int, size: int, own_sizes: bool, absent: int = 0) -> None:
+        self.n, self.size, self.usual, self._own_sizes = n, size, size, own_sizes
+        self._used = n - absent
+        self.per_epoch, self.short = -(-self._used // size), self._used % size
+
+    def less_one(self) -> "Shuffled":
+        return Shuffled(self.n, self.size, self._own_sizes, 1)
 
     def start(self) -> Array:
         # The place n marks padding.
-        return jnp.minimum(jnp.arange(self._batches * self.size, dtype=jnp.int32), self.n)
+        return jnp.minimum(jnp.arange(self.n + -self.n % self.size, dtype=jnp.int32), self.n)
 
     def next(self, seed: Words, step: Array, order: Array) -> tuple[Array, Array]:
         """What the next step needs, and the places in the sample of this step's batch."""
-        if self._batches == 1:
+        if self.per_epoch == 1:
             return order, self.start()
-        epoch, within = jnp.divmod(step, self._batches)
+        epoch, within = jnp.divmod(step, self.per_epoch)
 
         def shuffled() -> Array:
             bits = words(seed, epoch, jnp.arange(self.n))
             return jnp.concatenate([shuffle(bits), self.start()[self.n :]])
 
         order = jax.lax.cond(within == 0, shuffled, lambda: order)
-        return order, jax.lax.dynamic_slice_in_dim(order, within * self.size, self.size)
+        places = jax.lax.dynamic_slice_in_dim(order, within * self.size, self.size)
+        if self._used < self.n:
+            places = jnp.where(jnp.arange(self.size) < self.sizes(step, places)[1], places, self.n)
+        return order, places
 
     def sizes(self, step: Array, places: Array) -> tuple[Any, Any]:
-        """A batch's divisor, and how many of its slots are filled."""
-        filled = jnp.minimum(self.size, self.n - step % self._batches * self.size)
-        return filled, filled
+        """A batch's divisor, and how many of its rows count."""
+        filled = jnp.minimum(self.size, self._used - step % self.per_epoch * self.size)
+        return filled if self._own_sizes else jnp.full_like(filled, self.size), filled
 
-    def divisor(self, counted: Array, share: Any) -> Any:
-        """The divisor once only `counted` are left, of the `share` of all rows that is kept."""
-        return jnp.maximum(counted.sum(), 1)
+    def divisor(self, batch: Batch, count: Any, share: Any) -> Any:
+        """The divisor with which `count` other rows stand for a batch's, or `share` of all rows."""
+        count = jnp.maximum(count, 1)
+        return count if self._own_sizes else count * (batch.size / batch.filled)
 
 
 class Poisson:
     """Each row joins each batch independently, and a batch's sum is divided by its mean size."""
+
+    short = 0
 
     def __init__(self, n: int, size: int, steps: int) -> None:
         self.n, self.size = n, size
@@ -101,11 +123,8 @@ class Poisson:
     def sizes(self, step: Array, places: Array) -> tuple[Any, Any]:
         return self.size, (places < self.n).sum()
 
-    def divisor(self, counted: Array, share: Any) -> Any:
+    def divisor(self, batch: Batch, count: Any, share: Any) -> Any:
         return self.size * share
-
-
-SAMPLINGS = {"shuffle": Shuffled, "poisson": Poisson}
 
 
 @functools.lru_cache(64)

@@ -13,7 +13,7 @@ from ...measures import safe_sqrt
 from ...montecarlo import Words, zero_if_finite
 from .._differentiable import through_steps
 from ._gains import KNOTS, check_steering, gains_of
-from ._one_data_set import Omissions, Runner, follow, lead
+from ._one_data_set import Runner, follow, lead
 from ._recipe import Recipe
 from ._run import Run
 
@@ -30,16 +30,17 @@ def steered(learner: Recipe, factors: Array) -> Array:
 
 def smooth_run(learner: Recipe, rows: Any, seeds: Words, twins: tuple) -> tuple:
     """The last model, and each twin's divergence, which is +inf where anything went wrong."""
-    run, count = Run(learner, len(jax.tree.leaves(rows)[0]), seeds), len(twins[0].low)
+    run, count = Run(learner, len(jax.tree.leaves(rows)[0]), seeds), len(twins[0].schedule)
 
     def step(number: Array, carry: tuple) -> tuple:
-        lane, order, lanes, divergence = carry
+        lane, order, others, divergence = carry
         lane, order, trail = lead(run, rows, number, lane, order)
-        lanes, terms = follow(run, rows, number, lanes, trail, twins)
-        return lane, order, lanes, divergence + terms[:, 1]
+        others, terms = follow(run, rows, number, others, trail, twins)
+        return lane, order, others, divergence + terms[:, 1]
 
-    first = run.start(), run.batches.start(), run.start(count), jnp.zeros(count)
-    lane, _, lanes, divergence = through_steps(step, first, learner.steps)
+    order = run.batches.start()
+    first = run.start(), order, (run.start(count), order), jnp.zeros(count)
+    lane, _, (lanes, _), divergence = through_steps(step, first, learner.steps)
     faults = [
         *run.faults(lane, rows, learner.steps).values(),
         run.unmet(lane.weights, lanes.weights),
@@ -59,7 +60,7 @@ def _improve(learner: Any, rows: Any, seeds: Any, twins: tuple, factors: Any, st
 
 
 def fit_gains(
-    runner: Runner, seeds: np.ndarray, twins: tuple[Omissions, Any], steps: int, progress: Any
+    runner: Runner, seeds: np.ndarray, twins: tuple, steps: int, progress: Any
 ) -> np.ndarray:
     """Gains [schedule, step] for these twins, after so many steps of search from even spreading.
 
@@ -74,6 +75,7 @@ def fit_gains(
 
     check_steering(gains_at(best)[0], to_numpy(learner._schedule))
     if steps and not learner.whole_path:
+        runner.check_memory(len(twins[0].schedule), differentiated=True)
         least, state = np.inf, _OPTIMIZER.init(factors)
         improve = compiled(_improve, runs=steps + 1)
         with progress_bar(steps + 1, "learning the gains", progress) as bar:

@@ -24,14 +24,17 @@ from ..._core import (
     replace,
     storable,
 )
-from ...montecarlo import Opaque, check_function
-from ._batches import SAMPLINGS
+from ...montecarlo import Opaque, check_function, entries
+from ...optimize import read_optimizer
 from ._one_data_set import train
-from ._optimizers import check_optimizer, read_optimizer
+from ._optimizers import check_optimizer
 from ._recipe import Code, Recipe
 from ._response import response_of
 from ._steps import Keyed
 from ._trying import first_weights
+
+# What the pass that reads an optimizer's response to noise holds at once.
+_BYTES_FOR_A_WEIGHT = 32
 
 
 @storable("GradientDescent")
@@ -67,10 +70,13 @@ class GradientDescent(Recipe):
             (read at 0, ..., steps - 1) or an array [steps]. With 0 it is plain SGD.
         noise_scale: a fixed factor of `noise` for each weight: a pytree like the weights, in which
             one number may stand for a whole array or subtree.
-        clip: the largest Euclidean norm of one example's gradient.
+        clip: the largest Euclidean norm of one example's gradient: a number, a schedule or an
+            array [steps]. Clipped gradients are summed in at least float32.
         noise_multiplier: the deviation of the noise on the sum of a batch's gradients, over `clip`.
-        sampling: ``"shuffle"`` shuffles the rows for each epoch, whose last batch may be shorter
-            and is then divided by its own size. With ``"poisson"`` each row joins each batch with
+            It may be a schedule or an array too.
+        sampling: ``"shuffle"`` shuffles the rows for each epoch, whose last batch may be shorter.
+            That is divided by its own size, but with `noise_multiplier` by `batch_size`, so that
+            the noise does not depend on n. With ``"poisson"`` each row joins each batch with
             probability batch_size / n, so a batch may be empty. It is cut at a size that any batch
             of the run passes with a probability under 1e-9.
 
@@ -103,21 +109,26 @@ class GradientDescent(Recipe):
         check_function(objective, "objective", "objective(weights, example)")
         self.steps = _read_steps(steps)
         self.batch_size = None if batch_size is None else read_count(batch_size, "batch_size")
-        self.noise = _read_noise(noise, self.steps)
-        self.clip, self.noise_multiplier = _read_clip(clip, noise_multiplier)
-        if not (isinstance(sampling, str) and sampling in SAMPLINGS):
+        given = _read_schedule(noise, "noise", self.steps)
+        self.noise = given + namespace(given).zeros(self.steps, given.dtype)
+        self.clip, self.noise_multiplier = _read_clip(clip, noise_multiplier, self.steps)
+        self._own_sizes = self.noise_multiplier is None
+        if not (isinstance(sampling, str) and sampling in ("shuffle", "poisson")):
             raise ValueError(f'sampling must be "shuffle" or "poisson", but is {sampling!r:.60}')
         self.sampling = sampling
-        code = Code(
-            init, Keyed(objective, 2), read_optimizer(optimizer), None, _read_scale(noise_scale)
-        )
+        if (rule := read_optimizer(optimizer)) is None:
+            raise ValueError("optimizer must be like optax.sgd(0.1), but is None")
+        rule = optax.with_extra_args_support(rule)
+        code = Code(init, Keyed(objective, 2), rule, None, _read_scale(noise_scale))
         if self.noise_multiplier is not None:
             if noise_scale is not None or is_traced(self.noise) or self.noise.any():
                 raise ValueError(
                     "noise_multiplier adds noise to the gradient: leave out noise and noise_scale, "
                     "which add it to the weights"
                 )
-            shapes = first_weights(init)
+            count = entries(shapes := first_weights(init))
+            what = f"DP-SGD on {count:,} weights"
+            refuse_memory(_BYTES_FOR_A_WEIGHT * count, what, "shrink the model")
             jax.eval_shape(lambda weights: check_optimizer(code.optimizer, weights), shapes)
             code = code._replace(response=response_of(code.optimizer, shapes, self.steps))
         self._functions = Opaque(code)
@@ -158,13 +169,16 @@ class GradientDescent(Recipe):
         code = learner._code._replace(function=function, optimizer=None, state=state)
         return replace(learner, _functions=Opaque(code))
 
-    def train(self, data: Any, *, key: Array | int = 0, progress: bool | None = None) -> Any:
+    def train(
+        self, data: Any, *, key: Array | int | None = None, progress: bool | None = None
+    ) -> Any:
         """The weights after one run on all the rows of `data`, with a model in evaluation mode.
 
         Args:
             data: an array, or a tuple or dict of arrays, with a row for each example.
             key: it fixes the first weights, the batches and the noise. The noise hides the rows
-                only if the key is random and secret.
+                only if the key is random and secret. By default it is 0, but with
+                `noise_multiplier` each call takes a fresh one from the operating system.
             progress: whether to show a progress bar. By default one appears after five seconds.
         """
         return train(self, data, key, progress)
@@ -178,20 +192,21 @@ def _read_steps(steps: Any) -> int:
     return count
 
 
-def _read_noise(noise: Any, steps: int) -> Values:
-    if callable(noise):
+def _read_schedule(given: Any, name: str, steps: int) -> Values:
+    """One number, or one for each step."""
+    if callable(schedule := given):
         try:
-            noise = jax.vmap(noise)(jnp.arange(steps))
+            given = jax.vmap(schedule)(jnp.arange(steps))
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
-            noise = [noise(step) for step in range(steps)]
-    values = read64(noise, "noise")
+            given = [schedule(step) for step in range(steps)]
+    values = read64(given, name)
     if values.shape not in ((), (steps,)):
         raise ValueError(
-            f"noise must be one number or one for each of the {steps} steps, but its shape is "
+            f"{name} must be one number or one for each of the {steps} steps, but its shape is "
             f"{values.shape}"
         )
-    check_nonnegative(values, "noise")
-    return values + namespace(values).zeros(steps, values.dtype)
+    check_nonnegative(values, name)
+    return values
 
 
 def _read_scale(scale: Any) -> Any:
@@ -201,12 +216,15 @@ def _read_scale(scale: Any) -> Any:
     return jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, scale)
 
 
-def _read_clip(clip: Any, multiplier: Any) -> tuple[Values | None, Values | None]:
+def _read_clip(clip: Any, multiplier: Any, steps: int) -> tuple[Values | None, Values | None]:
     if clip is not None:
-        check_positive(clip := read64(clip, "clip", 0), "clip")
+        check_positive(clip := _read_schedule(clip, "clip", steps), "clip")
     if multiplier is None:
         return clip, None
-    check_nonnegative(multiplier := read64(multiplier, "noise_multiplier", 0), "noise_multiplier")
+    multiplier = _read_schedule(multiplier, "noise_multiplier", steps)
     if clip is None:
         raise ValueError("noise_multiplier is in units of clip: pass clip= too")
-    return clip, multiplier if is_traced(multiplier) or multiplier > 0 else None
+    if not (is_traced(multiplier) or multiplier.any()):
+        return clip, None
+    check_positive(multiplier, "at every step, noise_multiplier")
+    return clip, multiplier

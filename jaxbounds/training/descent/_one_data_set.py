@@ -4,6 +4,8 @@ The run has a program of its own, which leaves a trail for the twins' program to
 weights are the same to the last digit, with twins or without.
 """
 
+import math
+import secrets
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -29,6 +31,7 @@ from ..._core import (
 )
 from ...montecarlo import Words, even_part, read_law, zero_if_finite
 from .._checks import find_faults
+from ._batches import Batch
 from ._model import Model
 from ._recipe import Recipe
 from ._run import Run
@@ -50,6 +53,13 @@ class Omissions(NamedTuple):
     schedule: Any
 
 
+class Removals(NamedTuple):
+    """Twins. Each trains as shuffled epochs would on a data set that never held its row."""
+
+    row: Any
+    schedule: Any
+
+
 class Trail(NamedTuple):
     """What a twin needs of one step of the run."""
 
@@ -66,18 +76,30 @@ def lead(run: Run, rows: Any, step: Array, lane: Lane, order: Array) -> tuple[La
 
 
 def follow(
-    run: Run, rows: Any, step: Array, lanes: Lane, trail: Trail, twins: tuple
-) -> tuple[Lane, Array]:
-    """One step of each twin, and its two terms. `twins` holds the omissions, ranks and gains."""
-    omissions, ranks, gains = twins
-    batch, ranks = run.batch(step, rows, trail.places), jnp.take(ranks, trail.places, mode="clip")
+    run: Run, rows: Any, step: Array, carry: tuple, trail: Trail, twins: tuple
+) -> tuple[tuple, Array]:
+    """One step of each twin, and its two terms. `twins` holds the twins, the ranks and the gains.
 
-    def one(lane: Lane, twin: Omissions) -> tuple[Lane, Array]:
-        rest = run.without(batch, (twin.low <= ranks) & (ranks < twin.high), twin.share)
-        gain = gains[twin.schedule, step]
-        return run.steering.settle(run.propose(lane, rest), trail.goal, gain, step, trail.normal)
+    `carry` holds their lanes, and the order of the rows in their own epoch, if they have one.
+    """
+    (lanes, order), (each, ranks, gains) = carry, twins
+    if isinstance(each, Removals):
+        order, without = run.less_one(step, rows, order)
+        own = each.row
+    else:
+        batch, own = run.batch(step, rows, trail.places), each
+        ranks = jnp.take(ranks, trail.places, mode="clip")
 
-    return jax.vmap(one)(lanes, omissions)
+        def without(twin: Omissions) -> Batch:
+            return run.without(batch, (twin.low <= ranks) & (ranks < twin.high), twin.share)
+
+    def one(lane: Lane, twin: Any, schedule: Array) -> tuple[Lane, Array]:
+        gain, meets = gains[schedule, step], gains[schedule, -1] == 1
+        proposal = run.propose(lane, without(twin))
+        return run.steered(proposal, trail.goal, gain, meets, step, trail.normal)
+
+    lanes, terms = jax.vmap(one)(lanes, own, each.schedule)
+    return (lanes, order), terms
 
 
 class _Shape(NamedTuple):
@@ -116,13 +138,13 @@ def _lead(run: Run, shape: _Shape, rows: Any, carry: tuple, span: Array) -> tupl
 
 
 def _follow(run: Run, shape: _Shape, rows: Any, own: tuple, span: Array, twins: tuple) -> tuple:
-    lanes, trails = own
+    carry, trails = own
 
-    def step(number: Array, lanes: Lane) -> tuple:
+    def step(number: Array, carry: tuple) -> tuple:
         trail = jax.tree.map(lambda x: x[number - span[0]], trails)
-        return follow(run, rows, number, lanes, trail, twins)
+        return follow(run, rows, number, carry, trail, twins)
 
-    return _steps(shape, span, step, lanes)
+    return _steps(shape, span, step, carry)
 
 
 def _check(run: Run, shape: _Shape, rows: Any, own: tuple, steps: Array, steered: Array) -> dict:
@@ -182,8 +204,19 @@ class Runner:
         self._stepwise = is_stepwise(learner, self.n, example)
         self._word = jnp.result_type(float).itemsize
         self._bytes = self._word * self.cost.held
-        refuse_memory(self._bytes, "one step", "lower batch_size, or shrink the model")
+        self.check_memory(0)
         self.rows = jax.device_put(rows)
+
+    def check_memory(self, twins: int, differentiated: bool = False) -> None:
+        """Raise unless a run fits with so many twins, and with what its gradient would keep."""
+        weights, steps = self.cost.weights, self.learner.steps
+        # Beside a step's own arrays there are the weights before it, its goal and its noise.
+        needed = (1 + twins) * (self._bytes + 3 * self._word * weights)
+        if differentiated:
+            needed += (1 + twins) * 2 * math.isqrt(steps) * self._word * weights
+        what = f"a run of {weights:,} weights" + f" with {twins} twins" * (twins > 0)
+        hint = "lower batch_size, or shrink the model" + ", or pass gain_steps=0" * differentiated
+        refuse_memory(needed, what, hint)
 
     def blocks(self, runs: int, twins: int) -> tuple[int, int]:
         """How many runs, and twins of each, go through at one time."""
@@ -193,9 +226,9 @@ class Runner:
     def go(self, seeds: np.ndarray, twins: tuple | None, bar: Any, repeats: int = 1) -> Ended:
         """A block of runs, by their seeds [run, 3, 2]. `repeats` is how many such blocks there are.
 
-        `twins` holds their `Omissions`, each row's rank, and gains [schedule, step].
+        `twins` holds their `Omissions` or `Removals`, each row's rank, and gains [schedule, step].
         """
-        steps, cost, count = self.learner.steps, self.cost, len(twins[0].low) if twins else 0
+        steps, cost, count = self.learner.steps, self.cost, len(twins[0].schedule) if twins else 0
         fitting = block_size(2 * self._word * cost.weights * len(seeds), on_cpu=_TRAIL_BYTES)
         length = min(steps, fitting, max(1, _PIECE // (cost.work * len(seeds))))
         shape = _Shape(
@@ -210,13 +243,14 @@ class Runner:
         trips = steps if shape.length == 1 else steps / LOOP_TRIPS
         carry = call(_begin, 1, None)
         lanes = jax.tree.map(lambda x: jnp.repeat(x[:, None], count, 1), carry[0])
+        order = carry[1] if twins and isinstance(twins[0], Removals) else None
         sums = np.zeros((3, len(seeds), count))
         for first in range(0, steps, shape.length):
             check_interrupt()
             span = np.array([first, min(first + shape.length, steps)], np.int32)
             carry, trails = call(_lead, trips, carry, span)
             if twins:
-                lanes, terms = call(_follow, trips, (lanes, trails), span, twins)
+                (lanes, order), terms = call(_follow, trips, ((lanes, order), trails), span, twins)
                 terms = np.asarray(terms, np.float64)
                 with np.errstate(invalid="ignore"):
                     sums += [*np.moveaxis(terms.sum(1), -1, 0), np.abs(terms).sum((1, -1))]
@@ -258,11 +292,19 @@ def seeds_of(key: Any, purpose: str = "train", runs: int = 1) -> np.ndarray:
     return np.random.SeedSequence(seed_for(key, purpose)).generate_state(6 * runs).reshape(-1, 3, 2)
 
 
+def training_seeds(learner: Recipe, key: Any) -> np.ndarray:
+    """The seeds [1, 3, 2] of the run whose weights are returned."""
+    if key is None and learner.noise_multiplier is not None:
+        # They come from no key, so nothing else that a call draws or keeps can lead back to them.
+        return np.frombuffer(secrets.token_bytes(24), np.uint32).reshape(1, 3, 2)
+    return seeds_of(key)
+
+
 @one_trace()
 def train(learner: Recipe, data: Any, key: Any, progress: bool | None) -> Any:
     if under_trace(learner):
         raise ValueError("train cannot run under jit, vmap or grad")
     with outside_mesh(), progress_bar(learner.steps, "training", progress) as bar:
-        runner, seeds = Runner(learner, read_rows(data)), seeds_of(key)
+        runner, seeds = Runner(learner, read_rows(data)), training_seeds(learner, key)
         weights = runner.go(seeds, None, bar).weights
         return runner.model(seeds[0], jax.tree.map(lambda x: x[0], weights))

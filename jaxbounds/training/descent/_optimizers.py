@@ -32,16 +32,6 @@ _REFUSED = {
 }
 
 
-def read_optimizer(optimizer: Any) -> Any:
-    # `MultiSteps.gradient_transformation()` would drop the objective's value on its way inside.
-    owner = getattr(getattr(optimizer, "update", None), "__self__", None)
-    if isinstance(owner, optax.MultiSteps):
-        return optax.GradientTransformationExtraArgs(owner.init, owner.update)  # pyright: ignore[reportArgumentType]
-    if not isinstance(optimizer, optax.GradientTransformation):
-        raise ValueError(f"optimizer must be like optax.sgd(0.1), but is {optimizer!r:.60}")
-    return optax.with_extra_args_support(optimizer)
-
-
 def check_optimizer(optimizer: Any, weights: Any) -> None:
     """Raise unless it turns the mean gradient into a step, and its output is the last weights."""
     state = optimizer.init(weights)

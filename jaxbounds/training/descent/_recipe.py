@@ -35,6 +35,9 @@ class Recipe(eqx.Module):
     clip: Values | None = None
     noise_multiplier: Values | None = None
     sampling: str = eqx.field(static=True, default="shuffle")
+    # Whether an epoch's short last batch is divided by its own size. In DP-SGD it is not, since the
+    # noise would then give the number of rows away.
+    _own_sizes: bool = eqx.field(static=True, default=True, repr=False)
 
     @property
     def whole_path(self) -> bool:
@@ -53,4 +56,9 @@ class Recipe(eqx.Module):
         if self.noise_multiplier is None:
             return self.noise
         slopes = 1 if self._code.response is None else self._code.response.slopes
-        return self.noise + self.noise_multiplier * self.clip * slopes
+        return self._deviations * slopes
+
+    @property
+    def _deviations(self) -> Values:
+        """The deviation of DP-SGD's noise on the sum of each step's gradients."""
+        return self.noise + self.noise_multiplier * self.clip  # pyright: ignore[reportOptionalOperand]

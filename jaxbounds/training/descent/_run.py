@@ -1,5 +1,7 @@
 """One run of gradient descent: its own randomness, its batches and its steps."""
 
+import copy
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,10 +11,19 @@ from jaxtyping import Array
 
 from ..._core import as_key
 from ...montecarlo import Words, entries, take, with_example, words
-from ._batches import SAMPLINGS, Batch
+from ._batches import Batch, Poisson, Shuffled
 from ._model import Model
 from ._recipe import Recipe
-from ._steering import Lane, OnGradient, OnGradientAffine, OnWeights, Proposal, largest
+from ._steering import (
+    Goal,
+    Lane,
+    OnGradient,
+    OnGradientAffine,
+    OnWeights,
+    Proposal,
+    Settled,
+    largest,
+)
 from ._steps import GradientStep, OwnStep
 
 # Up to this product of batch size and weights, each twin gets its own copy of the batch.
@@ -47,28 +58,28 @@ class Run:
         self.model = model = Model(code.init(as_key(seeds[0])))
         self.weights, self.keyed = model.weights, code.function.takes_key or model.has_streams
         size = learner.batch_size or n
-        self.batches = SAMPLINGS[learner.sampling](n, size, learner.steps)
+        self.batches: Any = (
+            Poisson(n, size, learner.steps)
+            if learner.sampling == "poisson"
+            else Shuffled(n, size, learner._own_sizes)
+        )
         self._scale = None if code.noise_scale is None else model.spread(code.noise_scale)
         if code.optimizer is None:
-            self.move: Any = OwnStep(model, code.function, code.state, n % size)
+            self.move: Any = OwnStep(model, code.function, code.state)
         else:
             usual = self.batches.usual if branching else None
             self.move = GradientStep(model, code.function, code.optimizer, learner.clip, usual)
         if learner.noise_multiplier is None:
             self.steering: Any = OnWeights(self.move, learner.noise, self._scale)
-            return
-        deviation = learner.noise_multiplier * learner.clip
-        if code.response is None:
-            self.steering = OnGradient(self.move, deviation, deviation / size * learner.steps**0.5)
+        elif code.response is None:
+            self.steering = OnGradient(self.move, learner._deviations, size)
         else:
-            self.steering = OnGradientAffine(self.move, deviation, size, code.response)
+            self.steering = OnGradientAffine(self.move, learner._deviations, size, code.response)
 
     def start(self, lanes: int | None = None) -> Lane:
         """The lane before the first step, or so many copies of it along a leading axis."""
-        lane, lead = (
-            Lane(self.weights, self.move.start(), jnp.zeros(())),
-            (lanes,) * (lanes is not None),
-        )
+        lane = Lane(self.weights, self.move.start(), jnp.zeros(()), self.steering.meeting)
+        lead = (lanes,) * (lanes is not None)
         # A weak type would change in the first step, and a program would be compiled twice.
         return jax.tree.map(lambda x: _repeated(jnp.asarray(x), lead), lane)
 
@@ -78,19 +89,30 @@ class Run:
     def unsteered(self, own: Proposal, step: Any, normal: Any) -> Lane:
         return self.steering.settle(own, own.point, jnp.zeros(()), step, normal)[0]
 
+    def steered(
+        self, own: Proposal, goal: Any, gain: Array, meets: Array, step: Array, normal: Any
+    ) -> Settled:
+        """A twin after a step. One that `meets` the run keeps to it from the meeting on."""
+        if isinstance(goal, Goal):
+            gain = jnp.where(meets & (step >= goal.meeting), 1, gain)
+        return self.steering.settle(own, goal, gain, step, normal)
+
     def next_places(self, step: Array, order: Array) -> tuple[Array, Array]:
         """What the next step needs, and the places in the sample of this step's batch."""
         return self.batches.next(self._order_seed, step, order)
 
     def batch(self, step: Array, sample: Any, places: Array) -> Batch:
         size, filled = self.batches.sizes(step, places)
-        keys = self._keys(step, len(places))
-        return Batch(take(sample, places), places < self.n, size, size, filled, keys)
+        rows, keys = take(sample, places), self._keys(step, len(places))
+        return Batch(rows, places < self.n, size, size, filled, keys, step, self.batches.short)
 
     def on_all(self, step: Array, batch: Batch, rows: Any) -> Batch:
         """A batch of all these rows, with the noise of `batch`."""
         count = len(jax.tree.leaves(rows)[0])
-        return Batch(rows, jnp.ones(count, bool), count, batch.size, count, self._keys(step, count))
+        shuffled = isinstance(self.batches, Shuffled)
+        divisor = self.batches.divisor(batch, count, None) if shuffled else count
+        keys = self._keys(step, count)
+        return Batch(rows, jnp.ones(count, bool), divisor, batch.size, count, keys, step)
 
     def _keys(self, step: Any, count: int) -> Words | None:
         if not self.keyed:
@@ -100,7 +122,27 @@ class Run:
     def without(self, batch: Batch, omitted: Array, share: Any) -> Batch:
         """The batch less some slots. A Poisson batch's divisor is multiplied by `share`."""
         counted = batch.counted & ~omitted
-        return batch._replace(counted=counted, divisor=self.batches.divisor(counted, share))
+        divisor = self.batches.divisor(batch, counted.sum(), share)
+        return batch._replace(counted=counted, divisor=divisor)
+
+    def less_one(self, step: Array, sample: Any, order: Array) -> tuple[Array, Callable]:
+        """What the next step needs, and for any row the batch of shuffled training without it.
+
+        The last row of an epoch's order takes that row's place, which leaves the others in a
+        uniform order. So they have the batches, and the epochs, of a data set that never held it.
+        """
+        other = copy.copy(self)
+        other.batches = self.batches.less_one()
+        if other.batches.per_epoch > 1:
+            order, places = other.next_places(step, order)
+            batch, last = other.batch(step, sample, places), take(sample, order[self.n - 1])
+            return order, lambda row: self.swapped(batch, places == row, last)
+        # Rows that fill only one batch are not shuffled.
+        places = jnp.arange(self.n, dtype=jnp.int32)
+        if not self.move.takes_masks:
+            return order, lambda row: other.batch(step, sample, places[:-1] + (places[:-1] >= row))
+        batch = other.batch(step, sample, places)._replace(filled=self.n)
+        return order, lambda row: batch._replace(counted=places != row)
 
     def swapped(self, batch: Batch, chosen: Array, example: Any) -> Batch:
         """The batch with `example` in the chosen slot, if there is one."""
@@ -127,7 +169,8 @@ class Run:
     def faults(self, lane: Lane, sample: Any, steps: Any) -> dict[str, Array]:
         """What is wrong with a run that ended, after so many steps, in this lane."""
         last = jax.lax.stop_gradient(lane.weights)
-        found = {"noise lost": self._noise_lost(last, steps)}
+        meeting = steps - 1 if lane.meeting is None else jnp.minimum(lane.meeting, steps - 1)
+        found = {"noise lost": self._noise_lost(last, meeting)}
         return found | ({"exploded": self._exploded(last, sample)} if self.move.takes_masks else {})
 
     def unmet(self, last: Any, twins: Any) -> Array:
@@ -136,8 +179,8 @@ class Run:
         # The last step's sums are rounded at the size of the weights, or of its noise.
         return largest(apart) > 64 * (largest(last) + self.steering.reach())
 
-    def _noise_lost(self, last: Any, steps: Any) -> Array:
-        deviations = self.steering.deviations(steps - 1, last)
+    def _noise_lost(self, last: Any, step: Any) -> Array:
+        deviations = self.steering.deviations(step, last)
         if deviations is None:
             return jnp.bool_(False)
         scale = jax.tree.map(lambda _: 1, last) if self._scale is None else self._scale

@@ -46,7 +46,8 @@ class Descending(Setup):
         return self.learner.whole_path
 
     def stepwise(self, law: Law) -> bool:
-        return is_stepwise(self.learner, self.n, law.example())
+        with self.flags():
+            return is_stepwise(self.learner, self.n, law.example())
 
     def _learns(self, steering: str) -> bool:
         return steering == "learnt" and not self.whole_path

@@ -14,8 +14,12 @@ from jaxtyping import Array
 
 from ...montecarlo import zero_if_finite
 from ._batches import Batch
+from ._optimizers import apply_updates, keep_dtypes
 from ._response import Response
-from ._steps import GradientStep, OwnStep
+from ._steps import GradientStep, OwnStep, widened
+
+# Noise is clear of the weights' rounding if it is so many times as large.
+_CLEAR = 8
 
 
 class Proposal(NamedTuple):
@@ -33,6 +37,8 @@ class Lane(NamedTuple):
     state: Any
     # 0, or NaN once an objective or a gradient was not finite.
     health: Array
+    # The step at which twins meet the run, if that can come before the last.
+    meeting: Array | None = None
 
 
 # A lane after a step, and the step's <u, xi> and |u|^2 / 2.
@@ -53,6 +59,8 @@ def _per_noise(gain: Array, deviation: Array) -> Array:
 class OnWeights:
     """Noise that is added to the weights after the step, with a scale for each weight or not."""
 
+    meeting = None
+
     def __init__(self, move: GradientStep | OwnStep, noise: Array, scale: Any) -> None:
         self._move, self._noise, self._scale = move, jnp.asarray(noise), scale
 
@@ -71,7 +79,7 @@ class OnWeights:
         return Proposal(moved, lane.health + health, after)
 
     def settle(self, own: Proposal, goal: Any, gain: Array, step: Array, normal: Any) -> Settled:
-        apart = jax.tree.map(jnp.subtract, goal, own.point)
+        apart = jax.tree.map(jnp.subtract, *widened((goal, own.point)))
         ratio = _per_noise(gain, self._noise[step])
         pushes = jax.tree.map(lambda d: ratio * d, apart)
         if self._scale is not None:
@@ -91,7 +99,8 @@ class _Held(NamedTuple):
     state: Any
     grad: Any
     deviation: Array
-    # How far a unit of each entry of the gradient moves its weight.
+    # The optimizer's update, and how far a unit of each entry of the gradient moves it.
+    updates: Any = None
     slopes: Any = None
 
 
@@ -101,8 +110,11 @@ class OnGradient:
     Twins can only be made to meet by giving them the first run's gradient at every step.
     """
 
-    def __init__(self, move: GradientStep, deviation: Array, reach: Array) -> None:
-        self._move, self._deviation, self._reach = move, deviation, reach
+    meeting: Any = None
+
+    def __init__(self, move: GradientStep, deviations: Array, size: int) -> None:
+        self._move, self._deviations = move, jnp.asarray(deviations)
+        self._reach = jnp.linalg.norm(self._deviations) / size
 
     def deviations(self, step: Any, weights: Any) -> Any:
         return None
@@ -112,7 +124,7 @@ class OnGradient:
 
     def propose(self, lane: Lane, batch: Batch) -> Proposal:
         value, grad = self._move.gradient(lane.weights, batch)
-        kept = _Held(lane.weights, lane.state, grad, self._deviation / batch.size)
+        kept = _Held(lane.weights, lane.state, grad, self._deviations[batch.step] / batch.size)
         return Proposal(grad, lane.health + zero_if_finite((value, grad)), kept)
 
     def settle(self, own: Proposal, goal: Any, gain: Array, step: Array, normal: Any) -> Settled:
@@ -125,23 +137,40 @@ class OnGradient:
 
     def _through_optimizer(self, own: Proposal, pushed: Any, pushes: Any, normal: Any) -> Settled:
         weights, state, _, deviation = own.kept[:4]
-        noisy = jax.tree.map(lambda g, xi: (g + deviation * xi).astype(g.dtype), pushed, normal)
+        # Rounding before the noise would let one row move the gradient by more than its clip.
+        noisy = keep_dtypes(jax.tree.map(lambda g, xi: g + deviation * xi, pushed, normal), weights)
         terms = _terms(jax.tree.map(lambda u: u / deviation, pushes), normal)
         # The objective's value has no noise, so the optimizer is not given it.
         return Lane(*self._move.update(weights, state, noisy), own.health), terms
 
 
-class OnGradientAffine(OnGradient):
-    """The same before an optimizer that is affine, so that the weights can be steered."""
+class Goal(NamedTuple):
+    """The run's weights after a step without noise, or after the meeting only their update."""
 
-    def __init__(self, move: GradientStep, deviation: Array, size: int, response: Response) -> None:
-        self._least = deviation / size * jnp.asarray(response.least)
-        self._delayed = 1 - response.immediate
-        super().__init__(
-            move,
-            deviation,
-            deviation / size * jnp.linalg.norm(response.slopes) / response.immediate,
+    target: Any
+    meeting: Array
+
+
+class OnGradientAffine(OnGradient):
+    """The same before an optimizer that is affine, so that the weights can be steered.
+
+    A step size that decays takes the noise in the weights down to their rounding, where no push
+    could close a difference. So twins meet at the last step whose noise is clear of it, and from
+    then on they are given the run's updates.
+    """
+
+    def __init__(
+        self, move: GradientStep, deviations: Array, size: int, response: Response
+    ) -> None:
+        super().__init__(move, deviations, size)
+        each = self._deviations / size
+        self._least = each * jnp.asarray(response.least)
+        # The most noise of any later step.
+        self._later = jax.lax.cummax(
+            jax.lax.stop_gradient(jnp.append(self._least[1:], 0)), reverse=True
         )
+        self._delayed, self.meeting = 1 - response.immediate, jnp.int32(len(each) - 1)
+        self._reach = jnp.linalg.norm(each * response.slopes) / response.immediate
 
     def deviations(self, step: Any, weights: Any) -> Any:
         return jax.tree.map(lambda _: self._least[step], weights)
@@ -149,19 +178,32 @@ class OnGradientAffine(OnGradient):
     def propose(self, lane: Lane, batch: Batch) -> Proposal:
         grad, health, kept = super().propose(lane, batch)
         ones = jax.tree.map(jnp.ones_like, grad)
-        moved, slopes = jax.jvp(lambda x: self._move.update(*lane[:2], x)[0], (grad,), (ones,))
-        return Proposal(moved, health, kept._replace(slopes=slopes))
+        updates, slopes = jax.jvp(lambda x: self._move.updates(*lane[:2], x)[0], (grad,), (ones,))
+        kept = kept._replace(updates=updates, slopes=slopes)
+        moved = jax.lax.stop_gradient(apply_updates(lane.weights, updates))
+        rounding = largest(jax.tree.map(lambda w: jnp.finfo(w.dtype).eps * w, moved))
+        assert lane.meeting is not None
+        now = (self._later[batch.step] < _CLEAR * rounding) & (batch.step < lane.meeting)
+        meeting = jnp.where(now, jnp.asarray(batch.step, jnp.int32), lane.meeting)
+        return Proposal(Goal(_target(kept, batch.step > meeting), meeting), health, kept)
 
     def settle(self, own: Proposal, goal: Any, gain: Array, step: Array, normal: Any) -> Settled:
         grad, slopes = own.kept.grad, own.kept.slopes
         # Momentum repeats a push in later steps, so a small gain is cut. A gain of 1 stays 1.
         gain = gain * (1 - self._delayed * jnp.clip(1 - gain, 0, 1))
 
-        def push(goal: Array, moved: Array, slope: Array) -> Array:
-            return jnp.where(slope != 0, gain * (goal - moved) / jnp.where(slope != 0, slope, 1), 0)
+        def push(goal: Array, ours: Array, slope: Array) -> Array:
+            return jnp.where(slope != 0, gain * (goal - ours) / jnp.where(slope != 0, slope, 1), 0)
 
-        pushes = jax.tree.map(push, goal, own.point, slopes)
-        return self._through_optimizer(own, jax.tree.map(jnp.add, grad, pushes), pushes, normal)
+        pushes = jax.tree.map(push, goal.target, _target(own.kept, step > goal.meeting), slopes)
+        pushed = jax.tree.map(jnp.add, grad, pushes)
+        lane, terms = self._through_optimizer(own, pushed, pushes, normal)
+        return lane._replace(meeting=goal.meeting), terms
+
+
+def _target(held: _Held, met: Array) -> Any:
+    moved = apply_updates(held.weights, held.updates)
+    return jax.tree.map(lambda u, w: jnp.where(met, u.astype(w.dtype), w), held.updates, moved)
 
 
 def largest(tree: Any) -> Array:

@@ -2,18 +2,21 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from ..._core import as_key
+from ..._core import as_key, block_size, shared
 from ..._core.tracing import trace
-from ...montecarlo import Words, one_number, take, zero_if_finite
+from ...montecarlo import Words, entries, even_part, one_number, take, zero_if_finite
 from ._batches import Batch
 from ._model import Model
 from ._optimizers import apply_updates, keep_dtypes
+
+# The bytes of the examples' gradients that a CPU holds at one time.
+_GRADIENT_BYTES = 2**24
 
 
 class Keyed:
@@ -49,6 +52,26 @@ class Keyed:
         return self._function(*arguments, key=key) if self.takes_key else self._function(*arguments)
 
 
+class _Traits(NamedTuple):
+    """Whether an objective's backward pass is linear, and whether it has float32's precision."""
+
+    linear: bool
+    precise: bool
+
+
+def widened(tree: Any) -> Any:
+    """The arrays in at least float32."""
+    return jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, jnp.float32)), tree)
+
+
+def _square(grad: Any) -> Any:
+    return sum((x.astype(float) ** 2).sum() for x in jax.tree.leaves(grad))
+
+
+def _block(weights: Any, batch: Batch) -> int:
+    return even_part(len(batch.counted), block_size(4 * entries(weights), on_cpu=_GRADIENT_BYTES))
+
+
 class GradientStep:
     """An optimizer's step on a batch's mean gradient, with each example's gradient clipped or not.
 
@@ -73,17 +96,62 @@ class GradientStep:
         return jax.vmap(self.objective, (None, 0, 0))(weights, batch.rows, batch.keys)
 
     def total(self, weights: Any, batch: Batch) -> Any:
-        return sum(jnp.where(x.counted, self.values(weights, x), 0).sum() for x in batch.parts)
+        def gated(example: Any, seed: Words | None, counted: Array) -> Array:
+            # A cotangent of 0 does not silence a rule that is not linear.
+            own = jax.tree.map(lambda w: jnp.where(counted, w, jax.lax.stop_gradient(w)), weights)
+            return self.objective(own, example, seed)
+
+        def values(part: Batch) -> Array:
+            if self._traits(weights, part).linear:
+                return self.values(weights, part)
+            return jax.vmap(gated)(part.rows, part.keys, part.counted)
+
+        return sum(jnp.where(x.counted, values(x), 0).sum() for x in batch.parts)
+
+    def _traits(self, weights: Any, batch: Batch) -> _Traits:
+        def read() -> _Traits:
+            def slope(weights: Any, *example: Any) -> Any:
+                return jax.jvp(lambda x: self.objective(x, *example), (weights,), (weights,))
+
+            traced = trace(self.objective, *shapes)
+            # A forward rule may hide a backward one, or arithmetic of its own.
+            if traced.uses("custom_jvp_call") and not traced.has_custom_vjp:
+                traced = trace(slope, *shapes)
+            return _Traits(not traced.has_custom_vjp, not traced.is_coarse)
+
+        def shape(skipped: int) -> Callable:
+            return lambda x: jax.ShapeDtypeStruct(x.shape[skipped:], x.dtype)
+
+        shapes = jax.tree.map(shape(0), weights), *jax.tree.map(shape(1), (batch.rows, batch.keys))
+        return shared((_Traits, self.function, *jax.tree.leaves(shapes)), read)
+
+    def _is_apart(self, weights: Any, batch: Batch) -> bool:
+        """Whether each example's gradient must be finished before it is weighted and summed.
+
+        Weighting its cotangent is far quicker, but does the same only if the backward pass is
+        linear. It keeps to a clip only if that pass also has float32's precision.
+        """
+        linear, precise = self._traits(weights, batch)
+        return not (linear and (precise or self._clip is None))
+
+    def gradients_held(self, weights: Any, batch: Batch) -> int:
+        """How many examples' gradients a step computes at one time."""
+        if self._is_apart(weights, batch):
+            return _block(weights, batch)
+        return 0 if self._clip is None else len(batch.counted)
 
     def gradient(self, weights: Any, batch: Batch) -> tuple[Array, Any]:
-        """The objective's mean and its gradient. The mean is NaN if clipping would hide one."""
+        """The objective's mean and its gradient. The mean is NaN if clipping would hide one.
+
+        A clipped gradient has at least float32's precision, whatever the weights have.
+        """
+        apart = self._is_apart(weights, batch)
 
         def summed(batch: Batch) -> tuple[Array, Any]:
-            if self._clip is None:
+            if self._clip is None and not apart:
                 return jax.value_and_grad(self.total)(weights, batch)
-            return jax.tree.map(
-                lambda *x: sum(x), *(self._clipped(weights, x) for x in batch.parts)
-            )
+            each = self._apart if apart else self._clipped
+            return jax.tree.map(lambda *x: sum(x), *(each(weights, x) for x in batch.parts))
 
         if self._usual is None or self._usual == len(batch.counted):
             value, grad = summed(batch)
@@ -95,25 +163,62 @@ class GradientStep:
         scaled = jax.tree.map(lambda g: (g * (1 / batch.divisor)).astype(g.dtype), grad)
         return value / batch.divisor, scaled
 
+    def _factors(self, squares: Array, batch: Batch) -> Array:
+        """What clips gradients of these squared norms, and drops those that do not count."""
+        clip = jnp.asarray(self._clip)[batch.step] if jnp.ndim(self._clip) else self._clip
+        return batch.counted * clip * jax.lax.rsqrt(jnp.maximum(squares, clip**2))
+
     def _clipped(self, weights: Any, batch: Batch) -> tuple[Array, Any]:
         def square(example: Any, seed: Words | None) -> Array:
-            grad = jax.grad(self.objective)(weights, example, seed)
-            return sum((x.astype(float) ** 2).sum() for x in jax.tree.leaves(grad))  # pyright: ignore[reportReturnType]
+            return _square(jax.grad(self.objective)(weights, example, seed))
 
         # Only the norms are taken one example at a time. The weighted sum is one matrix product.
         squares = jnp.where(batch.counted, jax.vmap(square)(batch.rows, batch.keys), 0)
-        factors = batch.counted * self._clip * jax.lax.rsqrt(jnp.maximum(squares, self._clip**2))
         values, pull = jax.vjp(lambda x: self.values(x, batch), weights)
         total = jnp.where(batch.counted, values, 0).sum() + zero_if_finite(squares)
-        return total, pull(factors.astype(values.dtype))[0]
+        return total, pull(self._factors(squares, batch).astype(values.dtype))[0]
+
+    def _apart(self, weights: Any, batch: Batch) -> tuple[Array, Any]:
+        """As `_clipped`, from each example's finished gradient, a block of them at a time."""
+
+        def summed(part: Batch) -> tuple[Array, Any]:
+            each = jax.vmap(jax.value_and_grad(self.objective), (None, 0, 0))
+            # Without the barrier, the norm and the sum might round a gradient differently.
+            found = widened(jax.lax.optimization_barrier(each(weights, part.rows, part.keys)))
+            values, grads = jax.tree.map(
+                lambda x: jax.vmap(jnp.where, (0, 0, None))(part.counted, x, 0), found
+            )
+            if self._clip is None:
+                return values.sum(), jax.tree.map(lambda g: g.sum(0), grads)
+            squares = jax.vmap(_square)(grads)
+            factors = self._factors(squares, part)
+            grads = jax.tree.map(
+                lambda g: jax.vmap(jnp.multiply)(factors, g).sum(0, g.dtype), grads
+            )
+            return values.sum() + zero_if_finite(squares), grads
+
+        def add(total: Any, slots: Array) -> tuple[Any, None]:
+            return jax.tree.map(jnp.add, total, summed(batch.at(slots))), None
+
+        count, size = len(batch.counted), _block(weights, batch)
+        if size == count:
+            return summed(batch)
+        blocks = jnp.arange(count + -count % size).reshape(-1, size)
+        shapes = jax.eval_shape(lambda slots: summed(batch.at(slots)), blocks[0])
+        return jax.lax.scan(add, jax.tree.map(jnp.zeros_like, shapes), blocks)[0]
+
+    def updates(self, weights: Any, state: Any, grad: Any, /, **options: Any) -> tuple[Any, Any]:
+        updates, after = self.optimizer.update(grad, state, weights, **options)
+        return updates, keep_dtypes(after, state)
 
     def update(self, weights: Any, state: Any, grad: Any, /, **options: Any) -> tuple[Any, Any]:
-        updates, after = self.optimizer.update(grad, state, weights, **options)
-        return apply_updates(weights, updates), keep_dtypes(after, state)
+        updates, after = self.updates(weights, state, grad, **options)
+        return apply_updates(weights, updates), after
 
     def __call__(self, weights: Any, state: Any, batch: Batch) -> tuple[Any, Any, Array]:
         """The weights and the state after the step, and 0, or NaN if a NaN may have been hidden."""
         value, grad = self.gradient(weights, batch)
+        grad = keep_dtypes(grad, weights)
 
         def mean(weights: Any) -> Array:
             return self.total(weights, batch) / batch.divisor
@@ -132,8 +237,8 @@ class OwnStep:
 
     takes_masks = False
 
-    def __init__(self, model: Model, step: Keyed, state: Callable | None, short: int) -> None:
-        self._model, self.function, self._state, self._short = model, step, state, short
+    def __init__(self, model: Model, step: Keyed, state: Callable | None) -> None:
+        self._model, self.function, self._state = model, step, state
         self.has_state = state is not None
 
     def start(self) -> Any:
@@ -173,8 +278,8 @@ class OwnStep:
                 weights, state, jax.tree.map(lambda x: x[:size], rows), seed
             )
 
-        if self._short:
-            moved = jax.lax.cond(batch.filled == slots, on_first(slots), on_first(self._short))
+        if batch.short:
+            moved = jax.lax.cond(batch.filled == slots, on_first(slots), on_first(batch.short))
         else:
             moved = on_first(slots)()
         moved, after = jax.tree.map(lambda *x: jnp.where(count > 0, *x), moved, (weights, state))

@@ -75,6 +75,10 @@ def _stacked(*lanes: Any) -> Any:
 class Twins(_Path):
     """A run, and a twin for each swap that has the same noise and is steered by the gains."""
 
+    def prepare(self) -> None:
+        super().prepare()
+        self.meets = (self.gains == 1).any()
+
     def start(self) -> Carry:
         return self.begin(len(self.places))
 
@@ -85,8 +89,8 @@ class Twins(_Path):
             return run.propose(lane, run.swapped(batch, places == place, example))
 
         own = jax.vmap(propose)(carry.lanes, self.places, self.examples)
-        shared = _lane(own.point, 0), self.gains[step], step, run.noise(step)
-        lanes, terms = jax.vmap(lambda x: run.steering.settle(x, *shared))(own)
+        shared = _lane(own.point, 0), self.gains[step], self.meets, step, run.noise(step)
+        lanes, terms = jax.vmap(lambda x: run.steered(x, *shared))(own)
         return carry.after(lanes, order, terms)
 
     def finish(self, carry: Carry, steps: Any) -> Outcome:

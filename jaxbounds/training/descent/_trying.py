@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._core import as_key, check_mode, current_device, naming_the_mode
+from ..._core import as_key, check_mode, current_device, naming_the_mode, undrawn_array
 from ..._core.tracing import trace
 from ...montecarlo import Words, entries, one_number
 from ._batches import Batch
@@ -53,14 +53,16 @@ def try_out(learner: Recipe, n: int, example: Any, loss: Any) -> Cost:
         return run.move.total(run.weights, _first_batch(run, sample))
 
     def step(run: Run, weights: Any, sample: Any) -> Any:
-        proposal = run.propose(run.start()._replace(weights=weights), _first_batch(run, sample))
+        batch = _first_batch(run, sample)
+        gradients.append(0 if own else run.move.gradients_held(weights, batch))
+        proposal = run.propose(run.start()._replace(weights=weights), batch)
         return run.unsteered(proposal, 0, weights).state
 
     def judged(run: Run, example: Any) -> Any:
         check_mode(loss, run.model.judged(run.weights), example, "loss")
         return one_number(loss(run.model.judged(run.weights), example), "loss")
 
-    sample = _rows_like(example, size)
+    sample, gradients = _rows_like(example, size), []
     name = "step" if own else "objective"
     with naming_the_mode(name, _TAKE_A_KEY):
         if own:
@@ -74,9 +76,25 @@ def try_out(learner: Recipe, n: int, example: Any, loss: Any) -> Cost:
         on_shapes(judged, "loss", example)
     count = entries(weights)
     held = forward.entries + 2 * count + entries(whole.output)
-    # Clipping takes each example's gradient by itself, with no fast matrix product.
-    apart = 0 if learner.clip is None else size * count
-    return Cost(held + apart, count, size * count + 8 * (held + apart))
+    # An example's gradient by itself has no fast matrix product.
+    apart = size * count if gradients[0] else 0
+    return Cost(held + min(size, gradients[0]) * count, count, size * count + 8 * (held + apart))
+
+
+def check_first_weights(learner: Recipe) -> None:
+    """Raise if `init` holds weights of its own, which may have seen the rows."""
+
+    def arrays(seed: Words) -> dict[str, Any]:
+        model = Model(learner._code.init(as_key(seed)))
+        pairs = jax.tree.leaves_with_path(eqx.combine(model.weights, model.rest))
+        return {jax.tree_util.keystr(path): x for path, x in pairs if eqx.is_array(x)}
+
+    if (name := undrawn_array(arrays)) is not None:
+        raise ValueError(
+            f"init holds weights that are not drawn from its key{name and f' ({name})'}, so they "
+            "may have seen the rows, as those of an earlier run have. Draw them afresh, or pass "
+            "pretrained=True if they were made without these rows"
+        )
 
 
 def is_stepwise(learner: Recipe, n: int, example: Any) -> bool:
@@ -127,5 +145,5 @@ def _try_step(run: Run, rows: Any) -> Any:
         return eqx.filter(moved, eqx.is_inexact_array)
 
     model = run.model.training(run.weights, None)
-    check_mode(step, model, rows, "step", fresh_keys=run.keyed, hint=_TAKE_A_KEY)
+    check_mode(step, model, rows, "step", fresh_keys=run.keyed, on_batches=True, hint=_TAKE_A_KEY)
     return run.move.on_rows(run.weights, state, rows, _SEEDS[0])

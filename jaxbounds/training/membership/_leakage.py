@@ -3,24 +3,35 @@
 import math
 from typing import Any
 
-import jax
 import numpy as np
 from jaxtyping import Array
 from scipy import special
 
 from ..._core import (
     aligned,
-    labels_of,
+    index_of,
     one_trace,
     outside_mesh,
     progress_bar,
     read_count,
     read_delta,
+    read_flag,
     refuse_memory,
+    require,
     under_trace,
 )
 from ...montecarlo import upper_mean
-from ..descent import OVERFLOW, GradientDescent, Omissions, Runner, fit_gains, read_rows, seeds_of
+from ..descent import (
+    OVERFLOW,
+    GradientDescent,
+    Omissions,
+    Removals,
+    Runner,
+    check_first_weights,
+    fit_gains,
+    read_rows,
+    seeds_of,
+)
 from ._accountant import account, why_no_accountant
 from ._record import Leakage
 
@@ -39,6 +50,7 @@ def leakage(
     false_positive_rate: float = 0.01,
     key: Array | int = 0,
     gain_steps: int = 0,
+    pretrained: bool = False,
     progress: bool | None = None,
 ) -> Leakage:
     """Bound how well any test can tell, from the last weights, whether a row was trained on.
@@ -54,6 +66,7 @@ def leakage(
     chosen on a few other runs. **This is not differential privacy**: it holds for this data set
     only, and the figures themselves depend on the data. For DP-SGD with Poisson batches it takes
     the smaller of its own figure and an accountant's, if the ``privacy`` extra is installed.
+    With Poisson batches, or DP-SGD on full batches, the number of rows is taken to be public.
 
     Args:
         learner: a :class:`~jaxbounds.learners.GradientDescent` with noise.
@@ -66,6 +79,8 @@ def leakage(
         key: a JAX random key or a seed.
         gain_steps: the steps of a search for gains, on a run that does not report. With 0 a
             difference is spread evenly over the steps left.
+        pretrained: your word that weights which `init` does not draw from its key were made
+            without these rows. Otherwise they are refused, unless they are constant.
         progress: whether to show a progress bar. By default one appears after five seconds.
 
     >>> learner = jb.learners.GradientDescent.from_step(
@@ -83,10 +98,14 @@ def leakage(
     )
     with outside_mesh():
         runner = Runner(learner, read_rows(data))
-        index = next((x for x in map(labels_of, jax.tree.leaves(data)) if x is not None), None)
+        runner.check_memory(1)
+        require(runner.n > 1, "data must have two rows or more, so that one can be left out")
+        if not (pretrained := read_flag(pretrained, "pretrained")):
+            check_first_weights(learner)
+        index = index_of(data)
         chosen, ranks = _read_positions(rows, runner.n, index), np.arange(runner.n, dtype=np.int32)
         refuse_memory(48 * runs * (1 + len(chosen)), "a term for each run and row", "lower runs")
-        fitted = _omissions(chosen[:: -(-len(chosen) // _FITTED)]), ranks
+        fitted = _twins(learner, chosen[:: -(-len(chosen) // _FITTED)]), ranks
         gains = fit_gains(runner, seeds_of(key, "gains")[0], fitted, gain_steps, progress)
         pilot = -(-runs // _PER_PILOT)
         seeds = seeds_of(key, "leakage", pilot + runs)
@@ -106,7 +125,8 @@ def leakage(
         false_positive_rate=rate,
         delta=delta,
         runs=runs,
-        neighbour=_neighbour(learner),
+        neighbour=_neighbour(learner, runner.n),
+        pretrained=pretrained,
         steered=not learner.whole_path,
         _no_accountant=missing,
     )
@@ -123,7 +143,7 @@ def _simulate(
         for i, j in corners:
             # A last block is filled up with repeats, so that all have one shape.
             block, rows = np.resize(seeds[i : i + runs], (runs, 3, 2)), np.resize(chosen[j:], twins)
-            ended = runner.go(block, (_omissions(rows), *shared), bar, len(corners))
+            ended = runner.go(block, (_twins(runner.learner, rows), *shared), bar, len(corners))
             part = found[:, i : i + runs, j : j + twins]
             part[:] = np.stack([ended.log_ratio, ended.divergence])[
                 :, : len(seeds) - i, : len(chosen) - j
@@ -151,18 +171,20 @@ def _excess(ratios: np.ndarray, epsilon: Any) -> np.ndarray:
     return -np.expm1(np.minimum(epsilon - ratios, 0))
 
 
-def _omissions(rows: np.ndarray) -> Omissions:
+def _twins(learner: Any, rows: np.ndarray) -> Omissions | Removals:
     rows = rows.astype(np.int32)
-    return Omissions(rows, rows + 1, np.ones(len(rows)), 0 * rows)
-
-
-def _neighbour(learner: GradientDescent) -> str:
     if learner.sampling == "poisson":
-        return "the row is never drawn, and the rate and the divisor of a batch stay"
-    if learner._code.optimizer is None:
-        return "another row of its batch takes the row's place"
-    same = "" if learner.noise_multiplier is None else ", with the same noise"
-    return f"the row's batch takes the mean over its other rows{same}"
+        return Omissions(rows, rows + 1, np.ones(len(rows)), 0 * rows)
+    return Removals(rows, 0 * rows)
+
+
+def _neighbour(learner: GradientDescent, n: int) -> str:
+    public = "so the number of rows is taken to be public"
+    if learner.sampling == "poisson":
+        return f"the row is never drawn, and the rate and the divisor of a batch stay, {public}"
+    if learner.noise_multiplier is not None and learner.batch_size in (None, n):
+        return f"the full batch's noisy sum is still divided by {n}, {public}"
+    return "the learner trains on the other rows, as `train` would"
 
 
 def _check_learner(learner: Any) -> None:
@@ -174,6 +196,11 @@ def _check_learner(learner: Any) -> None:
         raise ValueError(
             "the learner has no noise, so no twin can be steered into its weights: give it noise= "
             "or noise_multiplier="
+        )
+    if learner.noise_multiplier is not None and learner._own_sizes:
+        raise ValueError(
+            "this learner is from a saved result, and its noise grows in an epoch's short last "
+            "batch, which gives the number of rows away: build the GradientDescent again"
         )
 
 

@@ -30,6 +30,7 @@ class Leakage:
         delta: the probability that any bound fails.
         runs: the runs behind each bound.
         neighbour: what training without a row means for this learner.
+        pretrained: whether you vouched that the first weights never saw the rows.
         steered: False where only the whole path can be bounded, as with noise before Adam.
 
     >>> learner = jb.learners.GradientDescent.from_step(
@@ -49,6 +50,7 @@ class Leakage:
     delta: float
     runs: int
     neighbour: str
+    pretrained: bool
     steered: bool
     _no_accountant: str | None
     kind: ClassVar[str] = "confidence bound"
@@ -107,6 +109,8 @@ class Leakage:
             "The test sees only the last weights, so the key that trained them must be random and "
             f"secret. Without a row, {self.neighbour}.",
         ]
+        if self.pretrained:
+            notes.append("The pretrained weights are assumed to have been made without these rows.")
         if not self.steered:
             notes.append(
                 "These bound the whole path: no twin can be steered through this optimizer."
