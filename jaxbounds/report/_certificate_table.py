@@ -68,7 +68,8 @@ def compare_certificates(
     """Set certificates side by side, as text, pandas and LaTeX.
 
     A row says whether its predictor is fixed or random, which rows it used, and its delta. Each
-    holds alone, so the least of several holds only with the sum of their deltas.
+    bounds the risk of its own predictor, for its own loss and the law of its own rows. Each holds
+    alone, so one that is chosen for its value holds only with the sum of all the deltas.
 
     Args:
         certificates: what `holdout`, `certify`, `Certificate.draw`, `certify_compression` or
@@ -81,7 +82,7 @@ def compare_certificates(
     forest       0.06914   0.05       0.05  fixed      500 held out   hold-out
     net           0.1207   0.05       0.05  random     1000 training  PAC-Bayes
     A random predictor draws its weights afresh for each prediction.
-    Each delta is for one bound alone. All 2 certificates, and so the least of them, hold ...
+    Each delta is for one bound alone. All 2 certificates hold together with probability ...
     """
     if isinstance(certificates, Mapping):
         labelled = {str(label): cert for label, cert in certificates.items()}

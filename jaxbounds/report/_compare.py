@@ -49,7 +49,7 @@ def compare(
     A bound whose data is missing, whose assumption fails or whose size is past its limit is left
     out, with the reason. A row that lies under the truth is marked, with a warning. Ctrl-C returns
     the rows that can be reported at once. Each confidence bound has its own delta, and the table
-    says what the least of them costs. A row that has no confidence bound is shown as an estimate,
+    says what choosing among them costs. A row that has no confidence bound is shown as an estimate,
     apart from the bounds.
 
     Args:

@@ -57,12 +57,15 @@ class Shown:
 
 
 def cost_of_choosing(deltas: Collection[float], what: str = "confidence bounds") -> list[str]:
-    """The note that a table with several confidence statements needs."""
+    """The note that a table with several confidence statements needs.
+
+    They may be about different losses, laws or targets, so it says nothing of their minimum.
+    """
     if len(deltas) < 2:
         return []
     total = sum(deltas)
     together = f"with probability 1 - {total:g}" if total < 1 else "with no stated probability"
     return [
-        f"Each delta is for one bound alone. All {len(deltas)} {what}, and so the least of "
-        f"them, hold together {together}."
+        f"Each delta is for one bound alone. All {len(deltas)} {what} hold together {together}, "
+        "as does one that is chosen for its value."
     ]

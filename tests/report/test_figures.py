@@ -52,6 +52,14 @@ def test_a_table_says_which_gap_both_risks_and_the_cost_of_the_least_row(tables,
         assert f"hold together with probability 1 - {0.05 * count:g}" in shown
 
 
+def test_a_table_of_different_losses_says_nothing_of_their_minimum():
+    losses = np.arange(100) < 5
+    wide = jb.pacbayes.holdout(10.0 * losses, low=0, high=10, delta=0.01)
+    shown = str(jb.compare_certificates([jb.pacbayes.holdout(losses), wide]))
+    assert "All 2 certificates hold together with probability 1 - 0.06" in shown
+    assert "least" not in shown
+
+
 @pytest.mark.parametrize(
     "claim, latex",
     [
