@@ -12,6 +12,9 @@ _NAMED = 30
 def leakage(leak: Leakage, *, ax: Axes = None) -> Axes:
     """Each row's bound on the advantage of a membership test, from the largest down.
 
+    The bound is ``leak.advantage``. With an accountant it is the lesser of the twins' bound and the
+    accountant's, and both of those are drawn too.
+
     >>> learner = jb.learners.GradientDescent.from_step(
     ...     lambda key: 0.0, lambda w, batch: batch.mean(), steps=1, noise=0.5
     ... )
@@ -22,10 +25,13 @@ def leakage(leak: Leakage, *, ax: Axes = None) -> Axes:
         raise ValueError(f"leak must be what jaxbounds.leakage returned, but is {leak!r:.60}")
     order, ax = leak._ranked(), axes(ax)
     places = np.arange(1, len(order) + 1)
-    ax.plot(places, leak.twin_advantage[order], "o", markersize=4, label="confidence bound")
-    ax.plot(places, leak.estimate[order], "_", color="gray", label="its estimate")
+    ax.plot(places, leak.advantage[order], "o", markersize=4, label="confidence bound")
     if leak.accountant:
-        ax.axhline(leak.accountant.advantage, color="black", linestyle=":", label="accountant")
+        twins = leak.twin_advantage[order]
+        ax.plot(places, twins, "o", color="gray", fillstyle="none", label="twins alone")
+        most = leak.accountant.advantage
+        ax.axhline(most, color="black", linestyle=":", label="accountant, any row")
+    ax.plot(places, leak.estimate[order], "_", color="gray", label="twins' estimate, no bound")
     if len(order) <= _NAMED:
         names = leak._names()
         ax.set_xticks(places, [text(names[i]) for i in order], rotation=90)

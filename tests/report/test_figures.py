@@ -10,6 +10,8 @@ from matplotlib.figure import Figure as Canvas
 import jaxbounds as jb
 from jaxbounds._core import Figure
 from jaxbounds.report import _catalogue, _cells, _colours
+from jaxbounds.training.membership._accountant import Accountant
+from jaxbounds.training.membership._record import Leakage
 
 SIZES = [6, 12]
 # [row, hypothesis]
@@ -116,3 +118,12 @@ def test_the_bounds_of_one_kind_of_problem_differ_in_colour():
     for rows in _catalogue.KINDS:
         bounds = {type(row.bound): row.bound for row in (*_catalogue.KINDS[0], *rows)}
         assert len({*map(_colours.colour_of, bounds.values())}) == len(bounds)
+
+
+def test_the_leakage_plot_draws_the_lesser_of_the_two_bounds():
+    twins, accountant = np.array([0.1, 0.6, 0.3]), Accountant(0.4, 0.1)
+    figures = twins, twins, 0.8 * twins, accountant
+    leak = Leakage(np.arange(3), None, *figures, 0.01, 0.05, 100, "", True, None)
+    lines = {x.get_label(): list(x.get_ydata()) for x in drawn(jb.plot.leakage, leak).lines}
+    assert lines["confidence bound"] == [0.4, 0.3, 0.1]
+    assert lines["twins alone"] == [0.6, 0.3, 0.1] and lines["accountant, any row"] == [0.4, 0.4]
