@@ -45,6 +45,15 @@ class Problem(eqx.Module):
         """Which gap the bounds are about, if the kind leaves a doubt, to follow a claim."""
         return ""
 
+    @property
+    def _loss_width(self) -> float:
+        """The length of the loss's range, or inf if the concrete problem does not know one."""
+        return math.inf
+
+    def _from_range(self, target: str) -> float:
+        """The bound on `target` that the loss's range alone gives."""
+        return self._loss_width if target in ("E gen", "E|gen|") else math.inf
+
     def true_gap(self, *, absolute: bool = False) -> Any:
         """The exact E gen, or with `absolute` the exact E abs(gen)."""
         raise ValueError(f"a {type(self).__name__} does not know its true gap")

@@ -194,6 +194,10 @@ class FiniteProblem(Problem):
             sample_size=1,
         )
 
+    @property
+    def _loss_width(self) -> float:
+        return np.inf if self.loss is None else float(np.ptp(self.loss))
+
     def _need(self, name: str) -> Values:
         """An optional field, or a ValueError that says how to supply it."""
         value = getattr(self, name)

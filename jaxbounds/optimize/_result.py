@@ -19,6 +19,7 @@ from .._core import (
     compiled,
     float64,
     is_floating,
+    number,
     one_trace,
     outside_mesh,
     statement,
@@ -151,6 +152,16 @@ class Result:
             return self
         return dataclasses.replace(self, bound=self.bound._for_saving(self.params))
 
+    @property
+    def _from_range(self) -> float:
+        known = isinstance(self.problem, Problem)
+        return self.problem._from_range(self.target) if known else math.inf
+
+    @property
+    def _vacuous(self) -> bool:
+        """Whether the loss's range alone gives as much."""
+        return self._from_range < math.inf and self.value >= self._from_range
+
     def __repr__(self) -> str:
         meaning = getattr(self.problem, "_meaning", "")
         claim = statement(self, self.target, of_bound=True) + (meaning and f", {meaning}")
@@ -158,7 +169,9 @@ class Result:
         sides = {True: "one-sided", False: "two-sided", None: ""}[self.one_sided]
         loss = {True: "reads the loss", False: "any loss in the range", None: ""}[self.reads_loss]
         search = f"{self.status} after {self.steps} steps" if self.steps else self.status
-        notes = filter(None, (", ".join(filter(None, (sides, loss))), search))
+        trivial = number(Figure(self._from_range))
+        vacuous = f"vacuous: the loss's range gives {trivial}" * self._vacuous
+        notes = filter(None, (vacuous, ", ".join(filter(None, (sides, loss))), search))
         return f"<Result of {name}: {claim} ({'; '.join(notes)})>"
 
     @contextlib.contextmanager

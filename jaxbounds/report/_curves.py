@@ -30,6 +30,11 @@ class Curve(NamedTuple):
         return np.array([claim.value for claim in self.claims])
 
     @property
+    def vacuous(self) -> list[bool]:
+        """For each entry, whether the loss's range alone gives as much."""
+        return [isinstance(x, Result) and x._vacuous for x in self.entries]
+
+    @property
     def is_truth(self) -> bool:
         return self.label.lower().startswith("truth")
 

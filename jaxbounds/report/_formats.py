@@ -6,6 +6,8 @@ from typing import NamedTuple
 from .._core import html_table
 from ._cells import latex_of, one_line
 
+VACUOUS = "A vacuous value is no lower than what the loss's range alone gives."
+
 
 class Grid(NamedTuple):
     header: list[str]

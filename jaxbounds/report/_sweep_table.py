@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from .._core import read
 from ._cells import figure, joined, level, plain, symbol
 from ._curves import Curve, Curves, read_curves
-from ._formats import Grid, Shown, cost_of_choosing
+from ._formats import VACUOUS, Grid, Shown, cost_of_choosing
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -29,10 +29,11 @@ class SweepTable(Shown):
         """A DataFrame with a row for each label and point. It needs pandas."""
         import pandas as pd
 
+        points = self._points.tolist()
         claims = {
-            (curve.label, point): dataclasses.asdict(claim)
+            (curve.label, point): dataclasses.asdict(claim) | {"vacuous": vacuous}
             for curve in self._curves
-            for point, claim in zip(self._points.tolist(), curve.claims, strict=True)
+            for point, claim, vacuous in zip(points, curve.claims, curve.vacuous, strict=True)
             if not math.isnan(claim.value)
         }
         index = pd.MultiIndex.from_tuples(claims, names=["label", self._name])
@@ -45,7 +46,8 @@ class SweepTable(Shown):
             if curve.is_truth:
                 claims = [dataclasses.replace(x, kind="estimate") for x in claims]
             label = joined(curve.label, "estimate" * curve.is_estimate, level(curve.delta))
-            return [label, *map(figure, claims)]
+            marks = ("vacuous" * x for x in curve.vacuous)
+            return [label, *map(joined, map(figure, claims), marks)]
 
         truths = [curve for curve in self._curves if curve.is_truth]
         others = [curve for curve in self._curves if not curve.is_truth]
@@ -54,7 +56,8 @@ class SweepTable(Shown):
         deltas = [x.delta for curve in others for x in curve.claims if x.delta is not None]
         header = [symbol(self._name), *(plain(point, ".10g") for point in self._points)]
         sections = [[*map(row, bounds)], [*map(row, estimates)]]
-        return Grid(header, sections, range(1, len(header)), below=cost_of_choosing(deltas))
+        notes = cost_of_choosing(deltas) + [VACUOUS] * any(any(x.vacuous) for x in others)
+        return Grid(header, sections, range(1, len(header)), below=notes)
 
 
 def tabulate(points: ArrayLike, curves: Curves, *, name: str = "n") -> SweepTable:

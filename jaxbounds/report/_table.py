@@ -11,7 +11,7 @@ from ..bounds import EXPECTED_GAP, Problem
 from ..optimize import Result
 from ._catalogue import read_rows
 from ._cells import figure, joined, level, lower_limit, plain, symbol
-from ._formats import Grid, Shown, cost_of_choosing
+from ._formats import VACUOUS, Grid, Shown, cost_of_choosing
 
 # Where a row or the truth is an estimate, the row is marked this many standard errors below it.
 _ERRORS = 5
@@ -39,7 +39,8 @@ class Comparison(Shown, Mapping[str, Result]):
     """What :func:`compare` returns: a mapping from each row's label to its :class:`Result`.
 
     Rows are grouped by what they bound, the tightest first. Estimates come after all the bounds,
-    and are never ranked among them. A ratio is a value over the size of the truth.
+    and are never ranked among them. A ratio is a value over the size of the truth. A value that
+    is no lower than what the loss's range alone gives is marked as vacuous.
 
     Attributes:
         omitted: the reason for each row that was left out, by label.
@@ -104,6 +105,7 @@ class Comparison(Shown, Mapping[str, Result]):
         frame = pd.DataFrame(rows, columns=pd.Index(columns))
         frame["truth"] = [self.truth.get(target) for target in frame["target"]]
         frame["under_truth"] = frame["label"].isin(self.under_truth)
+        frame["vacuous"] = [result._vacuous for result in self.values()]
         return frame.astype(dict.fromkeys([*columns[3:], "truth"], float)).set_index("label")
 
     def save(self, path: str | os.PathLike) -> None:
@@ -146,7 +148,8 @@ class Comparison(Shown, Mapping[str, Result]):
         lines, under = self._lines(), self.under_truth
 
         def row(line: _Line) -> list[str]:
-            kind = joined(line.kind, level(line.delta), "UNDER THE TRUTH" * (line.label in under))
+            marks = "vacuous" * self[line.label]._vacuous, "UNDER THE TRUTH" * (line.label in under)
+            kind = joined(line.kind, level(line.delta), *marks)
             return [line.label, symbol(line.target), figure(line), _shown(line.ratio), kind]
 
         bounds, limited = [], [] if self.best_possible is None else [EXPECTED_GAP]
@@ -175,6 +178,7 @@ class Comparison(Shown, Mapping[str, Result]):
         notes = [self._warning()] if self.under_truth else []
         notes += cost_of_choosing([x.delta for x in self.values() if x.delta is not None])
         notes += [_ESTIMATES] * any(x.kind == "estimate" for x in self.values())
+        notes += [VACUOUS] * any(x._vacuous for x in self.values())
         notes += [] if self.best_possible is None else [_LIMIT]
         notes += (f"Left out: {'; '.join(names)}: {reason}" for reason, names in labels.items())
         return [*notes, *self._remarks]

@@ -214,8 +214,11 @@ class SampledProblem(MonteCarloProblem):
                     self.gaps.now(), checks, Role.REPORT, read_key(key), self.draws
                 )
                 found = np.concatenate([np.array(block.fetch(block.values)) for block in blocks])
-        width = np.inf if self.loss_range is None else float(np.ptp(self.loss_range))
-        return estimate_of(found, "E gen", width)
+        return estimate_of(found, "E gen", self._loss_width)
+
+    @property
+    def _loss_width(self) -> float:
+        return np.inf if self.loss_range is None else float(np.ptp(self.loss_range))
 
     @property
     def _layout(self) -> Layout:

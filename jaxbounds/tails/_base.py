@@ -158,7 +158,7 @@ class TailForm(Form[_Bound, ObservedProblem]):
         # Without these, all labellings and all fits share their compiled code.
         bound = bound._in_order_of(problem._labels)
         self.bound = replace(bound, family=None, _labels=None, _fitted_on=())
-        self.problem = replace(problem, _labels=None, _dropped=None)
+        self.problem = replace(problem, _labels=None, _dropped=None, _has_range=False)
 
     def __check_init__(self) -> None:
         for name in ("prior", "reference"):

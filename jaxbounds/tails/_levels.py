@@ -31,7 +31,7 @@ from ..finite import MAX_DENSE
 from ..measures import safe_divide, safe_sqrt, summation_margin, unit_of
 from ._base import TailBound, TailForm, relative_entropy
 from ._evidence import check_pairing
-from ._problem import TABLES, ObservedProblem
+from ._problem import TABLES, TRANSDUCTIVE_GAP, ObservedProblem
 
 
 class TransductiveBound(TailBound):
@@ -41,7 +41,7 @@ class TransductiveBound(TailBound):
     sharp: bool = eqx.field(default=True, static=True, kw_only=True)
     paired: bool = eqx.field(default=True, static=True, kw_only=True)
 
-    target: ClassVar = "transductive gap"
+    target: ClassVar = TRANSDUCTIVE_GAP
     assumptions: ClassVar = (
         "a sample and a ghost sample, all independent and of one law; "
         "the hypotheses and the bound's arguments were fixed before both"

@@ -35,6 +35,9 @@ from ..bounds import Problem
 from ..measures import in_one_order, normalize
 from ._evidence import check_scale
 
+POSTERIOR_MEAN = "posterior mean |gen|"
+ONE_DRAW = "|gen| of one draw"
+TRANSDUCTIVE_GAP = "transductive gap"
 TABLES = ("losses", "ghost_losses")
 _HINTS = {
     "losses": "pass losses=",
@@ -82,6 +85,8 @@ class ObservedProblem(Problem):
     # have been narrowed, as at the boundary of a jit, and so would lose a large offset's digits.
     _dropped: Values | None = eqx.field(default=None, repr=False)
     _labels: Labels = eqx.field(default=None, static=True, repr=False)
+    # Whether `scale` is half the length of a `loss_range`.
+    _has_range: bool = eqx.field(default=False, static=True, repr=False)
 
     def __init__(
         self,
@@ -123,6 +128,7 @@ class ObservedProblem(Problem):
         )
         self._dropped = _dropped(self.losses, self.ghost_losses)
 
+        self._has_range = loss_range is not None
         if loss_range is not None:
             inside, scale = _half_range(loss_range, tables)
             valid &= inside
@@ -160,6 +166,11 @@ class ObservedProblem(Problem):
             law = law[order]
         losses, ghost = self._contrasts()
         return ((self.posterior - normalize(law)) * (ghost - losses).mean(-1)).sum()
+
+    def _from_range(self, target: str) -> float:
+        # The transductive gap is a difference of two gaps.
+        gaps = {POSTERIOR_MEAN: 1, ONE_DRAW: 1, TRANSDUCTIVE_GAP: 2}.get(target)
+        return gaps * 2 * float(self._need("scale")) if gaps and self._has_range else np.inf
 
     def _contrasts(self) -> tuple[Values, Values]:
         """The losses and the ghost losses, less those of the first hypothesis."""

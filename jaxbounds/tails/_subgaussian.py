@@ -11,9 +11,7 @@ from .._core import Values, eps, round_up, storable, tiny
 from ..bounds import Params, form_of
 from ..measures import decorrelation_tail, kl_tail, psi_terms, safe_log, safe_sqrt, summation_margin
 from ._base import TailBound, TailForm, relative_entropy
-from ._problem import ObservedProblem
-
-POSTERIOR_MEAN = "posterior mean |gen|"
+from ._problem import ONE_DRAW, POSTERIOR_MEAN, ObservedProblem
 
 
 class SubgaussianBound(TailBound):
@@ -105,7 +103,7 @@ class SingleDraw(SubgaussianBound):
     theta: Values | None = eqx.field(default=None, kw_only=True)
     sharp: bool = eqx.field(default=True, static=True, kw_only=True)
 
-    target: ClassVar = "|gen| of one draw"
+    target: ClassVar = ONE_DRAW
     _fixed: ClassVar = {"prior": 1, "theta": 0}
 
 

@@ -287,6 +287,10 @@ class TrainingProblem(MonteCarloProblem):
         return Job(self._setup, law, self.runs, self.swaps, self._mesh)
 
     @property
+    def _loss_width(self) -> float:
+        return self.loss_range[1] - self.loss_range[0] if self.loss_range else np.inf
+
+    @property
     def _meaning(self) -> str:
         if not self.replace:
             return f"over random splits of {self._rows} rows with {self.n} to train on"

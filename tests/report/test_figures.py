@@ -1,6 +1,8 @@
 """Tables and plots of confidence bounds and estimates."""
 
+import dataclasses
 import itertools
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from jaxbounds.report import _catalogue, _cells, _colours
 from jaxbounds.training.membership._accountant import Accountant
 from jaxbounds.training.membership._record import Leakage
 
+SAVED = Path(__file__).parents[1] / "_core" / "saved" / "d2d832f"
 SIZES = [6, 12]
 # [row, hypothesis]
 LOSSES = np.random.default_rng(0).integers(2, size=(40, 3))
@@ -127,3 +130,27 @@ def test_the_leakage_plot_draws_the_lesser_of_the_two_bounds():
     lines = {x.get_label(): list(x.get_ydata()) for x in drawn(jb.plot.leakage, leak).lines}
     assert lines["confidence bound"] == [0.4, 0.3, 0.1]
     assert lines["twins alone"] == [0.6, 0.3, 0.1] and lines["accountant, any row"] == [0.4, 0.4]
+
+
+@pytest.mark.parametrize("name", ["finite", "sampled_table", "stored_table", "descent", "gibbs"])
+def test_a_value_that_the_range_gives_is_marked_everywhere(name):
+    saved = jb.load(SAVED / f"{name}.npz")
+    low, high = (dataclasses.replace(saved, value=x) for x in (0.99, 1.01))
+    assert "vacuous" not in repr(low) and "vacuous: the loss's range gives 1" in repr(high)
+    compared = jb.Comparison({"low": low, "high": high}, {}, {})
+    for table in (compared, jb.tabulate([1, 2], {"mine": [low, high]})):
+        assert table.to_pandas()["vacuous"].tolist() == [False, True]
+        for shown in (str(table), table._repr_html_(), table.to_latex()):
+            assert shown.count(", vacuous") == 1 and "the loss" in shown
+
+
+@pytest.mark.parametrize("name, most", [("RelativeEntropy", 3), ("Transductive", 6)])
+def test_a_tail_bound_is_vacuous_by_a_range_and_never_by_a_scale(name, most):
+    saved = jb.load(SAVED / f"tails_{name}.npz")
+
+    def is_marked(value, **known):
+        problem = jb.tails.ObservedProblem([1.0], n=2, **known)
+        return "vacuous" in repr(dataclasses.replace(saved, value=value, problem=problem))
+
+    assert is_marked(most, loss_range=(-1, 2)) and not is_marked(0.99 * most, loss_range=(-1, 2))
+    assert not is_marked(np.inf, scale=1.5)
