@@ -28,10 +28,10 @@ def leakage(leak: Leakage, *, ax: Axes = None) -> Axes:
     ax.plot(places, leak.advantage[order], "o", markersize=4, label="confidence bound")
     if leak.accountant:
         twins = leak.twin_advantage[order]
-        ax.plot(places, twins, "o", color="gray", fillstyle="none", label="twins alone")
+        ax.plot(places, twins, "o", color="gray", fillstyle="none", label="twins' bound")
         most = leak.accountant.advantage
-        ax.axhline(most, color="black", linestyle=":", label="accountant, any row")
-    ax.plot(places, leak.estimate[order], "_", color="gray", label="twins' estimate, no bound")
+        ax.axhline(most, color="black", linestyle=":", label="accountant")
+    ax.plot(places, leak.estimate[order], "_", color="gray", label="twins' estimate")
     if len(order) <= _NAMED:
         names = leak._names()
         ax.set_xticks(places, [text(names[i]) for i in order], rotation=90)

@@ -129,7 +129,7 @@ def test_the_leakage_plot_draws_the_lesser_of_the_two_bounds():
     leak = Leakage(np.arange(3), None, *figures, 0.01, 0.05, 100, "", True, None)
     lines = {x.get_label(): list(x.get_ydata()) for x in drawn(jb.plot.leakage, leak).lines}
     assert lines["confidence bound"] == [0.4, 0.3, 0.1]
-    assert lines["twins alone"] == [0.6, 0.3, 0.1] and lines["accountant, any row"] == [0.4, 0.4]
+    assert lines["twins' bound"] == [0.6, 0.3, 0.1] and lines["accountant"] == [0.4, 0.4]
 
 
 @pytest.mark.parametrize("name", ["finite", "sampled_table", "stored_table", "descent", "gibbs"])
