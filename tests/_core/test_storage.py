@@ -1,5 +1,6 @@
 import itertools
 import json
+import os
 from pathlib import Path
 
 import equinox as eqx
@@ -115,6 +116,28 @@ def test_a_failed_save_leaves_the_old_file(saved, monkeypatch):
     with pytest.raises(OSError, match="no space"):
         result.save(saved)
     assert saved.read_bytes() == before and list(saved.parent.iterdir()) == [saved]
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o666])
+def test_saving_keeps_a_link_and_the_permissions_throughout(saved, monkeypatch, mode):
+    link, savez, seen = saved.with_name("link"), np.savez, []
+    link.symlink_to(saved.name)
+    saved.chmod(mode)
+
+    def watched(file, **arrays):
+        seen.append(os.fstat(file.fileno()).st_mode & 0o777)
+        savez(file, **arrays)
+
+    monkeypatch.setattr(_archive.np, "savez", watched)
+    _archive.write(link, [1])
+    assert link.is_symlink() and jb.load(saved) == [1]
+    assert seen == [saved.stat().st_mode & 0o777] == [mode]
+
+
+def test_saving_does_not_replace_a_pipe(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(ValueError, match="a pipe"):
+        _archive.write(tmp_path / "pipe", [1])
 
 
 def test_a_file_needs_no_pickle(saved):

@@ -1,8 +1,10 @@
 """The file: an .npz whose entry `jaxbounds` is a JSON header and whose other entries are arrays."""
 
 import contextlib
+import functools
 import json
 import os
+import stat
 import uuid
 from pathlib import Path
 from typing import Any
@@ -18,16 +20,25 @@ _HEADER = "jaxbounds"
 
 
 def write(path: str | os.PathLike, value: Any) -> None:
-    """Save `value` at exactly `path`. A reader sees the old file or the new one, never a part."""
+    """Save `value` at exactly `path`. A reader sees the old file or the new one, never a part.
+
+    A symbolic link is followed, and a file that is replaced keeps its permissions.
+    """
     arrays: dict[str, Any] = {}
     header = json.dumps({"format": FORMAT, "content": encode(to_content(value), arrays)})
-    partial = Path(path).with_name(f".{uuid.uuid4().hex}.partial")
+    target = Path(os.path.realpath(path))
+    partial = target.parent / f".{uuid.uuid4().hex}.partial"
     try:
-        with partial.open("xb") as file:
+        old = _replaced(target)
+        # Whoever opens a file keeps access to it, so it starts private.
+        opener = functools.partial(os.open, mode=old.st_mode & 0o600 if old else 0o666)
+        with open(partial, "xb", opener=opener) as file:
+            if old:
+                _take_permissions(partial, old)
             np.savez(file, **{_HEADER: np.array(header)}, **arrays)
             file.flush()
             os.fsync(file.fileno())
-        os.replace(partial, path)
+        os.replace(partial, target)
     except OSError as error:
         if error.filename is None:
             raise
@@ -35,6 +46,28 @@ def write(path: str | os.PathLike, value: Any) -> None:
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def _replaced(target: Path) -> os.stat_result | None:
+    """The status of the file that saving replaces, if there is one."""
+    try:
+        old = target.stat()
+    except FileNotFoundError:
+        return None
+    if not (stat.S_ISREG(old.st_mode) or stat.S_ISDIR(old.st_mode)):
+        raise ValueError(f"{target} is a device or a pipe, which saving would replace: give a file")
+    return old
+
+
+def _take_permissions(partial: Path, old: os.stat_result) -> None:
+    # Only root may give a file away, only a member may give it to a group, and Windows has neither.
+    for owners in ((old.st_uid, -1), (-1, old.st_gid)):
+        with contextlib.suppress(AttributeError, OSError):
+            os.chown(partial, *owners)
+    # What one group may do must not pass to another.
+    kept = 0o777 if partial.stat().st_gid == old.st_gid else 0o700
+    with contextlib.suppress(OSError):  # Some file systems have no permissions.
+        partial.chmod(old.st_mode & kept)
 
 
 def read(path: str | os.PathLike, like: Any = None) -> Any:
