@@ -51,7 +51,7 @@ def one_line(cell: str) -> str:
 
 def symbol(name: str) -> str:
     """The name of a quantity, as mathematics if it is one of the library's."""
-    return Typeset(name, _SYMBOLS[name]) if name in _SYMBOLS else name
+    return Typeset(name, _SYMBOLS[name]) if name in _SYMBOLS else str(name)
 
 
 def joined(*cells: str) -> str:

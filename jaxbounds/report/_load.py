@@ -9,7 +9,7 @@ from .._core import storage
 def load(path: str | os.PathLike, *, like: Any = None) -> Any:
     """Whatever ``save(path)`` wrote, such as a result or a certificate. No code in it is run.
 
-    A file that is cut short, foreign, or of a newer format raises ValueError saying which.
+    A file that is cut short, damaged, foreign or of a newer format raises ValueError saying which.
 
     Args:
         path: the file.

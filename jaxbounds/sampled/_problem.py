@@ -21,6 +21,7 @@ from .._core import (
     refuse_memory,
     replace,
     storable,
+    storage,
     under_trace,
 )
 from ..finite import RiskLearner
@@ -265,6 +266,8 @@ class SampledProblem(MonteCarloProblem):
 
     @staticmethod
     def _restore(fields: dict[str, Any], like: Any) -> dict[str, Any]:
+        if None in fields["shape"]:
+            raise storage.DamageError("its SampledProblem has a null in shape")
         template = getattr(like, "problem", like)
         if isinstance(fields["source"], Foreign) and isinstance(template, SampledProblem):
             if isinstance(template.source, Stored) or template.shape[:3] != fields["shape"][:3]:

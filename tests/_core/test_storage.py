@@ -1,5 +1,8 @@
+import dataclasses
+import functools
 import itertools
 import json
+import operator
 import os
 from pathlib import Path
 
@@ -104,6 +107,42 @@ def test_a_newer_file_says_so(saved, change):
     rewrite(saved, change)
     with pytest.raises(ValueError, match="newer"):
         jb.load(saved)
+
+
+@pytest.mark.parametrize(
+    "name, place",
+    [
+        ("finite", "format"),
+        ("finite", "content"),
+        ("finite", "content record"),
+        ("finite", "content fields value"),
+        ("finite", "content fields history"),
+        ("finite", "content fields _key generator"),
+        ("finite", "content fields params dict 1 0"),
+        ("finite", "content fields bound fields levels"),
+        ("finite", "content fields problem fields scales"),
+        ("counts", "content fields loss_range tuple 0"),
+        ("counts", "content fields slack dict 0 1"),
+        ("stored_table", "content fields problem fields shape tuple 1"),
+    ],
+)
+def test_a_null_in_the_header_is_damage(saved, name, place):
+    def null(header, _):
+        *steps, last = (int(x) if x.isdigit() else x for x in place.split())
+        node = functools.reduce(operator.getitem, steps, header)
+        assert node[last] is not None
+        node[last] = None
+
+    saved.write_bytes(FORMAT_1.with_stem(name).read_bytes())
+    rewrite(saved, null)
+    with pytest.raises(ValueError, match="is damaged: "):
+        jb.load(saved)
+
+
+def test_a_none_that_a_user_gave_is_no_damage(saved):
+    own = {"bound": jb.Decorrelation(relaxed=None), "target": None, "assumptions": None}
+    dataclasses.replace(jb.load(saved), **own).save(saved)
+    assert jb.load(saved).bound.relaxed is jb.load(saved).assumptions is None
 
 
 def test_a_failed_save_leaves_the_old_file(saved, monkeypatch):

@@ -2,7 +2,7 @@
 
 from ._archive import read, write
 from ._classes import digests, storable
-from ._content import Foreign
+from ._content import DamageError, Foreign
 from ._schema import BETTING, RUN_PARTS
 
-__all__ = ["BETTING", "RUN_PARTS", "Foreign", "digests", "read", "storable", "write"]
+__all__ = ["BETTING", "RUN_PARTS", "DamageError", "Foreign", "digests", "read", "storable", "write"]

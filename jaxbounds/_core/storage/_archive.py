@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ._classes import from_content, to_content
-from ._content import decode, encode
+from ._content import DamageError, decode, encode
 from ._migrations import migrate
 from ._schema import FORMAT
 
@@ -83,16 +83,24 @@ def read(path: str | os.PathLike, like: Any = None) -> Any:
             raise ValueError(f"{path} is cut short or damaged: {error}") from None
     try:
         header = json.loads(str(arrays[_HEADER]))
-        version = int(header["format"])
-    except (KeyError, OverflowError, TypeError, ValueError):
+        version = header["format"]
+    except (KeyError, TypeError, ValueError):
         raise foreign from None
+    if not isinstance(version, int):
+        raise ValueError(f"{path} is damaged: its format is {version!r:.60}")
     if version > FORMAT:
         raise ValueError(
             f"{path} is of a newer format ({version}) than this jaxbounds reads ({FORMAT}): "
             "upgrade to open it"
         )
+    del arrays[_HEADER]
     try:
-        return from_content(migrate(decode(header["content"], arrays), version), like)
+        content = decode(header["content"], arrays)
+        if arrays or content is None:
+            raise DamageError("its header leaves out a part of what it holds")
+        return from_content(migrate(content, version), like)
+    except DamageError as error:
+        raise ValueError(f"{path} is damaged: {error}") from None
     except KeyError as error:
         raise ValueError(f"{path} is cut short or damaged: it lacks {error}") from None
     except (AttributeError, IndexError, TypeError) as error:

@@ -7,18 +7,22 @@ cannot run code.
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from types import NoneType, UnionType
+from typing import Any, TypeVar, Union, get_args, get_origin
 
 import equinox as eqx
 import jax
+import numpy as np
 
-from ._content import Foreign, Record, digest, map_items
+from ._content import DamageError, Foreign, Record, digest, map_items
 from ._schema import SCHEMA
 
 _Class = TypeVar("_Class", bound=type)
 CLASSES: dict[str, type] = {}
 # For each class: its record's name, and the attribute that holds each of the record's fields.
 _RECORDS: dict[type, tuple[str, dict[str, str]]] = {}
+# These are copied from a user's own bound, which may have None there.
+_UNCHECKED = {("Result", "target"), ("Result", "assumptions")}
 
 
 def storable(name: str, /, **attributes: str) -> Callable[[_Class], _Class]:
@@ -32,6 +36,9 @@ def storable(name: str, /, **attributes: str) -> Callable[[_Class], _Class]:
     and adds those that were not saved and have no default. An attribute named in the class's
     `_deferred` is a dict whose values each need their own `like`: `_restore` gets each as a
     function of it.
+
+    A file that has None where an attribute's annotation has no place for it is damaged. So the
+    annotation must allow None if any release saved that.
     """
 
     def register(cls: _Class) -> _Class:
@@ -74,6 +81,10 @@ def _build(record: Record, like: Any) -> Any:
             f"the file holds a {record.name!r} of a newer jaxbounds: upgrade to open it"
         )
     stored = {attribute: record.fields[field] for field, attribute in held.items()}
+    for field in dataclasses.fields(cls):
+        checked = field.name in stored and (record.name, field.name) not in _UNCHECKED
+        if checked and _has_stray_none(stored[field.name], field.type):
+            raise DamageError(f"its {record.name} has a null in {field.name.lstrip('_')}")
     fields = {
         name: {key: functools.partial(from_content, item) for key, item in value.items()}
         if name in getattr(cls, "_deferred", ())
@@ -88,3 +99,21 @@ def _build(record: Record, like: Any) -> Any:
         value = fields.get(field.name, field.default) if has_default else fields[field.name]
         object.__setattr__(built, field.name, value)
     return built
+
+
+def _has_stray_none(value: Any, annotation: Any) -> bool:
+    """Whether `value` is or holds None where its annotation rules that out."""
+    kind, parts = get_origin(annotation) or annotation, get_args(annotation)
+    if kind in (Union, UnionType):
+        return all(
+            _has_stray_none(value, part) for part in parts if value is None or part is not NoneType
+        )
+    if value is None:
+        # A user's flag may be None for False. An array that is lost shows when the file is decoded.
+        return isinstance(kind, type) and kind not in (Any, object, NoneType, bool, np.ndarray)
+    if isinstance(value, dict) and kind is dict and parts:
+        return any(_has_stray_none(item, tuple[parts]) for item in value.items())
+    if isinstance(value, tuple | list) and parts:
+        each = parts if kind is tuple and ... not in parts else parts[:1] * len(value)
+        return any(map(_has_stray_none, value, each))
+    return False

@@ -17,6 +17,10 @@ import numpy as np
 from .._precision import to_numpy
 
 
+class DamageError(Exception):
+    """The content is not what any release wrote."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Record:
     """One entry of the schema, with a value for each of its fields."""
@@ -87,26 +91,32 @@ def encode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
 
 
 def decode(node: Any, arrays: dict[str, np.ndarray]) -> Any:
-    """The content that `encode` described."""
+    """The content that `encode` described. Its arrays are taken out of `arrays`."""
 
     def each(nodes: list) -> list:
         return [decode(item, arrays) for item in nodes]
 
     match node:
-        case {"array": name, "dtype": dtype}:
-            return arrays[name].view(jnp.dtype(dtype))
-        case {"array": name}:
-            return arrays[name]
-        case {"key": name, "generator": generator}:
-            return jax.random.wrap_key_data(jnp.asarray(arrays[name]), impl=generator)
-        case {"list": items}:
+        case {"array": str(name), "dtype": str(dtype)}:
+            return arrays.pop(name).view(jnp.dtype(dtype))
+        case {"array": str(name)} if "dtype" not in node:
+            return arrays.pop(name)
+        case {"key": str(name), "generator": str(generator)}:
+            return jax.random.wrap_key_data(jnp.asarray(arrays.pop(name)), impl=generator)
+        case {"list": list(items)}:
             return each(items)
-        case {"tuple": items}:
+        case {"tuple": list(items)}:
             return tuple(each(items))
-        case {"dict": pairs}:
-            return dict(each(pair) for pair in pairs)
-        case {"foreign": name, "arrays": items}:
+        case {"dict": list(pairs)} if None not in pairs:
+            found = dict(each(pair) for pair in pairs)
+            # JAX sorts a dict's keys, so it takes None only alone.
+            if None in found and len(pairs) > 1:
+                raise DamageError("its header has a null for a name")
+            return found
+        case {"foreign": str(name), "arrays": list(items)}:
             return Foreign(name, each(items))
-        case {"record": name, "fields": fields}:
+        case {"record": str(name), "fields": dict(fields)}:
             return Record(name, {k: decode(v, arrays) for k, v in fields.items()})
+        case dict() | list():
+            raise DamageError(f"its header holds {node!r:.60}")
     return node
