@@ -33,7 +33,7 @@ from ._inputs import (
     under_trace,
 )
 from ._keys import GENERATOR, as_key, generator_for, key_like, read_key, seed_for
-from ._labels import Labels, aligned, labels_of, names_of, order_of
+from ._labels import Columns, Labels, aligned, labels_of, names_of, order_of
 from ._limits import TooLargeError, block_size, refuse_above, refuse_memory, refuse_rows
 from ._memory import memory
 from ._mesh import flat_mesh, outside_mesh, place
@@ -86,6 +86,7 @@ __all__ = [
     "PROGRESS",
     "STOP",
     "Claim",
+    "Columns",
     "Figure",
     "Flag",
     "Foreign",

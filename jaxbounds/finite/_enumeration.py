@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array
 
 from .._core import (
+    Columns,
     Values,
     cast,
     check_distances,
@@ -60,7 +61,7 @@ def enumerate_learner(
         raise ValueError("learner must be Gibbs(beta), ERM(), or a function of the counts")
     loss, p_z = in_one_order(loss=(loss, 1), p_z=(p_z, 0))
     loss, metric = in_one_order(loss=(loss, 0), metric=(metric, 0, 1))
-    labels = names_of(loss, metric)
+    labels = names_of(loss, metric, Columns(metric))
     if isinstance(learner, RiskLearner):
         learner = learner._in_order_of(labels, "loss")
     loss, p_z, n = read(loss, "loss", 2), read64(p_z, "p_z", 1), read_count(n, "n")

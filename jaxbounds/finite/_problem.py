@@ -9,6 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from .._core import (
+    Columns,
     Flag,
     Labels,
     Values,
@@ -20,7 +21,6 @@ from .._core import (
     check_shape,
     eps,
     is_traced,
-    labels_of,
     names_of,
     namespace,
     read64,
@@ -45,7 +45,7 @@ class FiniteProblem(Problem):
         log E exp(t (gen(u, S) - gen(v, S)))  <=  t^2 metric[u, v]^2 / (2 n)
 
     For a learner, gen is the population risk minus the empirical risk; see :meth:`from_learner`.
-    Arguments that have pandas labels are matched by them, in the order of the first.
+    Data frames and pandas Series are matched by their labels, in the order of the first.
 
     Args:
         weights: the law of the scenario, shape [S].
@@ -98,8 +98,7 @@ class FiniteProblem(Problem):
         posterior, metric, scales, gaps = in_one_order(
             posterior=(posterior, 1), metric=(metric, 0, 1), scales=(scales, 0), gaps=(gaps, 1)
         )
-        columns = None if labels_of(posterior, 1) is None else np.transpose(posterior)
-        self._labels = names_of(columns, metric, scales)
+        self._labels = names_of(Columns(posterior), metric, Columns(metric), scales)
         law, channel = read64(weights, "weights", 1), read64(posterior, "posterior", 2)
         size = channel.shape[1]
         check_shape(channel, (law.size, size), "posterior", "a row for each weight")

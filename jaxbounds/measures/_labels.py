@@ -15,7 +15,7 @@ def in_one_order(**named: tuple[Any, ...]) -> list[Any]:
         for axis in axes:
             # Each earlier argument is consulted, since the first may only count 0, 1, 2, ...
             for other, labels in seen:
-                value = aligned(value, labels, name, other, axis)
+                value = aligned(value, labels, name, other, axis, square=len(axes) == 2)
             seen.append((name, labels_of(value, axis)))
         values.append(value)
     return values

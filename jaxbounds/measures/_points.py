@@ -16,6 +16,7 @@ from .._core import (
     labels_of,
     may_be_rounded,
     read,
+    take_along,
     tiny,
 )
 from ._safe import safe_sqrt
@@ -36,7 +37,7 @@ def rounded_columns(points: Any, rows: np.ndarray) -> dict[int, Any]:
     if not may_be_rounded(points, rows):
         return {}
     if labels_of(points, 1) is not None:
-        columns = (points.iloc[:, j] for j in range(rows.shape[1]))
+        columns = (np.asarray(take_along(points, [j], 1))[:, 0] for j in range(rows.shape[1]))
     else:
         dtype = object if np.asarray(points).dtype == np.float64 else None
         columns = np.asarray(points, dtype).reshape(rows.shape).T

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array
 
 from .._core import (
+    Columns,
     Flag,
     Values,
     check_distances,
@@ -38,7 +39,7 @@ _TABLE = "the losses that sample returns"
 
 
 def match_rows(posteriors: Any, gaps: Any, metric: Any, scales: Any) -> tuple:
-    """The four, with pandas arguments in the order of the posteriors' rows and columns."""
+    """The four, with labelled arguments in the order of the posteriors' rows and columns."""
     gaussian = isinstance(posteriors, tuple) and len(posteriors) == 2
     first, spread = posteriors if gaussian else (posteriors, None)
     _, spread, gaps = in_one_order(posteriors=(first, 0), covariance=(spread, 0), gaps=(gaps, 0))
@@ -55,13 +56,13 @@ def match_learner(learner: Any, metric: Any, scales: Any) -> tuple:
     """The three in one order, which is taken to be that of the learner's output."""
     # A Gaussian learner's metric has rows that are not hypotheses.
     rows, columns = labels_of(metric), labels_of(metric, 1)
-    square = columns is not None and set(rows) == set(columns)
+    square = rows is not None and columns is not None and set(rows) == set(columns)
     metric, scales = in_one_order(
         metric=(metric, 0, 1) if square else (metric, -1), scales=(scales, 0)
     )
     if isinstance(learner, RiskLearner):
         learner = learner._in_order_of(names_of(scales), "scales")
-        learner = learner._in_order_of(names_of(metric), "metric")
+        learner = learner._in_order_of(names_of(metric, Columns(metric)), "metric")
     return learner, metric, scales
 
 

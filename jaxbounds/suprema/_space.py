@@ -9,6 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from .._core import (
+    Columns,
     Flag,
     Labels,
     Values,
@@ -103,7 +104,7 @@ class MetricSpace(Problem):
             valid &= check_nonnegative(own, "scales")
         self.metric, self.scales = _or_nan(valid, distances), own
         self.p, self.gaussian = _read_order(p, gaussian), bool(gaussian)
-        self._labels = _names_of_square(metric) or names_of(scales)
+        self._labels = names_of(metric, Columns(metric)) or names_of(scales)
 
     @classmethod
     def from_points(
@@ -160,7 +161,7 @@ class MetricSpace(Problem):
             noise = 4 * len(matrix) * eps(read(covariance, "covariance")) * matrix.max()
             valid &= _check_semidefinite(centred_gram(squares), _NOT_COVARIANCE, noise)
         metric, scales = _or_nan(valid, _root(squares)), _root(xp.diagonal(matrix))
-        fields = {"p": None, "gaussian": True, "_labels": _names_of_square(covariance)}
+        fields = {"p": None, "gaussian": True, "_labels": names_of(covariance, Columns(covariance))}
         return replace(object.__new__(cls), metric=metric, scales=scales, **fields)
 
     def true_gap(self, *, absolute: bool = False) -> Any:
@@ -235,8 +236,3 @@ def _read_order(p: Any, gaussian: bool) -> float | None:
     require(1 <= order < np.inf, f"p must be finite and at least 1, but is {order}")
     require(not gaussian, "a Gaussian process' metric holds MGF scales: leave p out")
     return order
-
-
-def _names_of_square(matrix: Any) -> Labels:
-    """The labels of the rows, or of the columns if the rows are only numbered."""
-    return names_of(matrix) and names_of(matrix, matrix.T)

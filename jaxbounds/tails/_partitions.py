@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array
 
 from .._core import (
+    Columns,
     Flag,
     Values,
     check_distances,
@@ -93,7 +94,7 @@ class AudibertBousquet(TransductiveBound):
             raise ValueError("metric must be concrete: build the bound outside the transform")
         check_distances(distances, "metric")
         nets = nested_nets(distances.__getitem__, distances.max(1).argmin(), bound.levels)
-        labels = names_of(metric) or bound._labels
+        labels = names_of(metric, Columns(metric)) or bound._labels
         return replace(bound._in_order_of(labels), representatives=nets, _labels=labels)
 
 

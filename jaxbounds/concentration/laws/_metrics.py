@@ -51,8 +51,8 @@ def read_rows(points: Any, name: str, metric: Metric | None, origin: int | None 
         return rows
     whole = np.all(rows % 1 == 0) and EXACT_INTEGERS <= np.abs(rows).max() < 2.0**63
     if whole and np.ptp(rows, axis=0).max() < _INTEGER_SPREAD:
-        entries = points.astype(object) if hasattr(points, "iloc") else points
-        return np.asarray(entries, object).astype(np.int64).reshape(rows.shape)
+        exact = (columns.get(j, column) for j, column in enumerate(rows.T))
+        return np.stack([np.asarray(x, object).astype(np.int64) for x in exact], 1)
     for j, column in columns.items():
         require(keeps_gaps(column, rows[:, j], 0.9), _blur_message(name, "float64"))
         _refuse_blur(differences(column), rows[:, j] - rows[:, j].min(), name, "float64")
