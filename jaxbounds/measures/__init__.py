@@ -49,6 +49,7 @@ from ._points import (
     read_translated,
     rounded_columns,
 )
+from ._repeats import refuse_copies, row_hashes, share_rows
 from ._rounding import round_plan, round_to_marginals, with_margin
 from ._safe import negligible, normalize, safe_divide, safe_log, safe_power, safe_sqrt
 from ._subgaussian_tails import decorrelation_tail, default_theta, kl_tail

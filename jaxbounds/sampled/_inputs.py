@@ -29,7 +29,7 @@ from .._core import (
     tracing,
 )
 from ..finite import RiskLearner, comparable_losses
-from ..measures import in_one_order
+from ..measures import in_one_order, refuse_copies
 from ..montecarlo import Drawn, Stored, check_sampler, refuse
 from ._faults import GapChecks, Losses, find_faults
 from ._posteriors import Layout, layout_of, read_posteriors
@@ -136,6 +136,7 @@ def read_rows(posteriors: Any, continuous: bool) -> tuple[Stored, Layout]:
     if len(source) < MIN_ROWS:
         raise ValueError(f"posteriors must have at least {MIN_ROWS} rows, but has {len(source)}")
     refuse(find_faults(source.rows, layout, continuous), "row {} of posteriors".format)
+    refuse_copies(jax.tree.leaves(source.rows)[0], "the rows of posteriors")
     return source, layout
 
 

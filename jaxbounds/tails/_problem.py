@@ -32,7 +32,7 @@ from .._core import (
     to_numpy,
 )
 from ..bounds import Problem
-from ..measures import in_one_order, normalize
+from ..measures import in_one_order, normalize, refuse_copies
 from ._evidence import check_scale
 
 POSTERIOR_MEAN = "posterior mean |gen|"
@@ -123,6 +123,7 @@ class ObservedProblem(Problem):
             shape = (law.size, tables["losses"].shape[1])
             check_shape(table, shape, name, "hypotheses by samples: [hypothesis, sample]")
             valid &= check_finite(table, name)
+            refuse_copies(table.T, f"the samples in {name}")
         self.losses, self.ghost_losses = (
             None if table is None else read64(table, name) for name, table in given.items()
         )

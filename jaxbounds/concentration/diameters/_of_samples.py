@@ -23,6 +23,7 @@ from ..._core import (
     require,
     statement,
 )
+from ...measures import refuse_copies
 from .._arguments import refuse_traces
 from .._source import Space
 from ..laws._atoms import Atoms, from_distances
@@ -139,6 +140,7 @@ def diameter_confidence_bound(
     most = float(read(metric_diameter, "metric_diameter", ndim=0))
     check_nonnegative(most, "metric_diameter")
     require(len(rows) > 1, "samples must have at least 2 rows")
+    refuse_copies(rows, "samples")
     points, counts = _distinct(rows)
     # One shuffle for all tables would pair a sorted table the same way whatever was drawn.
     digest = hashlib.sha256(points.tobytes() + counts.tobytes()).hexdigest()
