@@ -40,7 +40,7 @@ from ..bounds import (
     read_family,
 )
 from ..measures import default_theta, kl_terms, normalize, summation_margin
-from ._identity import fingerprints
+from ._identity import refuse_seen
 from ._problem import ObservedProblem
 
 
@@ -51,7 +51,7 @@ class TailBound(BuiltIn):
     # The family that `with_prior` was given, at the parameters that give the prior.
     family: Any = eqx.field(default=None, init=False, repr=False)
     _labels: Labels = eqx.field(default=None, init=False, static=True, repr=False)
-    # The fingerprints of the samples that `fit` has seen.
+    # What `marks_of` keeps of the samples that `fit` has seen.
     _fitted_on: tuple[str, ...] = eqx.field(default=(), init=False, static=True, repr=False)
 
     # The field that `with_prior` sets.
@@ -147,16 +147,13 @@ _Bound = TypeVar("_Bound", bound=TailBound, covariant=True)
 
 class TailForm(Form[_Bound, ObservedProblem]):
     def __init__(self, bound: _Bound, problem: ObservedProblem) -> None:
-        if bound._fitted_on and any(
-            fingerprints(table) & set(bound._fitted_on) for table in bound._samples(problem)
-        ):
-            raise ValueError(
-                "the bound was fitted on this very sample, which voids its guarantee: fit it on "
-                "other data"
-            )
         bound._valid()
+        labels, bound = bound._labels, bound._in_order_of(problem._labels)
+        if bound._fitted_on:
+            # The fit saw the hypotheses in its own order.
+            tables = bound._samples(problem._in_order_of(labels, "the bound"))
+            refuse_seen(bound._fitted_on, problem, tables)
         # Without these, all labellings and all fits share their compiled code.
-        bound = bound._in_order_of(problem._labels)
         self.bound = replace(bound, family=None, _labels=None, _fitted_on=())
         self.problem = replace(problem, _labels=None, _dropped=None, _has_range=False)
 

@@ -13,7 +13,7 @@ from ..finite import FiniteProblem
 from ..optimize import tighten
 from . import _fitting
 from ._base import TailBound
-from ._identity import fingerprints
+from ._identity import marks_of
 from ._levels import TransductiveBound
 from ._problem import ObservedProblem
 
@@ -58,9 +58,10 @@ def fit(
     samples, a share 1 / (m + 1) of each free law stays uniform, for what they did not show.
 
     `data` must be independent of the sample that is then certified: fitting on that sample voids
-    the guarantee. The fitted bound refuses losses that it recognizes from `data`: the same table,
-    even shuffled, unless an independent sample could repeat it. It cannot see other kinds of
-    dependence. A poor fit only loosens the bound.
+    the guarantee. The fitted bound refuses what it recognizes from `data`: the same table of
+    losses, even shuffled, or a large part of it, unless an independent sample could repeat that;
+    and a problem with no losses if it is the same object. It cannot see other kinds of dependence.
+    A poor fit only loosens the bound.
 
     Args:
         bound: a bound of this module.
@@ -79,12 +80,12 @@ def fit(
     if is_traced(bound, data, key):
         raise ValueError("fit cannot run under jit, vmap or grad")
     draws = read_count(draws, "draws")
-    labels, fitted_on, samples = bound._labels, bound._fitted_on, []
+    labels, fitted_on, given, samples = bound._labels, bound._fitted_on, [], []
     bare = replace(bound, _labels=None, _fitted_on=())
     if not isinstance(data, FiniteProblem):
-        samples = _read_samples(data)
-        labels = labels or samples[0]._labels
-        samples = [sample._in_order_of(labels, "the bound or the first") for sample in samples]
+        given = _read_samples(data)
+        labels = labels or given[0]._labels
+        samples = [sample._in_order_of(labels, "the bound or the first") for sample in given]
         found, pilots = _fitting.sampled_pilots(bare, samples)
     elif isinstance(bound, TransductiveBound):
         law, rng = data._for_certificate(), _generator(key, stream=1)
@@ -101,8 +102,8 @@ def fit(
             found = replace(found, **to_numpy(form.arguments(best) | {"family": form.family(best)}))
     if found is bare:
         return bound
-    seen = (fingerprints(table) for sample in samples for table in bound._samples(sample))
-    fitted_on = tuple(sorted(set(fitted_on).union(*seen)))
+    tables = [table for sample in samples for table in bound._samples(sample)]
+    fitted_on = tuple(sorted(marks_of(given, tables).union(fitted_on)))
     return replace(found, _labels=labels, _fitted_on=fitted_on)
 
 

@@ -1,6 +1,8 @@
 """Which samples a bound's arguments were fitted on."""
 
 import hashlib
+import uuid
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,9 +10,51 @@ import numpy as np
 from scipy.special import gammaln
 
 from .._core import is_traced
+from ..measures import row_hashes, share_rows
+from ._problem import ObservedProblem
 
 # Whatever the law, an independent sample repeats a table of this entropy with a chance of e^-40.
 _LEAST_ENTROPY = 40
+# A fit keeps the least so many hashes of its samples, in one entry that starts with this word.
+_KEPT, _SAMPLES = 512, "samples"
+# A name for each living posterior that was fitted on without its losses, by the array's id.
+_NAMES: dict[int, str] = {}
+
+
+def marks_of(problems: list[ObservedProblem], tables: list) -> set[str]:
+    """What a bound keeps of the problems that it is fitted on, and of their tables of losses."""
+    marks = set().union(*map(fingerprints, tables))
+    if len(hashes := _sample_hashes(tables)):
+        marks.add(" ".join([_SAMPLES, *map("{:x}".format, np.sort(hashes)[:_KEPT])]))
+    # Independent samples may give equal posteriors, so only the same object shows the same sample.
+    for posterior in (problem.posterior for problem in problems if problem.losses is None):
+        if id(posterior) not in _NAMES:
+            _NAMES[id(posterior)] = uuid.uuid4().hex
+            weakref.finalize(posterior, _NAMES.pop, id(posterior))
+        marks.add(_NAMES[id(posterior)])
+    return marks
+
+
+def refuse_seen(marks: tuple[str, ...], problem: ObservedProblem, tables: tuple) -> None:
+    """Raise if a bound with these marks was fitted on the problem, or on some of its samples."""
+    if set(marks) & {_NAMES.get(id(problem.posterior))}.union(*map(fingerprints, tables)):
+        raise ValueError(
+            "the bound was fitted on this very sample, which voids its guarantee: fit it on "
+            "other data"
+        )
+    hashes = _sample_hashes(tables)
+    for kept in (mark.split()[1:] for mark in marks if mark.startswith(_SAMPLES)):
+        seen = np.array([int(x, 16) for x in kept], np.uint64)
+        if share_rows(seen, hashes[hashes <= seen.max()]):
+            raise ValueError(
+                "the bound was fitted on data that overlaps this sample, which voids its "
+                "guarantee: fit it on other data"
+            )
+
+
+def _sample_hashes(tables: Iterable) -> np.ndarray:
+    each = (row_hashes(np.asarray(x).T) for x in tables if x is not None and not is_traced(x))
+    return np.concatenate([np.zeros(0, np.uint64), *each])
 
 
 def fingerprints(table: Any) -> set[str]:

@@ -86,3 +86,26 @@ def test_a_fit_follows_labels_and_refuses_the_sample_that_it_saw():
     assert prior["a"] == pytest.approx(13 / 16, abs=1e-4)
     with pytest.raises(ValueError, match="fitted on this very sample"):
         jb.tighten(bound, tails.ObservedProblem(law, tables[1], scale=1))
+
+
+def test_a_fit_refuses_a_sample_that_overlaps_its_own():
+    law, bound = pd.Series([1.0, 0, 0, 0], list("abcd")), tails.SingleDraw(theta=0.5, delta=0.2)
+    table = pd.DataFrame(np.random.default_rng(0).random((4, 2000)), law.index)
+
+    def part(start, stop, step=1):
+        return tails.ObservedProblem(law, table.iloc[::step, start:stop], scale=1, draw=0)
+
+    fitted = tails.fit(bound, [part(0, 400), part(400, 700), part(700, 1000)])
+    assert fitted(part(1000, 2000)) < bound(part(1000, 2000))
+    for seen in (part(0, 2000), part(800, 2000), part(100, 300, -1)):
+        with pytest.raises(ValueError, match="overlaps this sample"):
+            fitted(seen)
+
+
+def test_a_fit_refuses_its_own_problem_but_not_an_equal_posterior():
+    pilot, fresh = (tails.ObservedProblem([1, 0, 0, 0], n=5, scale=1, draw=0) for _ in range(2))
+    fitted = tails.fit(tails.SingleDraw(theta=0.5, delta=0.2), [pilot] * 3)
+    assert np.isfinite(fitted(fresh))
+    for call in (fitted, lambda problem: jb.tighten(fitted, problem)):
+        with pytest.raises(ValueError, match="fitted on this very sample"):
+            call(pilot)
