@@ -7,8 +7,9 @@ A new kind overrides the hooks whose defaults do not suit it. They are called in
 2. `_valid`, when a form is built on a concrete problem, where it raises ValueError; and again in
    the compiled bound, where it returns a traced flag and a false one makes the value +inf.
 3. `_without_truth`, whose result is all that a form is given.
-4. `_scenarios` and `_sharded`, only if the caller gave a mesh.
-5. `_truth`, by `compare`, once for each target of its rows. A ValueError leaves that truth out.
+4. `_refuse_fit_from`, where parameters come from a search on another problem.
+5. `_scenarios` and `_sharded`, only if the caller gave a mesh.
+6. `_truth`, by `compare`, once for each target of its rows. A ValueError leaves that truth out.
 
 `compare` lists the per-sample rows for a kind that overrides `per_sample`.
 """
@@ -99,6 +100,9 @@ class Problem(eqx.Module):
     def _for_certificate(self) -> Self:
         """The concrete problem in NumPy float64, with any float32 rounding paid for."""
         return self
+
+    def _refuse_fit_from(self, other: Any, name: str) -> None:
+        """Raise if a search on `other`, from the argument `name`, saw the draws that report here."""
 
     def _without_truth(self) -> Self:
         """The problem as a bound sees it."""

@@ -1,6 +1,7 @@
 """One search for several problems, whose bounds share their prior."""
 
 import dataclasses
+import itertools
 from typing import Any
 
 import equinox as eqx
@@ -47,6 +48,8 @@ class SharedSearch:
                 "share_prior needs problems that list the same hypotheses in one order, but their "
                 "labels differ: reindex their tables"
             )
+        for task, other in itertools.permutations(tasks, 2):
+            task.problem._refuse_fit_from(other.problem, "share_prior")
         self._first = {"shared": _common_start(priors), "own": own}
         self.length = max(search_length(t.form, t.first, self._options.steps, False) for t in tasks)
 

@@ -45,7 +45,7 @@ def sweep(
             history is that mean. The other parameters stay each problem's own. The shared ones are
             those named ``prior`` or ``prior_...``, so a family from ``with_prior`` is shared too.
             Problems made from stored rows must be independent, or be made from the same rows in
-            the same order. That is not checked.
+            the same order. Only posteriors that are copies of one another show otherwise.
         start: as in :func:`tighten`, for every problem; or a sweep's results, to go on from.
         optimizer, steps, key, mesh, progress, dtype: as in :func:`tighten`.
 

@@ -101,6 +101,8 @@ class Task:
 
     def __init__(self, bound: Bound, problem: Problem, start: Any, options: Options) -> None:
         self.bound, self.problem, self.options = bound, problem._for_certificate(), options
+        if isinstance(start, Result) and jax.tree.leaves(start.params):
+            self.problem._refuse_fit_from(start.problem, "start")
         start = start.params if isinstance(start, Result) else start
         self._start = None if start is None else jax.tree.map(_copy, to_numpy(read_params(start)))
         # Devices without float64 only search. All else is then done on the CPU.

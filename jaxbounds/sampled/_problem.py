@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
+import jax
 import numpy as np
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
@@ -25,6 +26,7 @@ from .._core import (
     under_trace,
 )
 from ..finite import RiskLearner
+from ..measures import row_hashes, share_rows
 from ..montecarlo import Estimate, MonteCarloProblem, Role, Stored, estimate_of
 from ._faults import Checks, GapChecks, PosteriorChecks
 from ._inputs import (
@@ -229,6 +231,19 @@ class SampledProblem(MonteCarloProblem):
     def _runs(self) -> float:
         """For `compiled`: a result's batches, in the units of a loop of unknown length."""
         return max(1, self.draws / self.batch_size / 100)
+
+    def _refuse_fit_from(self, other: Any, name: str) -> None:
+        stored = isinstance(self.source, Stored) and isinstance(getattr(other, "source", 0), Stored)
+        if stored and share_rows(other._hashes(reporting=False), self._hashes(reporting=True)):
+            raise ValueError(
+                f"{name} fits the bound on rows of posteriors that also report it, since even rows "
+                f"fit and odd rows report: keep each row in its place, or leave {name} out"
+            )
+
+    def _hashes(self, *, reporting: bool) -> np.ndarray:
+        """Of the stored rows that report, or of the others."""
+        rows = jax.tree.leaves(self.source)[0][int(reporting) :: 2]
+        return row_hashes(rows if self._origin is None else rows + self._origin)
 
     def _checks(self, allow_singular: bool) -> Checks:
         has_losses = not isinstance(self.source, Stored) and self.source.has_losses

@@ -123,3 +123,20 @@ def test_gradients_reach_a_learner_that_is_built_under_a_trace():
 
     run = quick_jit(jax.value_and_grad(bound))
     assert run(2.0)[1] == pytest.approx(float(run(2.05)[0] - run(1.95)[0]) / 0.1, rel=1e-2)
+
+
+@pytest.mark.parametrize("gaussian", [False, True])
+def test_rows_that_were_fitted_on_cannot_report(gaussian):
+    rows = np.random.default_rng(0).dirichlet([1, 1, 1], 400)
+
+    def stored(part):
+        given = (rows[part], 0.1) if gaussian else rows[part]
+        return jb.SampledProblem.from_posteriors(given, 5, loss_range=(0, 1))
+
+    bound, first, moved = jb.MutualInformation(), stored(slice(300)), stored(slice(1, 400))
+    start = jb.tighten(bound, first, steps=0)
+    stored(slice(400))._refuse_fit_from(first, "start")
+    with pytest.raises(ValueError, match="start fits the bound on rows"):
+        jb.tighten(bound, moved, start=start)
+    with pytest.raises(ValueError, match="share_prior fits the bound on rows"):
+        jb.sweep(bound, [first, moved], share_prior=True)
