@@ -9,7 +9,8 @@ A new kind overrides the hooks whose defaults do not suit it. They are called in
 3. `_without_truth`, whose result is all that a form is given.
 4. `_refuse_fit_from`, where parameters come from a search on another problem.
 5. `_scenarios` and `_sharded`, only if the caller gave a mesh.
-6. `_truth`, by `compare`, once for each target of its rows. A ValueError leaves that truth out.
+6. `_least_gap`, when the value of one of the library's bounds is reported.
+7. `_truth`, by `compare`, once for each target of its rows. A ValueError leaves that truth out.
 
 `compare` lists the per-sample rows for a kind that overrides `per_sample`.
 """
@@ -69,6 +70,10 @@ class Problem(eqx.Module):
             raise ValueError(f"a {type(self).__name__} does not know its {target}")
         return float(self.true_gap(absolute=target == "E|gen|")), None
 
+    def _least_gap(self) -> float:
+        """What E gen is at least, by gaps that the user gave and that nothing else has checked."""
+        return -math.inf
+
     def _risks(self, key: Any) -> tuple[Any, Any] | None:
         """Estimates of the training risk and of the test risk, if the problem can give them."""
         return None
@@ -102,7 +107,7 @@ class Problem(eqx.Module):
         return self
 
     def _refuse_fit_from(self, other: Any, name: str) -> None:
-        """Raise if a search on `other`, from the argument `name`, saw the draws that report here."""
+        """Raise if a search on `other`, from the argument `name`, saw the rows that report."""
 
     def _without_truth(self) -> Self:
         """The problem as a bound sees it."""

@@ -58,7 +58,8 @@ class GaussianProblem(Problem):
         scale: an MGF scale that the loss has at every w. The bounds that use no metric need it.
         lipschitz: an L such that, at every z, the loss changes by at most L times the distance
             in the metric. :class:`Wasserstein` needs it.
-        gap: E gen, if you know it. Only :meth:`true_gap` reads it.
+        gap: E gen, if you know it. No bound reads it, but :func:`tighten` refuses to report a
+            value under it.
         exchangeable: a promise of two things, which :meth:`per_sample` needs. G is the
             standardized sum of n independent N(0, I) samples Z_i. And gen(w, S) is a mean of
             one-sample terms, (g(w, Z_1) + ... + g(w, Z_n)) / n, as it is for any loss of one
@@ -214,6 +215,10 @@ class GaussianProblem(Problem):
         noise = root(self.noise**2 + self.signal**2 * (1 - 1 / self.n))
         one = namespace(self.n).asarray(0 * self.n + 1)
         return replace(self, signal=self.signal / root(self.n), noise=noise, n=one)
+
+    def _least_gap(self) -> float:
+        # The gap may have been rounded.
+        return -math.inf if self.gap is None else float(self.gap - 1e-4 * abs(self.gap))
 
     def _need(self, name: str) -> Values:
         if getattr(self, name) is None:

@@ -15,6 +15,7 @@ from jaxtyping import Array
 
 from .._core import (
     PROGRESS,
+    Figure,
     compiled,
     current_device,
     flat_mesh,
@@ -30,11 +31,13 @@ from .._core import (
 )
 from ..bounds import (
     Bound,
+    BuiltIn,
     Drawn,
     Form,
     HasStarts,
     Params,
     Problem,
+    WithPrior,
     bind,
     check_report,
     judge,
@@ -163,6 +166,7 @@ class Task:
             if isinstance(form, Drawn):
                 params = form.settle(params, self.options.judge_key)
             figure = form.certify(self._exact.params(params, np.float64), key)
+        self._refuse_contradicted(figure)
         return Result(
             bound=self.bound,
             problem=self.problem,
@@ -178,6 +182,18 @@ class Task:
             _key=key,
             _terms=figure.terms,
         )
+
+    def _refuse_contradicted(self, figure: Figure) -> None:
+        """A user's own bound may be at fault itself, so it is left for `compare` to mark."""
+        bound = self.bound.bound if isinstance(self.bound, WithPrior) else self.bound
+        if not isinstance(bound, BuiltIn) or figure.kind == "estimate":
+            return
+        if figure.value < (least := self.problem._least_gap()):
+            raise ValueError(
+                f"{bound._name()} gives {figure.value:.4g}, but by the gap that was given, E gen "
+                f"is at least {least:.4g}. So that gap is wrong, or an assumption is false "
+                f"({self.form.scope().assumptions}): correct the gap, the metric or the scales"
+            )
 
     def _with_start(self, placed: Params) -> Params:
         """One of the form's own starts, with the parts that the user gave."""

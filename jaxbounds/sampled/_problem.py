@@ -44,6 +44,8 @@ from ._stream import Block, Source, stream
 
 # The batches that choose a search's start, and those whose gaps the constructor checks.
 PILOT_BATCHES = 4
+# Stored gaps contradict a bound that is this many standard errors under their mean.
+_ERRORS = 8
 # What a draw's term takes, with the copies that its confidence bound makes.
 _DRAW_BYTES = 64
 
@@ -231,6 +233,12 @@ class SampledProblem(MonteCarloProblem):
     def _runs(self) -> float:
         """For `compiled`: a result's batches, in the units of a loop of unknown length."""
         return max(1, self.draws / self.batch_size / 100)
+
+    def _least_gap(self) -> float:
+        if not isinstance(self.gaps, Stored):
+            return -np.inf
+        estimate = self.estimate_gap()
+        return estimate.value - _ERRORS * estimate.standard_error
 
     def _refuse_fit_from(self, other: Any, name: str) -> None:
         stored = isinstance(self.source, Stored) and isinstance(getattr(other, "source", 0), Stored)

@@ -152,6 +152,16 @@ def test_a_per_sample_result_states_what_it_assumes():
     assert "one term for each sample" not in whole.assumptions
 
 
+def test_a_bound_under_the_gap_that_was_given_is_refused():
+    def viewed(gap):
+        return Gaussian([[1.0]], 1.0, 1.0, 10, gap=gap, exchangeable=True).per_sample()
+
+    value = jb.tighten(jb.Coupling(), viewed(None)).value
+    assert jb.tighten(jb.Coupling(), viewed(value)).value == value
+    with pytest.raises(ValueError, match=r"an assumption is false .*one term for each sample"):
+        jb.tighten(jb.Coupling(), viewed(1.01 * value))
+
+
 def test_the_lower_scale_keeps_small_units_and_a_small_ridge_in_float32():
     scale = quick_jit(lambda v, m, r: Gaussian.mean_estimation(v, 1, mean=m, ridge=r).lower_scale)
     # W - Z is N(-bias, 2 variance), whose square has the variance 8 variance (variance + bias^2).

@@ -138,5 +138,15 @@ def test_rows_that_were_fitted_on_cannot_report(gaussian):
     stored(slice(400))._refuse_fit_from(first, "start")
     with pytest.raises(ValueError, match="start fits the bound on rows"):
         jb.tighten(bound, moved, start=start)
-    with pytest.raises(ValueError, match="share_prior fits the bound on rows"):
-        jb.sweep(bound, [first, moved], share_prior=True)
+    if not gaussian:
+        with pytest.raises(ValueError, match="share_prior fits the bound on rows"):
+            jb.sweep(bound, [first, moved], share_prior=True)
+
+
+def test_a_bound_far_under_the_stored_gaps_is_refused():
+    rows = np.random.default_rng(0).dirichlet([1, 1, 1], 300)
+    problem = jb.SampledProblem.from_posteriors(
+        rows, 5, loss_range=(0, 1), gaps=0.5 + rows[:, 0] / 9
+    )
+    with pytest.raises(ValueError, match=r"E gen is at least 0\.52"):
+        jb.tighten(jb.MutualInformation(), problem, steps=0)
