@@ -4,7 +4,15 @@ from . import storage, tracing
 from ._claims import KINDS, Claim, Figure, number, statement
 from ._derivatives import first_order
 from ._first_weights import closes_over_arrays, is_constant, is_pattern, undrawn_array
-from ._frames import as_narwhals, column_names, index_of, is_frame, is_pandas, take_along
+from ._frames import (
+    as_narwhals,
+    column_names,
+    index_of,
+    is_frame,
+    is_numeric,
+    is_pandas,
+    take_along,
+)
 from ._html import html_table
 from ._inputs import (
     LAW_TOLERANCE,
@@ -50,7 +58,7 @@ from ._modes import (
 from ._numbers import (
     EXACT_INTEGERS,
     differences,
-    from_tensor,
+    for_numpy,
     keeps_gaps,
     may_be_rounded,
     refuse_missing,
@@ -120,7 +128,7 @@ __all__ = [
     "first_order",
     "flat_mesh",
     "float64",
-    "from_tensor",
+    "for_numpy",
     "generator_for",
     "has_float64",
     "html_table",
@@ -130,6 +138,7 @@ __all__ = [
     "is_constant",
     "is_floating",
     "is_frame",
+    "is_numeric",
     "is_pandas",
     "is_pattern",
     "is_torch_module",

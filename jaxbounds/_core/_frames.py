@@ -4,6 +4,7 @@ import sys
 from typing import Any
 
 import jax
+import numpy as np
 
 
 def is_frame(value: Any) -> bool:
@@ -30,6 +31,19 @@ def as_narwhals(frame: Any) -> Any:
     import narwhals as nw
 
     return nw.from_native(frame, eager_only=True)
+
+
+def as_array(frame: Any) -> np.ndarray:
+    """A frame's numbers, or else its entries as objects. Left alone, dates would become counts."""
+    table = as_narwhals(frame)
+    if all(map(is_numeric, table.schema.dtypes())):
+        return table.to_numpy()
+    return np.stack([np.fromiter(x.to_list(), object) for x in table.iter_columns()], 1)
+
+
+def is_numeric(kind: Any) -> bool:
+    """Whether NumPy has a dtype for a narwhals dtype's numbers."""
+    return kind.is_integer() or kind.is_float() or kind.is_boolean()
 
 
 def column_names(value: Any) -> list | None:

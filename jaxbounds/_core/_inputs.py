@@ -16,7 +16,7 @@ from jaxtyping import Array
 from ._numbers import (
     EXACT_INTEGERS,
     as_floats,
-    from_tensor,
+    for_numpy,
     keeps_gaps,
     may_be_rounded,
     refuse_missing,
@@ -54,7 +54,7 @@ def read(value: Any, name: str, ndim: int | None = None) -> Values:
     xp = namespace(value)
     refuse_missing(value, name)
     try:
-        array = xp.asarray(from_tensor(value))
+        array = xp.asarray(for_numpy(value))
         if value is None or array.dtype.kind == "c":
             raise TypeError(f"got {value!r:.60}")
         if array.dtype not in (np.float32, np.float64):

@@ -12,6 +12,8 @@ import jax
 import numpy as np
 from scipy import sparse
 
+from ._frames import as_array, is_frame, is_pandas
+
 # Float64 holds every integer below this.
 EXACT_INTEGERS = 2.0**53
 _TIMES = (datetime.date, datetime.timedelta, np.datetime64, np.timedelta64)
@@ -33,8 +35,10 @@ def refuse_missing(value: Any, name: str) -> None:
             raise ValueError(f"{name} has a missing value (NA, NaT or None): drop or fill it")
 
 
-def from_tensor(value: Any) -> Any:
-    """A PyTorch tensor as NumPy can read it, from any device, gradient or dtype. Else `value`."""
+def for_numpy(value: Any) -> Any:
+    """`value` as NumPy reads it rightly: a tensor of any device and dtype, or any data frame."""
+    if is_frame(value) and not is_pandas(value):
+        return as_array(value)
     if not hasattr(value, "detach"):
         return value
     tensor = value.detach().cpu()

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._core import aligned, from_tensor, is_traced, labels_of, read, refuse_missing, refuse_rows
+from .._core import aligned, for_numpy, is_traced, labels_of, read, refuse_missing, refuse_rows
 from .._core.tracing import trace
 from ._code import Opaque
 from ._law import Law
@@ -63,7 +63,7 @@ def _read_column(column: Any, name: str) -> Any:
     if is_traced(column):
         return column
     try:
-        array = np.asarray(from_tensor(column))
+        array = np.asarray(for_numpy(column))
     except ValueError:
         raise ValueError(f"the rows of {name} must all have the same length") from None
     if array.dtype.kind not in "biu" or array.size == 0:

@@ -1,5 +1,6 @@
 """A frame with no index is matched by its columns' names, as a pandas frame is."""
 
+import datetime
 import sys
 
 import equinox as eqx
@@ -10,7 +11,7 @@ import polars as pl
 import pytest
 
 import jaxbounds as jb
-from jaxbounds._core import aligned, labels_of
+from jaxbounds._core import aligned, labels_of, read
 from jaxbounds.concentration.laws._metrics import read_rows
 
 NAMES, ORDER = list("abc"), [2, 0, 1]
@@ -72,3 +73,8 @@ def test_integers_beside_floats_keep_their_differences():
 def test_matching_needs_no_pandas(monkeypatch):
     monkeypatch.setitem(sys.modules, "pandas", None)
     assert (jb.FiniteProblem([1], frame(ROWS[:1]), moved(METRIC)).metric == METRIC).all()
+
+
+def test_dates_in_a_frame_are_read_in_seconds():
+    columns = {"day": [datetime.date(1970, 1, 2), datetime.date(1970, 1, 3)], "size": [0.5, 1.0]}
+    np.testing.assert_array_equal(read(pl.DataFrame(columns), "x"), [[86400, 0.5], [172800, 1]])

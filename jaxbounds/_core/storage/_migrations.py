@@ -41,6 +41,7 @@ _ABSENT_IN_2: dict[str, Fields] = {
     "pacbayes.Compression": {"pretrained": False},
     "pacbayes.HoldOut": {"copies": None},
     "pacbayes.RunCertificate": {"pretrained": False, "holdout_rows": None},
+    "tails.ObservedProblem": {"has_range": False},
 }
 
 

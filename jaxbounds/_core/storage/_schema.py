@@ -71,7 +71,7 @@ SCHEMA = {
     # Tails.
     "tails.AudibertBousquet": f"{_TAIL_CHAIN} representatives reference",
     "tails.Decorrelation": f"{_TAIL} prior sharp",
-    "tails.ObservedProblem": "posterior n losses ghost_losses scale draw labels",
+    "tails.ObservedProblem": "posterior n losses ghost_losses scale draw labels has_range",
     "tails.RelativeEntropy": f"{_TAIL} prior theta",
     "tails.SingleDraw": f"{_TAIL} prior theta sharp",
     "tails.Transductive": f"{_TAIL_CHAIN} prior references",

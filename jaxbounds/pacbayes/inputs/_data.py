@@ -6,10 +6,8 @@ import numpy as np
 
 from ..._core import (
     aligned,
-    as_narwhals,
     column_names,
-    from_tensor,
-    is_frame,
+    for_numpy,
     is_pandas,
     is_traced,
     labels_of,
@@ -28,9 +26,7 @@ def as_numpy(values: Any, name: str) -> np.ndarray:
     if is_traced(values):
         raise ValueError(f"{name} must be concrete: this function cannot run under jit or vmap")
     refuse_rows(values, name)
-    values = from_tensor(values)
-    if is_frame(values) and not is_pandas(values):
-        values = as_narwhals(values).to_numpy()
+    values = for_numpy(values)
     # A long list of numbers has no mask, and is slow to walk through.
     rows = values if isinstance(values, list | tuple) else [values]
     refuse_missing([row for row in rows if not isinstance(row, list | str)], name)

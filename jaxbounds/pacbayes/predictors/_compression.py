@@ -16,7 +16,7 @@ from ..records import _display
 from ..records._arithmetic import PRETRAINED, SAMPLE, confirm, confirm_value
 from ._fitted import Predictor
 from ._learner import Learner, Unfitted, differ, predict, quietly, read_learner
-from ._packing import packed, unpacked
+from ._packing import check_packed, packed, unpacked
 from ._picking import Picker
 from ._rows import Rows, copied, read_like, read_rows
 from ._stopping import risk_bound, share_of_delta
@@ -219,6 +219,7 @@ class Compression:
 
     @staticmethod
     def _restore(fields: dict[str, Any], like: Any) -> dict[str, Any]:
+        check_packed(fields["_x"], *(fields["_witness"] or ())[:1])
         settings = fields["tolerance"], fields["pretrained"]
         return fields | {"_learner": None if like is None else read_learner(like, *settings)}
 

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._core import as_narwhals, is_frame, is_pandas
+from ..._core import as_narwhals, is_frame, is_pandas, storage
 
 Packed = list | tuple | dict
 
@@ -69,6 +69,14 @@ def packed(x: Any) -> Any:
             "the columns of x plain types, such as numbers, text or dates, and certify again"
         )
     return found
+
+
+def check_packed(*features: Any) -> None:
+    """Raise if a file has a null in place of features, or of a part of one of their columns."""
+    for x in features:
+        columns = x if isinstance(x, tuple) else [x.values() if isinstance(x, dict) else [x]]
+        if any(column is None or any(part is None for part in column) for column in columns):
+            raise storage.DamageError("its picked rows have a null for a column")
 
 
 def unpacked(x: Any) -> Any:

@@ -13,7 +13,9 @@ from ..._core import (
     as_narwhals,
     check_finite,
     column_names,
+    for_numpy,
     is_frame,
+    is_numeric,
     is_pandas,
     read64,
     refuse_rows,
@@ -107,7 +109,7 @@ def _converted(frame: Any, own: Any) -> Any:
     import narwhals as nw
 
     columns = [
-        x.to_numpy() if _is_numeric(x.dtype) else x.to_list()
+        x.to_numpy() if is_numeric(x.dtype) else x.to_list()
         for x in as_narwhals(frame).iter_columns()
     ]
     named = dict(zip(as_narwhals(own).columns, columns, strict=True))
@@ -165,16 +167,7 @@ def _entries(x: Any) -> np.ndarray:
     if is_pandas(x):
         numeric = all(isinstance(kind, np.dtype) and kind.kind in "biuf" for kind in x.dtypes)
         x = x.to_numpy(np.float64 if numeric else object)
-    elif is_frame(x):
-        frame = as_narwhals(x)
-        if all(map(_is_numeric, frame.schema.dtypes())):
-            return frame.to_numpy().astype(np.float64, copy=False)
-        x = np.stack([np.fromiter(c.to_list(), object) for c in frame.iter_columns()], 1)
-    return x.reshape(len(x), -1)
-
-
-def _is_numeric(kind: Any) -> bool:
-    return kind.is_integer() or kind.is_float() or kind.is_boolean()
+    return for_numpy(x).reshape(len(x), -1)
 
 
 def _is_missing(entry: Any) -> bool:
