@@ -67,7 +67,7 @@ def attack(runs):
 
 
 if __name__ == "__main__":
-    weights = LEARNER.train((X[:N], Y[:N]))
+    weights = LEARNER.train((X[:N], Y[:N]), key=0)
     print(f"test error {np.mean((X[N:] @ weights.T).argmax(1) != Y[N:]):.3f}")
     start = time.process_time()
     leak = jb.leakage(LEARNER, (X[:N], Y[:N]), rows=range(ROWS), runs=200, key=0)

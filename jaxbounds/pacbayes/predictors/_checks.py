@@ -21,8 +21,12 @@ _ROUNDS = 12
 _MOVED, _WRONG = 0.1, 0.4
 
 
-def refitted(picker: Picker, state: Round) -> Round:
-    """The state from a second fit, once it and a fit after other rows are seen to repeat it."""
+def refitted(picker: Picker, state: Round, passed: Round) -> Round:
+    """The state from a second fit, once that is seen to equal the first and to have no past.
+
+    `passed` is a state that has been through this. The costly tests for a past are repeated at
+    the end of a pass, and whenever the number of picks has reached another power of 2.
+    """
     first: Any = state.predictor
     x, probes = picker.rows.x, picker.positions[:PROBES]
     before = first.outputs(take(x, probes))
@@ -37,7 +41,9 @@ def refitted(picker: Picker, state: Round) -> Round:
             "Fix every seed inside it, start each fit afresh, and predict in evaluation mode"
         )
     _check_rows_alone(again.predictor, take(x, probes), before)
-    if first.model is not None:
+    alike = len(state.picked).bit_length() == len(passed.picked).bit_length()
+    tested = alike and len(state.left) and getattr(passed.predictor, "model", None) is not None
+    if first.model is not None and not tested:
         _check_no_past(picker, again)
     return again
 

@@ -80,9 +80,9 @@ def best_stop(picker: Picker, delta: float, bar: Any) -> tuple[Stop, bool]:
                 value = risk_bound(picked + left, n, share * delta)
                 # A run on the picked rows alone picks them all, and must report just that.
                 if order == WORST and not left and (value <= best.value or picked == n):
-                    return _checked(picker, state, value), False
+                    return _checked(picker, state, value, best), False
                 if (merit := value if left else favour * value) < to_beat:
-                    best, to_beat = _checked(picker, state, value), merit
+                    best, to_beat = _checked(picker, state, value, best), merit
                 # No later stop can win. A first pass that has picked a third goes on to its end.
                 hope = favour * risk_bound(picked, n, share_of_delta(order, 0, True) * delta)
                 if hope >= to_beat and (order != WORST or 3 * picked < n):
@@ -104,11 +104,11 @@ def _while_gaining(states: Iterator[Round]) -> Iterator[Round]:
             return
 
 
-def _checked(picker: Picker, state: Round, value: float) -> Stop:
+def _checked(picker: Picker, state: Round, value: float, best: Stop) -> Stop:
     """The stop, once its predictor is seen to be a function of the picked rows alone."""
     if isinstance(state.predictor, Unfitted):
         return Stop(state, value)
-    x, again = picker.rows.x, refitted(picker, state)
+    x, again = picker.rows.x, refitted(picker, state, best.state)
     assert not isinstance(again.predictor, Unfitted)
     # The latest picks and the next lie where another predictor would differ first.
     ranks = np.r_[state.picked[-PROBES:], state.next_picks(), : min(len(picker), _WITNESSES)]
