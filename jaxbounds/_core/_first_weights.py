@@ -34,9 +34,10 @@ def is_pattern(array: np.ndarray) -> bool:
 
 def closes_over_arrays(draw: Callable[[Any], Any]) -> bool:
     """Whether arrays that could hold a training reach `draw(seed)`, even if noise is added."""
-    constants = trace(draw, _SEEDS[0]).live().constants
-    arrays = (np.asarray(x) for x in constants if not _is_key(x))
-    return not all(is_pattern(x) or _is_typed(x) for x in arrays)
+    traced = trace(draw, _SEEDS[0])
+    arrays = (np.asarray(x) for x in traced.live().constants if not _is_key(x))
+    hidden = traced.uses("pure_callback", "io_callback")
+    return hidden or not all(is_pattern(x) or _is_typed(x) for x in arrays)
 
 
 def undrawn_array(draw: Callable[[Any], dict[str, Any]]) -> str | None:
@@ -44,17 +45,33 @@ def undrawn_array(draw: Callable[[Any], dict[str, Any]]) -> str | None:
     first, second = map(compiled(draw, runs=2), _SEEDS)
     numbers = {name: np.asarray(x) for name, x in first.items() if not _is_key(x)}
     same = {name: x for name, x in numbers.items() if np.array_equal(x, second[name])}
-    for name, array in same.items():
-        # With nothing random in it, a model may hold its training in arrays of one entry.
-        alone = array.size == 1 and len(same) == len(numbers)
-        if not _is_typed(array) and (alone or not is_pattern(array)):
-            return name
+    # With nothing random in it, a model may hold its training in arrays of one entry.
+    doubted = [
+        name
+        for name, x in same.items()
+        if not is_pattern(x) or (x.size == 1 and len(same) == len(numbers))
+    ]
+
+    def are_made(names: list[str]) -> bool:
+        """Whether they are computed from a fixed key or from typed numbers, as a ramp is."""
+
+        def part(seed: Any) -> list:
+            return list(map(draw(seed).get, names))
+
+        live = trace(part, _SEEDS[0]).live()
+        typed = all(_is_typed(np.asarray(x)) for x in live.numbers if not _is_key(x))
+        return (typed or live.is_random) and not closes_over_arrays(part)
+
+    if doubted and not are_made(doubted):
+        return next((name for name in doubted if not are_made([name])), "")
     return "" if closes_over_arrays(draw) else None
 
 
 def _is_typed(array: np.ndarray) -> bool:
     if array.size > _TYPED_ENTRIES:
         return False
+    if array.dtype.kind in "biu" and array.ndim == 0:
+        return True
     short = [float(f"{x:.{_TYPED_DIGITS}g}") for x in array.astype(np.float64).flat]
     return np.array_equal(np.array(short).astype(array.dtype), array.ravel())
 

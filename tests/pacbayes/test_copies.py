@@ -1,5 +1,6 @@
 """Rows that are seen not to be independent: copies in disguise, and a scaler that saw them."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -74,10 +75,21 @@ def test_only_identifiers_beside_five_other_columns_are_left_out():
 
 
 def test_the_features_of_any_rows_are_found():
-    hot = np.eye(10)[Y]
-    for rows in [X, (X, Y), (X, hot), (Y, X), {"label": hot, "pixels": X}, {"x": X, "z": Y}]:
-        assert [x is X for x in features_of(rows)] == [True]
-    assert features_of((IDS, hot))[0] is IDS
+    def found(data):
+        return kept(*features_of(jax.tree.map(np.asarray, data), data))
+
+    noisy, hot, bits = Y + JITTER[:, 0], np.eye(10)[Y], RNG.integers(2, size=(100, 30))
+    frame = pd.DataFrame(X[:, :2]).assign(Label=noisy).iloc[:, ::-1]
+    copied = [(X[:, 0], noisy), (noisy, X), (X, noisy, IDS), {"y": noisy, "z": X[:, 0]}, frame]
+    assert [*map(found, [*copied, np.c_[X, noisy], (X, JITTER[:, :2])])] == [20] * 7
+    distinct = [
+        (Y, bits),
+        (hot, JITTER[:, :3]),
+        (hot, noisy),
+        (Y, noisy),
+        {"a": 0 * bits, "b": bits},
+    ]
+    assert [*map(found, distinct)] == [100] * 5
 
 
 def test_holdout_applies_the_rule_to_an_index():

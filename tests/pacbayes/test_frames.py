@@ -13,7 +13,7 @@ from sklearn.compose import make_column_transformer
 from sklearn.model_selection import GridSearchCV, KFold
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OneHotEncoder
+from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
 from sklearn.svm import SVC
 from sklearn.tree import DecisionTreeClassifier
 
@@ -92,6 +92,19 @@ def test_a_column_of_another_type_is_refused_and_another_library_is_converted():
     np.testing.assert_array_equal(cert.predict(FRAMES["polars date"][:, ::-1]), ODD)
     with pytest.raises(ValueError, match=r"'code' of x holds text, but .* fitted on dates"):
         cert.predict(FRAMES["date"].astype({"code": str}))
+
+
+def test_new_rows_get_the_float_widths_and_the_categories_that_were_fitted():
+    for frame in (pd.DataFrame, pl.DataFrame):
+        cert = certify_compression(
+            Lookup(), frame({"code": np.float32(CODES / 10), "a": X[:, 0]}), ODD
+        )
+        np.testing.assert_array_equal(cert.predict(frame({"code": CODES / 10, "a": X[:, 0]})), ODD)
+    codes = FunctionTransformer(lambda x: x["code"].cat.codes.to_frame())
+    x = pd.DataFrame({"code": CODES, "other": X[:, 0]})
+    fit = make_pipeline(codes, DecisionTreeClassifier())
+    cert = certify_compression(fit, x.astype({"code": "category"}), ODD)
+    assert cert.predict(x[ODD].astype({"code": "category"})).all()
 
 
 def nearest(x, y):

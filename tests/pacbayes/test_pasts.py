@@ -45,9 +45,9 @@ def descending():
     return fit
 
 
-def stacked(x, y):
-    head = KNeighborsClassifier(1).fit(TREE.predict_proba(x), y)
-    return lambda rows: head.predict(TREE.predict_proba(rows))
+def stacked(x, y, body=TREE):
+    head = KNeighborsClassifier(1).fit(body.predict_proba(x), y)
+    return lambda rows: head.predict(body.predict_proba(rows))
 
 
 def nudged(x, y):
@@ -81,6 +81,7 @@ PASTS = {
     "returned": (lambda x, y: TREE.predict, "fitted before"),
     "copied": (lambda x, y: copy.deepcopy(TREE).predict, "whatever labels"),
     "stacked": (stacked, "fitted before"),
+    "stacked on a copy": (lambda x, y: stacked(x, y, copy.deepcopy(TREE)), "fitted before"),
     "in a transformer": (on_top(FunctionTransformer(TREE.predict_proba)), "fitted before"),
     "a frozen scaler": (on_top(FrozenEstimator(StandardScaler().fit(X))), "fitted before"),
     "fine-tuned": (nudged, "whatever labels"),
@@ -95,8 +96,11 @@ def test_compression_refuses_a_learner_with_a_past(past):
 
 
 def test_a_regressor_with_a_past_is_refused():
+    def offset(x, y):
+        return lambda rows: rows @ WEIGHTS + np.mean(y - x @ WEIGHTS)
+
     with pytest.raises(ValueError, match="whatever labels"):
-        certify_compression(lambda x, y: lambda z: z @ WEIGHTS, X, 2.0 * COINS - 1, tolerance=0.1)
+        certify_compression(offset, X, 2.0 * COINS - 1, tolerance=0.1)
     fitted = DecisionTreeRegressor().fit(X, X[:, 0])
     features = FunctionTransformer(lambda x: fitted.predict(x)[:, None])
     with pytest.raises(ValueError, match="fitted before"):
@@ -178,6 +182,8 @@ def test_certify_refuses_earlier_weights_under_noise():
 
 FRESH = {
     "constants": lambda key: (jnp.zeros(3), np.full(4, 1 / 3), 0.5, np.eye(4), np.array([1, -0.1])),
+    "computed": lambda key: (jnp.log(0.1), jnp.linspace(0, 1, 20), jnp.eye(5, 3)),
+    "a fixed key": lambda key: jax.random.normal(jax.random.key(0), (20,)),
     "equinox": lambda key: eqx.nn.GRUCell(3, 2, key=key),
     "nnx": lambda key: nnx.Sequential(
         nnx.Linear(3, 3, rngs=nnx.Rngs(key), kernel_init=nnx.initializers.orthogonal()),

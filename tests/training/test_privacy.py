@@ -56,6 +56,24 @@ def test_half_precision_inside_the_objective_keeps_to_the_clip(monkeypatch):
     np.testing.assert_allclose(found, 7 * 2e-3 * np.array([0.6, 0.8]), rtol=1e-6)
 
 
+def test_terms_that_cancel_keep_to_the_clip():
+    pairs = 1e5 + RNG.normal(size=(8192, 2)).astype(np.float32)
+    found = summed(lambda w, z: w[0] * z[0] - w[0] * z[1], pairs)[0]
+    assert found == pytest.approx(np.clip(pairs[:, 0] - pairs[:, 1], -1, 1).sum(), abs=1e-3)
+
+
+def test_a_difference_under_the_weights_rounding_is_paid_for():
+    # The row moves each weight by a fifth of a rounding, and the noise by ten.
+    options = {"noise": 0, "clip": 1.0, "noise_multiplier": 0.5, "steps": 1}
+    learner = descent(
+        lambda w, z: -w.sum() * z,
+        init=lambda key: jnp.full(10_000, 150.0),
+        **{"optimizer": optax.sgd(1e-3), **options},
+    )
+    leak = jb.leakage(learner, [0.0, 0.0, 1.0], rows=[2], runs=400)
+    assert leak.estimate[0] == pytest.approx(2 * stats.norm.cdf(1) - 1, abs=0.06)
+
+
 @one_trace()
 def test_half_precision_weights_get_their_noise_before_any_rounding():
     # The sum is 4096 + 15.5 or 4096 + 16.5, which bfloat16 would round 32 apart.
@@ -117,7 +135,7 @@ NEIGHBOURS = {
 @pytest.mark.parametrize("case", NEIGHBOURS)
 def test_the_twin_of_leakage_is_real_training_on_the_other_rows(case):
     n, size, kind = NEIGHBOURS[case]
-    rows, options = np.array([2.0, -1.0, 0.5, 0.0, 1.0]), {"steps": 4, "batch_size": size}
+    rows, options = np.float32([2, -1, 0.5, 0, 1]), {"steps": 4, "batch_size": size}
     learner, step = {
         "gradient": lambda: (
             descent(optimizer=optax.sgd(0.5), noise=0.4, **options),

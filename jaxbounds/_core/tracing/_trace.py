@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.core
 import numpy as np
+from jax.extend.core import Literal
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from .._inputs import is_traced
@@ -36,7 +37,6 @@ from ._settings import full_precision
 Override = Callable[[int, list], Sequence[Any] | None]
 # Parts of the names of the operations that carry a backward rule, over JAX's versions.
 _BACKWARD_RULES = ("custom_vjp", "custom_lin", "custom_transpose", "linear_call", "hi_primitive")
-_HIGHEST = (jax.lax.Precision.HIGHEST,) * 2
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -99,18 +99,6 @@ class Trace:
         return any(part in name for name in names for part in _BACKWARD_RULES)
 
     @property
-    def is_coarse(self) -> bool:
-        """Whether any of its arithmetic has less precision than float32."""
-
-        def coarse(eqn: Any) -> bool:
-            floats = filter(is_float, (*eqn.invars, *eqn.outvars))
-            fast = "precision" in eqn.params and eqn.params["precision"] != _HIGHEST
-            narrow = any(x.aval.dtype.itemsize < 4 for x in floats)
-            return narrow or fast or eqn.primitive.name == "reduce_precision"
-
-        return any(map(coarse, equations(self.body)))
-
-    @property
     def tests_floats(self) -> bool:
         """Whether it turns a float into a flag or an integer."""
         return any(
@@ -170,6 +158,17 @@ class Live(NamedTuple):
     # The arrays that the function closes over, inside its own jitted calls too.
     constants: list
     jaxpr: Any
+
+    @property
+    def numbers(self) -> list:
+        """The single numbers that it holds."""
+        atoms = (*self.jaxpr.outvars, *(x for eqn in equations(self.jaxpr) for x in eqn.invars))
+        held = (*self.constants, *(x.val for x in atoms if isinstance(x, Literal)))
+        return [x for x in held if np.ndim(x) == 0]
+
+    @property
+    def is_random(self) -> bool:
+        return Trace(self.jaxpr, None).is_random
 
     def calls(self, name: str) -> bool:
         """Whether the result of a jitted function of this name does."""

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from ..._core import refuse_memory
+from ..._core import column_names, refuse_memory
 
 Copies = Literal["independent", "merge"] | None
 
@@ -61,19 +61,40 @@ def rows_to_keep(n: int, features: list, index: Any, copies: Copies) -> np.ndarr
     return np.arange(n)
 
 
-def features_of(rows: Any) -> list:
-    """The arrays of a pytree of rows, less the targets: those that are named so, or the last."""
-    pairs = jax.tree.leaves_with_path(rows)
-    arrays = [x for _, x in pairs]
-    names = [jax.tree_util.keystr(path[-1:], simple=True).lower() for path, _ in pairs]
-    if len(arrays) == 1 or set(names) <= _TARGETS:
-        return arrays
-    if _TARGETS & set(names):
-        return [x for x, name in zip(arrays, names, strict=True) if name not in _TARGETS]
-    first, last = arrays[0], arrays[-1]
-    # One number before a wider array is its label, unless that array could be one-hot labels.
-    leads = len(arrays) == 2 and first[0].size == 1 < last[0].size
-    return [last] if leads and not np.isin(last[:100], (0, 1)).all() else arrays[:-1]
+def features_of(rows: Any, data: Any) -> list[np.ndarray]:
+    """The features, as tables, of a pytree of `rows` that was read from `data`.
+
+    An array or a column that is named as a target is left out. Rows do not otherwise say which
+    part is one, so only what is narrow beside the rest is taken for it.
+    """
+    pairs, structure = jax.tree.flatten_with_path(rows)
+    tables = [np.reshape(x, (len(x), -1)) for _, x in pairs]
+    keys = [jax.tree_util.keystr(path[-1:], simple=True) for path, _ in pairs]
+    names = map(column_names, structure.flatten_up_to(data))
+    targets = [
+        np.array([str(x).lower() in _TARGETS for x in columns or [key] * table.shape[1]])
+        for key, columns, table in zip(keys, names, tables, strict=True)
+    ]
+    if any(x.any() for x in targets) and not all(x.all() for x in targets):
+        return [
+            table[:, ~mask] for table, mask in zip(tables, targets, strict=True) if not mask.all()
+        ]
+    if len(tables) == 1:
+        return [tables[0][:, :-1]] if tables[0].shape[1] > _OTHER_COLUMNS else tables
+    # Labels that are one-hot must not be all that remains.
+    widths = [0 if _is_one_hot(x) else x.shape[1] for x in tables]
+    if isinstance(rows, tuple | list):
+        last, widest = tables[-1].shape[1], max(widths[:-1])
+        is_real = bool(np.any(tables[np.argmax(widths[:-1])][:100] % 1.0))
+        if widest > last or (widest == last and is_real):
+            tables, widths = tables[:-1], widths[:-1]
+    if sum(x for x in widths if x > 1) >= _OTHER_COLUMNS:
+        return [x for x in tables if x.shape[1] > 1]
+    return tables
+
+
+def _is_one_hot(table: np.ndarray) -> bool:
+    return bool(np.isin(table[:100], (0, 1)).all() and (table[:100].sum(1) == 1).all())
 
 
 def _without_identifiers(tables: list[np.ndarray]) -> tuple[list[np.ndarray], bool]:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ._fitted import Classifier, Predictor
+from ._held_fits import check_refitted, fitted_states
 from ._learner import Unfitted, differ, lacks_rows
 from ._picking import Picker, Round
 from ._rows import Rows, copied, take
@@ -68,6 +69,7 @@ def _check_no_past(picker: Picker, state: Round) -> None:
     unpicked = np.setdiff1d(np.arange(len(picker)), state.picked)
     probes = picker.training_rows(np.r_[state.picked[-PROBES:], unpicked[:PROBES]])
     outputs = predictor.outputs(copied(probes.x))
+    states = {} if learner.pretrained else fitted_states(predictor.model)
     if (
         not learner.pretrained
         and len(unpicked)
@@ -78,7 +80,10 @@ def _check_no_past(picker: Picker, state: Round) -> None:
             "earlier training, which may have seen these rows. Start each fit afresh, or pass "
             "pretrained=True if it has not. For a fitted model, see pacbayes.holdout"
         )
-    learner.fit(_relabelled(picker, predictor, np.r_[state.picked[:_PICKED], unpicked[:_OTHERS]]))
+    ranks = np.r_[state.picked[:_PICKED], unpicked[:_OTHERS]]
+    other = learner.fit(_relabelled(picker, predictor, ranks))
+    if states and not isinstance(other, Unfitted):
+        check_refitted(states, other.model)
     last = learner.fit(picker.training_rows(state.picked))
     if isinstance(last, Unfitted) or differ(outputs, last.outputs(copied(probes.x)), 1e-5):
         raise ValueError(
@@ -105,26 +110,30 @@ def _ignores_labels(picker: Picker, state: Round, unpicked: np.ndarray) -> bool:
         pairs = (expected, _MOVED), (probes.y, _WRONG)
         return any(_is_near(found, goal, share, learner.tolerance) for goal, share in pairs)
 
-    return all(map(is_ignored, _decoys(picker, predictor, state.picked[:_PICKED])))
+    picked = state.picked[:_PICKED]
+    if not isinstance(predictor, Classifier):
+        # The order of a few targets says too little to be followed.
+        return is_ignored(_relabelled(picker, predictor, np.r_[picked, unpicked[:_OTHERS]]))
+    return all(map(is_ignored, _decoys(picker, predictor, picked)))
 
 
-def _decoys(picker: Picker, predictor: Predictor, picked: np.ndarray) -> Iterator[Rows]:
+def _decoys(picker: Picker, predictor: Classifier, picked: np.ndarray) -> Iterator[Rows]:
     yield _relabelled(picker, predictor, picked)
-    if isinstance(predictor, Classifier):
-        # A rule such as a threshold finds its place again when the labels are only swapped. The
-        # rows of one class cannot show it that place.
-        labels = picker.rows.y[picker.positions]
-        values, counts = np.unique(labels, return_counts=True)
-        alike = np.flatnonzero(labels == values[counts.argmax()])
-        for ranks in np.random.default_rng(0).choice(alike, (_ROUNDS, len(picked))):
-            yield Rows(picker.training_rows(ranks).x, picker.training_rows(picked).y)
+    # A rule such as a threshold finds its place again when the labels are only swapped. The rows
+    # of one class cannot show it that place.
+    labels = picker.rows.y[picker.positions]
+    values, counts = np.unique(labels, return_counts=True)
+    alike = np.flatnonzero(labels == values[counts.argmax()])
+    for ranks in np.random.default_rng(0).choice(alike, (_ROUNDS, len(picked))):
+        yield Rows(picker.training_rows(ranks).x, picker.training_rows(picked).y)
 
 
 def _relabelled(picker: Picker, predictor: Predictor, ranks: np.ndarray) -> Rows:
-    """The rows, each with the next class, or with a target that is far from its own."""
+    """The rows, each with the next class, or with their targets in the reverse order of size."""
     rows = picker.training_rows(ranks)
     if not isinstance(predictor, Classifier):
-        return Rows(rows.x, rows.y + 4 * (np.ptp(rows.y) + predictor.tolerance))
+        places = rows.y.argsort(0).argsort(0)
+        return Rows(rows.x, np.take_along_axis(np.sort(rows.y, 0)[::-1], places, 0))
     classes = predictor.classes
     return Rows(rows.x, classes[(np.searchsorted(classes, rows.y) + 1) % len(classes)])
 

@@ -1,12 +1,18 @@
 """Models that a learner holds from before a fit, and that carry over into its predictor."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import gc
+import hashlib
+import io
+import pickle
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any
+
+import numpy as np
 
 _PREDICTING = ("__call__", "predict", "predict_proba", "decision_function", "transform")
 _METHODS = ("fit", *_PREDICTING)
@@ -14,6 +20,8 @@ _METHODS = ("fit", *_PREDICTING)
 _OBJECTS, _ITEMS = 50_000, 1000
 # What a fit sets in XGBoost and LightGBM, and in CatBoost. scikit-learn's names end in "_".
 _BOOSTED = ("_Booster", "_learning_rate")
+# A smaller model, such as a constant, may come out the same from other rows.
+_LEAST_BYTES = 1000
 # PyTorch counts the writes to a tensor. No initializer makes so many.
 _WRITES = 16
 
@@ -48,6 +56,34 @@ class HeldFits:
         still = (x for x in _reachable(self._learner, _METHODS) if id(x) in self._trained)
         if any(x._version == self._trained[id(x)][1] for x in still):
             raise _held("the learner holds a PyTorch module")
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        # A tree's nodes are records, whose padding differs from one copy to the next.
+        if isinstance(value, np.ndarray) and value.dtype.names:
+            return list, ([value[name].copy() for name in value.dtype.names],)
+        return NotImplemented
+
+
+def fitted_states(predictor: Any) -> dict[bytes, str]:
+    """For each fitted model inside a predictor: a digest of all that it holds, and its type."""
+    states = {}
+    for node in _reachable(predictor, _PREDICTING):
+        name = type(node).__name__
+        if name == "Booster" or (hasattr(type(node), "predict") and _learnt(node)):
+            # What cannot be pickled is not compared.
+            with contextlib.suppress(Exception):
+                _Pickler(state := io.BytesIO()).dump(node)
+                if state.tell() > _LEAST_BYTES:
+                    states[hashlib.sha256(state.getbuffer()).digest()] = name
+    return states
+
+
+def check_refitted(states: dict[bytes, str], predictor: Any) -> None:
+    """Raise if a predictor from other rows and labels has one of these models, even as a copy."""
+    for digest in fitted_states(predictor).keys() & states.keys():
+        raise _held(f"the predictor uses a {states[digest]}")
 
 
 def _held(what: str) -> ValueError:

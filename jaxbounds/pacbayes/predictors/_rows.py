@@ -101,6 +101,33 @@ def read_like(x: Any, own: Any) -> Any:
                 f"column {name!r} of x holds {min(theirs)}, but the predictor was fitted on "
                 f"{min(ours)} there: convert the column, as with astype(str) for text"
             )
+    return _in_dtypes(x, own)
+
+
+def _in_dtypes(x: Any, own: Any) -> Any:
+    """With the float widths and the categories of `own`, by which an encoder knows a value."""
+    if not is_frame(own) or not is_frame(x):
+        floats = not is_frame(own) and x.dtype.kind == own.dtype.kind == "f"
+        return x.astype(own.dtype, copy=False) if floats else x
+    if not is_pandas(own):
+        import narwhals as nw
+
+        frame, kinds = as_narwhals(x), as_narwhals(own).schema.dtypes()
+        casts = [
+            nw.col(name).cast(kind)
+            for (name, given), kind in zip(frame.schema.items(), kinds, strict=True)
+            if given != kind and (kind == nw.Enum or (kind.is_float() and given.is_float()))
+        ]
+        return frame.with_columns(casts).to_native() if casts else x
+    x = x.copy(deep=False)
+    for place, (kind, given) in enumerate(zip(own.dtypes, x.dtypes, strict=True)):
+        if hasattr(kind, "categories"):
+            column = x.iloc[:, place].astype("category").cat
+            unseen = column.categories.difference(kind.categories, sort=False)
+            every = kind.categories.append(unseen) if len(unseen) else kind.categories
+            x.isetitem(place, column.set_categories(every, ordered=kind.ordered))
+        elif kind != given and kind.kind == given.kind == "f":
+            x.isetitem(place, x.iloc[:, place].astype(kind))
     return x
 
 

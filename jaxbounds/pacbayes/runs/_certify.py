@@ -123,7 +123,7 @@ def certify_run(
     span, delta = _read_loss(loss, loss_range), read_delta(delta)
     gain_steps, rows = read_count(gain_steps, "gain_steps", 0), read_rows(data)
     pretrained, kept = read_flag(pretrained, "pretrained"), kept_rows(data, rows, copies)
-    check_unscaled(features_of(rows))
+    check_unscaled(features_of(rows, data))
     if len(kept) < len(jax.tree.leaves(rows)[0]):
         rows = jax.tree.map(lambda x: x[kept], rows)
     sizes, order = _read_sizes(certified, len(kept)), _order(key, len(kept))

@@ -285,7 +285,9 @@ class RunCertificate:
 
 def kept_rows(data: Any, rows: Any, copies: Copies) -> np.ndarray:
     """The rule on copies, for the `rows` that were read from `data`."""
-    return rows_to_keep(len(jax.tree.leaves(rows)[0]), features_of(rows), index_of(data), copies)
+    return rows_to_keep(
+        len(jax.tree.leaves(rows)[0]), features_of(rows, data), index_of(data), copies
+    )
 
 
 def _foreign_parts(weights: Any) -> bool:

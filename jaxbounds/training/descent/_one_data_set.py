@@ -229,7 +229,7 @@ class Runner:
         `twins` holds their `Omissions` or `Removals`, each row's rank, and gains [schedule, step].
         """
         steps, cost, count = self.learner.steps, self.cost, len(twins[0].schedule) if twins else 0
-        fitting = block_size(2 * self._word * cost.weights * len(seeds), on_cpu=_TRAIL_BYTES)
+        fitting = block_size(3 * self._word * cost.weights * len(seeds), on_cpu=_TRAIL_BYTES)
         length = min(steps, fitting, max(1, _PIECE // (cost.work * len(seeds))))
         shape = _Shape(
             self.n, 1 if self._stepwise else length, len(seeds) == 1 and not self._stepwise

@@ -145,9 +145,10 @@ class OnGradient:
 
 
 class Goal(NamedTuple):
-    """The run's weights after a step without noise, or after the meeting only their update."""
+    """The run's weights before a step, and their update without noise. A sum would round that."""
 
-    target: Any
+    weights: Any
+    updates: Any
     meeting: Array
 
 
@@ -185,25 +186,23 @@ class OnGradientAffine(OnGradient):
         assert lane.meeting is not None
         now = (self._later[batch.step] < _CLEAR * rounding) & (batch.step < lane.meeting)
         meeting = jnp.where(now, jnp.asarray(batch.step, jnp.int32), lane.meeting)
-        return Proposal(Goal(_target(kept, batch.step > meeting), meeting), health, kept)
+        return Proposal(Goal(lane.weights, updates, meeting), health, kept)
 
     def settle(self, own: Proposal, goal: Any, gain: Array, step: Array, normal: Any) -> Settled:
-        grad, slopes = own.kept.grad, own.kept.slopes
+        held = own.kept
         # Momentum repeats a push in later steps, so a small gain is cut. A gain of 1 stays 1.
         gain = gain * (1 - self._delayed * jnp.clip(1 - gain, 0, 1))
 
-        def push(goal: Array, ours: Array, slope: Array) -> Array:
-            return jnp.where(slope != 0, gain * (goal - ours) / jnp.where(slope != 0, slope, 1), 0)
+        def push(
+            weight: Array, update: Array, ours: Array, own_update: Array, slope: Array
+        ) -> Array:
+            apart = jnp.where(step > goal.meeting, 0, weight - ours) + (update - own_update)
+            return jnp.where(slope != 0, gain * apart / jnp.where(slope != 0, slope, 1), 0)
 
-        pushes = jax.tree.map(push, goal.target, _target(own.kept, step > goal.meeting), slopes)
-        pushed = jax.tree.map(jnp.add, grad, pushes)
+        pushes = jax.tree.map(push, *goal[:2], held.weights, held.updates, held.slopes)
+        pushed = jax.tree.map(jnp.add, held.grad, pushes)
         lane, terms = self._through_optimizer(own, pushed, pushes, normal)
         return lane._replace(meeting=goal.meeting), terms
-
-
-def _target(held: _Held, met: Array) -> Any:
-    moved = apply_updates(held.weights, held.updates)
-    return jax.tree.map(lambda u, w: jnp.where(met, u.astype(w.dtype), w), held.updates, moved)
 
 
 def largest(tree: Any) -> Array:

@@ -16,7 +16,7 @@ from ._model import Model
 from ._optimizers import apply_updates, keep_dtypes
 
 # The bytes of the examples' gradients that a CPU holds at one time.
-_GRADIENT_BYTES = 2**24
+_GRADIENT_BYTES = 2**22
 
 
 class Keyed:
@@ -53,10 +53,10 @@ class Keyed:
 
 
 class _Traits(NamedTuple):
-    """Whether an objective's backward pass is linear, and whether it has float32's precision."""
+    """Whether an objective's backward pass is linear, and whether it holds a convolution."""
 
     linear: bool
-    precise: bool
+    convolves: bool
 
 
 def widened(tree: Any) -> Any:
@@ -66,10 +66,6 @@ def widened(tree: Any) -> Any:
 
 def _square(grad: Any) -> Any:
     return sum((x.astype(float) ** 2).sum() for x in jax.tree.leaves(grad))
-
-
-def _block(weights: Any, batch: Batch) -> int:
-    return even_part(len(batch.counted), block_size(4 * entries(weights), on_cpu=_GRADIENT_BYTES))
 
 
 class GradientStep:
@@ -114,10 +110,10 @@ class GradientStep:
                 return jax.jvp(lambda x: self.objective(x, *example), (weights,), (weights,))
 
             traced = trace(self.objective, *shapes)
-            # A forward rule may hide a backward one, or arithmetic of its own.
+            # A forward rule may hide a backward one.
             if traced.uses("custom_jvp_call") and not traced.has_custom_vjp:
                 traced = trace(slope, *shapes)
-            return _Traits(not traced.has_custom_vjp, not traced.is_coarse)
+            return _Traits(not traced.has_custom_vjp, traced.convolves)
 
         def shape(skipped: int) -> Callable:
             return lambda x: jax.ShapeDtypeStruct(x.shape[skipped:], x.dtype)
@@ -125,33 +121,30 @@ class GradientStep:
         shapes = jax.tree.map(shape(0), weights), *jax.tree.map(shape(1), (batch.rows, batch.keys))
         return shared((_Traits, self.function, *jax.tree.leaves(shapes)), read)
 
-    def _is_apart(self, weights: Any, batch: Batch) -> bool:
-        """Whether each example's gradient must be finished before it is weighted and summed.
-
-        Weighting its cotangent is far quicker, but does the same only if the backward pass is
-        linear. It keeps to a clip only if that pass also has float32's precision.
-        """
-        linear, precise = self._traits(weights, batch)
-        return not (linear and (precise or self._clip is None))
-
     def gradients_held(self, weights: Any, batch: Batch) -> int:
-        """How many examples' gradients a step computes at one time."""
-        if self._is_apart(weights, batch):
-            return _block(weights, batch)
-        return 0 if self._clip is None else len(batch.counted)
+        """How many examples' gradients a step forms at one time: 0 if it needs only their sum.
+
+        Weighting an example's cotangent is not the same as weighting its finished gradient. That
+        silences a row only if the backward pass is linear, and rounding can take it past a clip.
+        """
+        traits, count = self._traits(weights, batch), len(batch.counted)
+        if self._clip is None and traits.linear:
+            return 0
+        # On a CPU a convolution is slow inside a loop.
+        if traits.convolves and self._clip is not None:
+            return count
+        return even_part(count, block_size(4 * entries(weights), on_cpu=_GRADIENT_BYTES))
 
     def gradient(self, weights: Any, batch: Batch) -> tuple[Array, Any]:
         """The objective's mean and its gradient. The mean is NaN if clipping would hide one.
 
         A clipped gradient has at least float32's precision, whatever the weights have.
         """
-        apart = self._is_apart(weights, batch)
 
         def summed(batch: Batch) -> tuple[Array, Any]:
-            if self._clip is None and not apart:
+            if not self.gradients_held(weights, batch):
                 return jax.value_and_grad(self.total)(weights, batch)
-            each = self._apart if apart else self._clipped
-            return jax.tree.map(lambda *x: sum(x), *(each(weights, x) for x in batch.parts))
+            return jax.tree.map(lambda *x: sum(x), *(self._apart(weights, x) for x in batch.parts))
 
         if self._usual is None or self._usual == len(batch.counted):
             value, grad = summed(batch)
@@ -168,39 +161,27 @@ class GradientStep:
         clip = jnp.asarray(self._clip)[batch.step] if jnp.ndim(self._clip) else self._clip
         return batch.counted * clip * jax.lax.rsqrt(jnp.maximum(squares, clip**2))
 
-    def _clipped(self, weights: Any, batch: Batch) -> tuple[Array, Any]:
-        def square(example: Any, seed: Words | None) -> Array:
-            return _square(jax.grad(self.objective)(weights, example, seed))
-
-        # Only the norms are taken one example at a time. The weighted sum is one matrix product.
-        squares = jnp.where(batch.counted, jax.vmap(square)(batch.rows, batch.keys), 0)
-        values, pull = jax.vjp(lambda x: self.values(x, batch), weights)
-        total = jnp.where(batch.counted, values, 0).sum() + zero_if_finite(squares)
-        return total, pull(self._factors(squares, batch).astype(values.dtype))[0]
-
     def _apart(self, weights: Any, batch: Batch) -> tuple[Array, Any]:
-        """As `_clipped`, from each example's finished gradient, a block of them at a time."""
+        """The sums of the objective and of each example's finished gradient, block by block."""
 
         def summed(part: Batch) -> tuple[Array, Any]:
             each = jax.vmap(jax.value_and_grad(self.objective), (None, 0, 0))
             # Without the barrier, the norm and the sum might round a gradient differently.
-            found = widened(jax.lax.optimization_barrier(each(weights, part.rows, part.keys)))
-            values, grads = jax.tree.map(
-                lambda x: jax.vmap(jnp.where, (0, 0, None))(part.counted, x, 0), found
+            values, grads = widened(
+                jax.lax.optimization_barrier(each(weights, part.rows, part.keys))
             )
-            if self._clip is None:
-                return values.sum(), jax.tree.map(lambda g: g.sum(0), grads)
-            squares = jax.vmap(_square)(grads)
-            factors = self._factors(squares, part)
-            grads = jax.tree.map(
-                lambda g: jax.vmap(jnp.multiply)(factors, g).sum(0, g.dtype), grads
+            total, factors = jnp.where(part.counted, values, 0).sum(), part.counted
+            if self._clip is not None:
+                squares = jnp.where(part.counted, jax.vmap(_square)(grads), 0)
+                total, factors = total + zero_if_finite(squares), self._factors(squares, part)
+            return total, jax.tree.map(
+                lambda g: jnp.tensordot(factors.astype(g.dtype), g, 1, precision="highest"), grads
             )
-            return values.sum() + zero_if_finite(squares), grads
 
         def add(total: Any, slots: Array) -> tuple[Any, None]:
             return jax.tree.map(jnp.add, total, summed(batch.at(slots))), None
 
-        count, size = len(batch.counted), _block(weights, batch)
+        count, size = len(batch.counted), self.gradients_held(weights, batch)
         if size == count:
             return summed(batch)
         blocks = jnp.arange(count + -count % size).reshape(-1, size)

@@ -11,6 +11,8 @@ from ..descent import OVERFLOW, GradientDescent
 
 # Under this multiplier the accountant's grid would be huge, and one step gives a row away.
 _LEAST_MULTIPLIER = 0.1
+# Over so many steps its composition takes minutes. A greater multiplier is rounded down to this.
+_MOST_STEPS, _MOST_MULTIPLIER = 10**6, 1e6
 # The points of one step's grid, and of the composition's. A coarser grid errs on the safe side.
 _STEP_POINTS, _POINTS = 10**5, 2 * 10**6
 # A schedule's multipliers are rounded down to so many levels.
@@ -30,6 +32,8 @@ def why_no_accountant(learner: GradientDescent) -> str | None:
         return 'an accountant needs clip=, noise_multiplier= and sampling="poisson"'
     if np.min(learner.noise_multiplier) < _LEAST_MULTIPLIER:
         return f"no accountant is run for a noise_multiplier under {_LEAST_MULTIPLIER}"
+    if learner.steps > _MOST_STEPS:
+        return f"no accountant is run for more than {_MOST_STEPS:,} steps"
     if importlib.util.find_spec("dp_accounting") is None:
         return "for the accountant's figure, install jaxbounds[privacy]"
     return None
@@ -39,8 +43,9 @@ def account(learner: GradientDescent, n: int, false_positive_rate: float) -> Acc
     from dp_accounting.pld import privacy_loss_distribution
 
     assert learner.noise_multiplier is not None
+    each = np.broadcast_to(learner.noise_multiplier, learner.steps)
+    multipliers, counts = _levels(np.minimum(each, _MOST_MULTIPLIER))
     # A clipped gradient may pass its norm by rounding.
-    multipliers, counts = _levels(np.broadcast_to(learner.noise_multiplier, learner.steps))
     multipliers, rate = multipliers * (1 - 1e-5), (learner.batch_size or n) / n
     # About the deviation of one step's privacy loss, which the grid should resolve, and its range.
     deviations = np.minimum(rate * np.sqrt(np.expm1(multipliers**-2)), 1 / multipliers)
