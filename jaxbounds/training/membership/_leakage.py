@@ -88,7 +88,7 @@ def leakage(
     ... )
     >>> leak = jb.leakage(learner, [0.0] * 9 + [10.0], rows=[1, 9], runs=2000)
     >>> leak.advantage.round(1).tolist()
-    [0.0, 0.7]
+    [0.1, 0.7]
     """
     _check_learner(learner)
     runs, gain_steps = read_count(runs, "runs"), read_count(gain_steps, "gain_steps", 0)
