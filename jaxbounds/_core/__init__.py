@@ -7,7 +7,6 @@ from ._first_weights import closes_over_arrays, is_constant, is_pattern, undrawn
 from ._frames import (
     as_narwhals,
     column_names,
-    index_of,
     is_frame,
     is_numeric,
     is_pandas,
@@ -134,7 +133,6 @@ __all__ = [
     "html_table",
     "implicit_root",
     "in_evaluation_mode",
-    "index_of",
     "is_constant",
     "is_floating",
     "is_frame",

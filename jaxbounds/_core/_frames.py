@@ -3,7 +3,6 @@
 import sys
 from typing import Any
 
-import jax
 import numpy as np
 
 
@@ -59,8 +58,3 @@ def take_along(frame: Any, positions: Any, axis: int) -> Any:
         return frame.take(positions, axis=axis)
     table = as_narwhals(frame)
     return (table[:, list(map(int, positions))] if axis else table[positions]).to_native()
-
-
-def index_of(*values: Any) -> Any:
-    """The index of the first pandas object in these pytrees, or None."""
-    return next((x.index for x in jax.tree.leaves(values) if is_pandas(x)), None)

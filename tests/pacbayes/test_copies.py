@@ -45,6 +45,7 @@ DISGUISES = {
     "an id in polars": (pl.DataFrame(X).with_row_index(), Y, "identifiers aside"),
     "an index": (pd.DataFrame(X + JITTER, SOURCE), Y, "repeat the index"),
     "the labels' index": (X + JITTER, pd.Series(Y, SOURCE), "repeat the index"),
+    "named labels": (pd.DataFrame(X + JITTER), pd.Series(Y, SOURCE.astype(str)), "the index"),
     "a scaler": (StandardScaler().fit_transform(X + JITTER), Y, "scaler has seen the rows"),
 }
 

@@ -60,9 +60,9 @@ def check_lengths(x: Any, y: Any) -> None:
         raise ValueError(f"x and y must have the same length, but have {len(x)} and {len(y)}")
 
 
-def common_index(x: Any, y: Any) -> Any:
-    """The pandas index of the rows, once `y` is `paired`: one that repeats, if either does."""
-    indexes = [labels for labels in map(labels_of, (x, y)) if labels is not None]
+def common_index(*parts: Any) -> Any:
+    """The pandas index of rows whose parts are matched already: one that repeats, if any does."""
+    indexes = [labels for labels in map(labels_of, parts) if labels is not None]
     return min(indexes, key=lambda labels: labels.is_unique, default=None)
 
 

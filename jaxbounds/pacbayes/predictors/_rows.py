@@ -92,7 +92,8 @@ def read_like(x: Any, own: Any) -> Any:
     x = read_features(x, keep_frame=is_frame(own))
     if x.shape[1:] != own.shape[1:]:
         raise ValueError(f"x must have rows of shape {own.shape[1:]}, but its shape is {x.shape}")
-    if is_frame(x) and not isinstance(x, type(own)) and is_pandas(x) + is_pandas(own) < 2:
+    same_library = is_pandas(x) if is_pandas(own) else isinstance(x, type(own))
+    if is_frame(x) and not same_library:
         x = _converted(x, own)
     for column, (ours, theirs) in enumerate(zip(_types(own), _types(x), strict=True)):
         if ours and theirs and ours.isdisjoint(theirs):

@@ -10,9 +10,10 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from ..._core import Figure, Foreign, index_of, number, read_delta, storable, storage
+from ..._core import Figure, Foreign, number, read_delta, storable, storage
 from ...training import GradientDescent, first_model, read_rows
 from ..inputs._copies import Copies, copies_assumptions, features_of, rows_to_keep
+from ..inputs._data import common_index
 from ..predictors._holdout import HoldOut
 from ..records import _display
 from ..records._arithmetic import PRETRAINED, SAMPLE, confirm, confirm_value, in_units
@@ -285,9 +286,8 @@ class RunCertificate:
 
 def kept_rows(data: Any, rows: Any, copies: Copies) -> np.ndarray:
     """The rule on copies, for the `rows` that were read from `data`."""
-    return rows_to_keep(
-        len(jax.tree.leaves(rows)[0]), features_of(rows, data), index_of(data), copies
-    )
+    n, index = len(jax.tree.leaves(rows)[0]), common_index(*jax.tree.leaves(data))
+    return rows_to_keep(n, features_of(rows, data), index, copies)
 
 
 def _foreign_parts(weights: Any) -> bool:

@@ -3,13 +3,14 @@
 import math
 from typing import Any
 
+import jax
 import numpy as np
 from jaxtyping import Array
 from scipy import special
 
 from ..._core import (
     aligned,
-    index_of,
+    labels_of,
     one_trace,
     outside_mesh,
     progress_bar,
@@ -102,7 +103,7 @@ def leakage(
         require(runner.n > 1, "data must have two rows or more, so that one can be left out")
         if not (pretrained := read_flag(pretrained, "pretrained")):
             check_first_weights(learner)
-        index = index_of(data)
+        index = next((x for x in map(labels_of, jax.tree.leaves(data)) if x is not None), None)
         chosen, ranks = _read_positions(rows, runner.n, index), np.arange(runner.n, dtype=np.int32)
         refuse_memory(48 * runs * (1 + len(chosen)), "a term for each run and row", "lower runs")
         fitted = _twins(learner, chosen[:: -(-len(chosen) // _FITTED)]), ranks
