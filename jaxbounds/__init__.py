@@ -15,6 +15,7 @@ from .bounds import (
     StochasticChain,
     Wasserstein,
 )
+from .certificates import Leakage, leakage
 from .finite import (
     BestPossible,
     ConditionalDecorrelation,
@@ -41,11 +42,9 @@ from .sampled import SampledProblem
 from .training import (
     GradientVariance,
     HockeyStick,
-    Leakage,
     TotalVariation,
     TrainingProblem,
     WholePath,
-    leakage,
 )
 
 __all__ = [

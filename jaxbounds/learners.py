@@ -1,6 +1,6 @@
 """Built-in learners: two over finitely many hypotheses, and gradient descent."""
 
+from .descent import GradientDescent
 from .finite import ERM, Gibbs
-from .training import GradientDescent
 
 __all__ = ["ERM", "Gibbs", "GradientDescent"]

@@ -2,6 +2,8 @@ from pathlib import Path
 
 import jax
 import pytest
+import scipy.optimize
+import scipy.special
 
 # The files that `-m quick` runs: the cheaper ones of each folder.
 QUICK = """
@@ -11,11 +13,14 @@ QUICK = """
     concentration/test_stability finite/test_best_possible finite/test_chain finite/test_problem
     gaussian/test_problem measures/test_divergences measures/test_kl_inverse
     measures/test_subnormals montecarlo/test_confidence montecarlo/test_estimate
-    montecarlo/test_random optimize/test_device optimize/test_result pacbayes/test_compression
-    pacbayes/test_copies pacbayes/test_frames pacbayes/test_pasts
-    pacbayes/test_formulas pacbayes/test_holdout pacbayes/test_loss_tables pacbayes/test_saving
+    montecarlo/test_random optimize/test_device optimize/test_result
+    certificates/test_compression
+    certificates/test_copies certificates/test_frames certificates/test_pasts
+    pacbayes/test_formulas
+    certificates/test_holdout pacbayes/test_loss_tables pacbayes/test_saving
     report/test_figures sampled/test_inputs sampled/test_samplers suprema/test_proof
-    suprema/test_space tails/test_subgaussian training/test_confidence training/test_leakage
+    suprema/test_space tails/test_subgaussian training/test_confidence
+    certificates/test_leakage
     transport/test_couplings
 """.split()  # noqa: SIM905
 
@@ -39,3 +44,17 @@ def dtype(request):
     """Runs the test once with each ambient dtype."""
     with jax.enable_x64(request.param == "float64"):
         yield request.param
+
+
+@pytest.fixture(scope="session")
+def inverse():
+    """The kl inverse, by SciPy."""
+
+    def solve(q, budget):
+        def excess(p):
+            return scipy.special.rel_entr([q, 1 - q], [p, 1 - p]).sum() - budget
+
+        top = 1 - 1e-15
+        return 1.0 if excess(top) < 0 else scipy.optimize.brentq(excess, q, top, xtol=1e-15)
+
+    return solve

@@ -11,8 +11,9 @@ import jaxbounds
 ROOT = Path(jaxbounds.__file__).parent
 # Each may import from those before it.
 ORDER = """
-    _core measures transport bounds optimize montecarlo finite gaussian circle sampled training
-    tails suprema concentration pacbayes learners report plot examples __main__ __init__
+    _core measures transport bounds optimize montecarlo descent finite gaussian circle sampled
+    training tails suprema concentration certificates pacbayes learners report plot examples
+    __main__ __init__
 """.split()  # noqa: SIM905
 
 
@@ -64,7 +65,20 @@ def test_no_files_import_each_other_in_a_circle():
     def name(path):
         return ".".join(path.relative_to(ROOT.parent).with_suffix("").parts)
 
-    graph = {name(p): {m for m, _ in imports(p)} for p in ROOT.rglob("*.py")}
+    def needed(path):
+        # `from . import a` needs the file a if there is one, and otherwise the folder's __init__.
+        for module, part in imports(path):
+            options = [
+                f"{module}.{part}",
+                f"{module}.{part}.__init__",
+                f"{module}.__init__",
+                module,
+            ]
+            yield from [x for x in options if x in files][:1]
+
+    files = {name(path): path for path in ROOT.rglob("*.py")}
+    graph = {key: set(needed(path)) for key, path in files.items()}
+    assert "jaxbounds.plot" in graph["jaxbounds.__init__"]
     assert set(graph) <= set(graphlib.TopologicalSorter(graph).static_order())
 
 

@@ -1,6 +1,6 @@
 """The interfaces of problems and bounds, and the declarations of the public bounds."""
 
-from . import _prior  # noqa: F401  It registers the form of `WithPrior`.
+from . import _prior  # It registers the form of `WithPrior`.
 from ._abilities import Chained, HasStarts, couplings_of, prior_of, shares_of
 from ._bind import applies_to, bind, check_report
 from ._bound import Bound, BuiltIn, WithPrior, check_bound
@@ -38,56 +38,3 @@ from ._rows import ROWS
 from ._settings import Settings, steps_within
 from ._stochastic_chain import StochasticChain
 from ._wasserstein import Wasserstein
-
-__all__ = [
-    "ABSOLUTE_GAP",
-    "EXPECTED_GAP",
-    "INDEPENDENT_SAMPLES",
-    "ROWS",
-    "SUBGAUSSIAN_INCREMENTS",
-    "SUBGAUSSIAN_LOSS",
-    "B_co",
-    "Bound",
-    "BuiltIn",
-    "Chain",
-    "Chained",
-    "Coupling",
-    "Decorrelation",
-    "Drawn",
-    "Form",
-    "GeodesicChain",
-    "HasStarts",
-    "HypothesisInformation",
-    "Levelled",
-    "MutualInformation",
-    "NoConfidenceError",
-    "OrliczChain",
-    "P_co",
-    "Params",
-    "PartitionChain",
-    "Problem",
-    "Row",
-    "Scope",
-    "Settings",
-    "StochasticChain",
-    "Wasserstein",
-    "WithPrior",
-    "applies_to",
-    "bind",
-    "call_family",
-    "check_bound",
-    "check_logits",
-    "check_problem",
-    "check_report",
-    "check_shapes",
-    "couplings_of",
-    "evaluate",
-    "form_of",
-    "initial",
-    "judge",
-    "prior_of",
-    "read_family",
-    "read_params",
-    "shares_of",
-    "steps_within",
-]

@@ -2,7 +2,7 @@
 
 # Importing a file registers its forms.
 from ..bounds import Row
-from . import _chain  # noqa: F401
+from . import _chain
 from ._formulas import CircleFlow, DyadicArcs, RandomArcs
 from ._problem import CircleProblem
 
@@ -16,5 +16,3 @@ ROWS = (
     Row("Stochastic chaining, recalled formula", RandomArcs(), note=_RECALLED),
     Row("Flow along the circle", CircleFlow()),
 )
-
-__all__ = ["ROWS", "CircleProblem"]

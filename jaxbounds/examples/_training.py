@@ -9,7 +9,8 @@ from jax.typing import ArrayLike
 from jaxtyping import Array
 
 from .._core import read_count
-from ..training import GradientDescent, TrainingProblem
+from ..descent import GradientDescent
+from ..training import TrainingProblem
 
 
 def langevin(

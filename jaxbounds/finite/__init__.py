@@ -1,7 +1,7 @@
 """Problems with finitely many data sets and hypotheses, and the bounds on them."""
 
 # Importing a file registers its forms.
-from . import (  # noqa: F401
+from . import (
     _chain,
     _coupling,
     _decorrelation,
@@ -23,21 +23,3 @@ from ._supersample import (
     ConditionalMutualInformation,
 )
 from ._symmetrized import SelfNormalizedChain, SymmetrizedChain, SymmetrizedCoupling
-
-__all__ = [
-    "ERM",
-    "MAX_DENSE",
-    "ROWS",
-    "BestPossible",
-    "ConditionalDecorrelation",
-    "ConditionalHypothesisInformation",
-    "ConditionalMutualInformation",
-    "FiniteProblem",
-    "Gibbs",
-    "RiskLearner",
-    "SelfNormalizedChain",
-    "SymmetrizedChain",
-    "SymmetrizedCoupling",
-    "best_possible",
-    "comparable_losses",
-]

@@ -2,7 +2,7 @@
 
 # Importing a file registers its forms.
 from ..bounds import Row
-from . import _chain, _geodesic  # noqa: F401
+from . import _chain, _geodesic
 from ._edge_bound import DONSKER_VARADHAN, EdgeBound, orlicz_edge
 from ._information import LowerTailInformation
 from ._normal import Normal, read_normal
@@ -16,13 +16,3 @@ ROWS = (
         "their paper.",
     ),
 )
-
-__all__ = [
-    "DONSKER_VARADHAN",
-    "ROWS",
-    "EdgeBound",
-    "GaussianProblem",
-    "Normal",
-    "orlicz_edge",
-    "read_normal",
-]

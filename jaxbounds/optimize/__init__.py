@@ -7,14 +7,3 @@ from ._result import Result
 from ._search import search
 from ._sweep import sweep
 from ._tighten import tighten
-
-__all__ = [
-    "Result",
-    "read_optimizer",
-    "scale_by_progress",
-    "search",
-    "suitable_device",
-    "sweep",
-    "tighten",
-    "transformation",
-]

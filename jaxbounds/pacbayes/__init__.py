@@ -1,5 +1,14 @@
 """Risk certificates for real models, and bounds as training objectives."""
 
+from ..certificates import (
+    Compression,
+    HoldOut,
+    RunCertificate,
+    certify_compression,
+    certify_run,
+    holdout,
+    run_objective,
+)
 from ..measures import kl_inverse
 from ._certify import certify
 from ._formulas import (
@@ -18,11 +27,6 @@ from .inputs._losses import BoundedLoss
 from .inputs._models import MLP, Model
 from .laws._gaussian import CorrelatedGaussian, Gaussian
 from .laws._structured import CovariancePrior, SmoothPrior
-from .predictors._compress import certify_compression
-from .predictors._compression import Compression
-from .predictors._holdout import HoldOut, holdout
-from .runs._certify import certify_run, run_objective
-from .runs._record import RunCertificate
 from .search._turning import correlate
 from .tables._estimates import GapEstimates, estimate_gap
 from .tables._tables import LossTable, draw_loss_table

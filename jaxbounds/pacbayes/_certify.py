@@ -9,22 +9,19 @@ from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
 from .._core import generator_for, read64, read_delta, read_flag, require, seed_for
+from ..certificates import DEFAULT, Copies, HoldOut, from_excess, read_optional
 from ..optimize import read_optimizer
 from .certificates._certificate import Certificate
 from .certificates._issuing import evaluate
 from .certificates._witness import Evaluation, restore
 from .drawing import _monte_carlo
 from .drawing._examples import Examples, check_model, read_examples
-from .inputs._copies import Copies
 from .inputs._losses import BoundedLoss, range_of, read_loss
 from .inputs._models import BuiltIn, Model, read_model
 from .laws._first_weights import read_start
 from .laws._gaussian import Gaussian, coordinates_of, law_of
 from .laws._prior_grid import Priors, count_choices
 from .laws._structured import StructuredPrior, impose
-from .predictors._holdout import HoldOut, from_excess
-from .records._arithmetic import read_optional
-from .records._inequality import DEFAULT
 from .search import _warnings
 from .search._descent import Search
 from .search._stages import Candidate, Plan, best, train

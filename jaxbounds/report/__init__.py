@@ -10,25 +10,3 @@ from ._plot_results import coupling, history, prior, shares
 from ._plot_training import against_steps, gains
 from ._sweep_table import SweepTable, tabulate
 from ._table import Comparison
-
-__all__ = [
-    "CertificateTable",
-    "Comparison",
-    "SweepTable",
-    "against_n",
-    "against_steps",
-    "compare",
-    "compare_certificates",
-    "compare_rows",
-    "comparison",
-    "coupling",
-    "gains",
-    "history",
-    "leakage",
-    "listed_for",
-    "load",
-    "prior",
-    "shares",
-    "tabulate",
-    "tails",
-]

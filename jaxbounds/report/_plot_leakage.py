@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..training import Leakage
+from ..certificates import Leakage
 from ._axes import Axes, axes, legend_above, text
 
 # Up to this many rows are named on the axis.

@@ -1,8 +1,6 @@
 """Many runs of a trial as one function, which can be jitted and differentiated."""
 
 import contextlib
-import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,7 +9,7 @@ import numpy as np
 from jaxtyping import Array
 
 from .._core import cast
-from ..montecarlo import entries
+from ..descent import through_steps
 from ._runs import Job, means, plan
 from ._trial import Outcome, Trial
 
@@ -52,23 +50,3 @@ def differentiable(job: Job, trial: type[Trial], seed: Any, gains: Any) -> Outco
         }
 
     return Outcome(merged(found.terms, jnp.sum), merged(found.checks, jnp.max))
-
-
-def through_steps(one_step: Callable[[Array, Any], Any], carry: Any, steps: int) -> Any:
-    """All the steps, in segments of about their root, of which a gradient keeps only the starts."""
-    if not entries(carry):
-        return carry
-    root = math.isqrt(steps)
-    length = next((k for k in range(root, root // 2, -1) if steps % k == 0), root)
-
-    def step(carry: Any, number: Array) -> tuple[Any, None]:
-        after = one_step(jnp.minimum(number, steps - 1), carry)
-        if steps % length:
-            after = jax.tree.map(lambda *x: jnp.where(number < steps, *x), after, carry)
-        return after, None
-
-    @jax.checkpoint
-    def segment(carry: Any, first: Array) -> tuple[Any, None]:
-        return jax.lax.scan(step, carry, first + jnp.arange(length, dtype=jnp.int32))
-
-    return jax.lax.scan(segment, carry, jnp.arange(0, steps, length, dtype=jnp.int32))[0]

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from .._core import as_key
+from ..descent import extremes
 from ..montecarlo import Faults, words
-from ._checks import extremes
 from ._trial import Outcome, Setup, Trial
 
 

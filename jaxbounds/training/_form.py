@@ -11,9 +11,9 @@ from jaxtyping import Array
 
 from .._core import current_device, float64, or_inf, round_up, seed_for, to_numpy
 from ..bounds import Bound, Params, Scope, Settings
+from ..descent import find_faults
 from ..montecarlo import MeanForm, Report, remembered
 from ._bounds import INDEPENDENT, GradientVariance, WholePath
-from ._checks import find_faults
 from ._differentiable import differentiable
 from ._problem import TrainingProblem, gain_params
 from ._runs import PIECE, STEP_OVERHEAD, Job, identity, plan, simulate

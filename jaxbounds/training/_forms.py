@@ -19,12 +19,12 @@ from ._bounds import (
     TotalVariation,
     WholePath,
 )
+from ._descending import Reference
 from ._form import PairedForm, Terms
 from ._inverse import largest_gap
 from ._problem import TrainingProblem
 from ._runs import Job
 from ._trial import Trial
-from .descent import Reference
 
 _ON_THE_SAMPLE = (
     f"{INDEPENDENT}; a loss in the stated range; one-sided, and it reads the loss on the training "

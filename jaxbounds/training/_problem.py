@@ -29,6 +29,7 @@ from .._core import (
     under_trace,
 )
 from ..bounds import Coupling, Params, read_params
+from ..descent import GradientDescent
 from ..finite import RiskLearner
 from ..montecarlo import (
     Estimate,
@@ -43,11 +44,11 @@ from ..montecarlo import (
     read_law,
 )
 from ..optimize import Result
+from ._descending import Descending
 from ._functions import Called
 from ._runs import Job, bytes_for, simulate
 from ._tables import OnTable, read_table, table_range
 from ._trial import Setup, Sizes
-from .descent import Descending, GradientDescent
 
 # The runs of an estimate that is only for comparison, and the most swaps by default.
 _FEW_RUNS, _MOST_SWAPS = 40, 64

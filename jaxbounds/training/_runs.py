@@ -26,8 +26,8 @@ from .._core import (
     to_numpy,
     tracing,
 )
+from ..descent import find_faults
 from ..montecarlo import Faults, Law, even_part, in_blocks, refuse, remembered
-from ._checks import find_faults
 from ._trial import Outcome, Setup, Trial
 
 # Multiplications between two looks at Ctrl-C: a second or two on a CPU core.

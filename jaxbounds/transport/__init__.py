@@ -9,14 +9,3 @@ from ._sinkhorn import (
     sinkhorn_potentials,
     sinkhorn_scalings,
 )
-
-__all__ = [
-    "as_masses",
-    "entropic_coupling",
-    "optimal_coupling",
-    "round_chain",
-    "round_to_marginals",
-    "scaled_coupling",
-    "sinkhorn_potentials",
-    "sinkhorn_scalings",
-]

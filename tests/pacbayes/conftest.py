@@ -8,26 +8,10 @@ import numpy as np
 import optax
 import pytest
 import scipy.linalg
-import scipy.optimize
-import scipy.special
 from sklearn.datasets import load_digits
 
 from jaxbounds import pacbayes
 from jaxbounds.pacbayes.laws._gaussian import coordinates_of
-
-
-@pytest.fixture(scope="session")
-def inverse():
-    """The kl inverse, by SciPy."""
-
-    def solve(q, budget):
-        def excess(p):
-            return scipy.special.rel_entr([q, 1 - q], [p, 1 - p]).sum() - budget
-
-        top = 1 - 1e-15
-        return 1.0 if excess(top) < 0 else scipy.optimize.brentq(excess, q, top, xtol=1e-15)
-
-    return solve
 
 
 @pytest.fixture(scope="session")

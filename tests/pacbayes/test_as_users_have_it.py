@@ -11,7 +11,7 @@ import pytest
 
 import jaxbounds as jb
 from jaxbounds import pacbayes
-from jaxbounds.pacbayes.inputs._copies import rows_to_keep
+from jaxbounds.certificates._independence import rows_to_keep
 
 X = np.random.default_rng(0).normal(size=(63, 8))
 Y = X[:, 0] > 0

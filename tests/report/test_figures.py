@@ -11,9 +11,9 @@ from matplotlib.figure import Figure as Canvas
 
 import jaxbounds as jb
 from jaxbounds._core import Figure
+from jaxbounds.certificates._accountant import Accountant
+from jaxbounds.certificates._leakage_record import Leakage
 from jaxbounds.report import _catalogue, _cells, _colours
-from jaxbounds.training.membership._accountant import Accountant
-from jaxbounds.training.membership._record import Leakage
 
 SAVED = Path(__file__).parents[1] / "_core" / "saved" / "d2d832f"
 SIZES = [6, 12]

@@ -10,9 +10,9 @@ import pytest
 from flax import nnx
 
 import jaxbounds as jb
+from jaxbounds.descent import _run
 from jaxbounds.montecarlo import _memory
-from jaxbounds.training import _runs, _trial
-from jaxbounds.training.descent import _run, _trials
+from jaxbounds.training import _descending, _runs, _trial
 from tests.training.cases import agrees, descent
 
 X = np.random.default_rng(0).normal(size=(40, 3)).astype(np.float32)
@@ -117,7 +117,7 @@ KINDS = {
 }
 
 
-class WithIdentity(_trials.Twins):
+class WithIdentity(_descending.Twins):
     def finish(self, carry, steps):
         terms, checks = super().finish(carry, steps)
         ratio = jnp.exp(-carry.sums[1:].sum(1))

@@ -4,5 +4,3 @@ from ._archive import read, write
 from ._classes import digests, storable
 from ._content import DamageError, Foreign
 from ._schema import BETTING, RUN_PARTS
-
-__all__ = ["BETTING", "RUN_PARTS", "DamageError", "Foreign", "digests", "read", "storable", "write"]

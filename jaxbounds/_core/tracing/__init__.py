@@ -11,22 +11,3 @@ from ._effort import LOOP_TRIPS, compiler_options
 from ._rounding import centred_with_error
 from ._settings import full_precision, with_settings
 from ._trace import Trace, trace
-
-__all__ = [
-    "LOOP_TRIPS",
-    "PROGRAMS",
-    "Degree",
-    "Dense",
-    "Program",
-    "Trace",
-    "capture",
-    "centred_with_error",
-    "compiled",
-    "compiler_options",
-    "dense_layers",
-    "eval_context",
-    "full_precision",
-    "threefry2x32_p",
-    "trace",
-    "with_settings",
-]

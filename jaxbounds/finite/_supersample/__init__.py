@@ -2,9 +2,3 @@
 
 from ._decorrelation import ConditionalDecorrelation
 from ._information import ConditionalHypothesisInformation, ConditionalMutualInformation
-
-__all__ = [
-    "ConditionalDecorrelation",
-    "ConditionalHypothesisInformation",
-    "ConditionalMutualInformation",
-]

@@ -9,15 +9,23 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from ..._core import read_count, read_delta, read_range, seed_for, storage
+from ...certificates import (
+    DEFAULT,
+    HoldOut,
+    Inequality,
+    as_html,
+    as_text,
+    certified_value,
+    confirm,
+    confirm_value,
+    of_certificate,
+    split_delta,
+)
 from ..drawing import _monte_carlo
 from ..inputs._losses import range_of
 from ..laws._coordinates import Coordinates, exact_kl
 from ..laws._gaussian import Gaussian, check_comparable, coordinates_of
 from ..laws._prior_grid import STEP
-from ..predictors._holdout import HoldOut
-from ..records import _display
-from ..records._arithmetic import certified_value, confirm, confirm_value, split_delta
-from ..records._inequality import DEFAULT, Inequality
 from ._network import DrawnNetwork, draw_network
 from ._witness import Evaluation, counted_assumptions, restore
 
@@ -248,10 +256,10 @@ class Certificate:
         return self._evaluation, coordinates_of(self.posterior)
 
     def __repr__(self) -> str:
-        return _display.as_text(*_display.of_certificate(self))
+        return as_text(*of_certificate(self))
 
     def _repr_html_(self) -> str:
-        return _display.as_html(*_display.of_certificate(self))
+        return as_html(*of_certificate(self))
 
     @staticmethod
     def _restore(fields: dict[str, Any], like: Any) -> dict[str, Any]:

@@ -7,22 +7,23 @@ from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
 from ..._core import read64, read_count, read_delta, read_range, require, seed_for
-from .._formulas import check_kl
-from ..drawing import _monte_carlo
-from ..drawing._examples import Examples, read_examples
-from ..drawing._monte_carlo import Draws
-from ..inputs._copies import Copies
-from ..inputs._losses import BoundedLoss, range_of, read_loss
-from ..inputs._models import BuiltIn, Model, read_model
-from ..laws._coordinates import Coordinates, exact_kl
-from ..laws._gaussian import Gaussian, check_comparable, law_of, read_law
-from ..records._arithmetic import (
+from ...certificates import (
+    DEFAULT,
+    Copies,
+    Inequality,
     certified_value,
     fixed_nats,
     read_optional,
     split_delta,
 )
-from ..records._inequality import DEFAULT, Inequality
+from .._formulas import check_kl
+from ..drawing import _monte_carlo
+from ..drawing._examples import Examples, read_examples
+from ..drawing._monte_carlo import Draws
+from ..inputs._losses import BoundedLoss, range_of, read_loss
+from ..inputs._models import BuiltIn, Model, read_model
+from ..laws._coordinates import Coordinates, exact_kl
+from ..laws._gaussian import Gaussian, check_comparable, law_of, read_law
 from ._certificate import RANDOM_PREDICTOR, Certificate
 from ._witness import Evaluation, counted_assumptions
 

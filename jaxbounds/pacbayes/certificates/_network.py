@@ -8,11 +8,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ..._core import generator_for, read_delta, storable, storage
+from ...certificates import as_html, as_share, as_text, confirm, confirm_value, in_units, of_network
 from ..drawing import _monte_carlo
 from ..laws._coordinates import Coordinates, carry, log_density
 from ..laws._gaussian import coordinates_of
-from ..records import _display
-from ..records._arithmetic import as_share, confirm, confirm_value, in_units
 
 
 @storable("pacbayes.DrawnNetwork")
@@ -121,10 +120,10 @@ class DrawnNetwork:
         return _point_mass(self._certificate, self._weights)
 
     def __repr__(self) -> str:
-        return _display.as_text(*_display.of_network(self))
+        return as_text(*of_network(self))
 
     def _repr_html_(self) -> str:
-        return _display.as_html(*_display.of_network(self))
+        return as_html(*of_network(self))
 
 
 def draw_network(

@@ -6,18 +6,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..._core import Foreign, as_key, is_floating, replace, storable
+from ..._core import Foreign, as_key, in_columns, is_floating, replace, storable
+from ...certificates import SAMPLE, Copies, copies_assumptions
 from ..drawing import _monte_carlo
 from ..drawing._examples import Examples, Labels, read_examples, read_features
-from ..inputs import _data
-from ..inputs._copies import Copies, copies_assumptions
 from ..inputs._layout import Slot, known
 from ..inputs._losses import BoundedLoss
 from ..inputs._models import BuiltIn, read_model
 from ..laws._coordinates import Coordinates
 from ..laws._gaussian import Gaussian, around, coordinates_of
 from ..laws._prior_grid import Priors
-from ..records._arithmetic import SAMPLE
 
 PRIOR = "the supplied prior is independent of the data"
 _FUNCTIONS = "your functions, and any arrays that they close over, are independent of the data"
@@ -116,7 +114,7 @@ class Evaluation:
         """The predictions with a draw for each row, or those of the mean if there is no seed."""
         classes, columns, _ = Labels(*self.labels)
         with _monte_carlo.predictor_arithmetic():
-            examples = read_features(self.apply(), law, _data.in_columns(x, columns, "x"))
+            examples = read_features(self.apply(), law, in_columns(x, columns, "x"))
             labels = self.loss is None
             found = _monte_carlo.predict(self.apply(), labels, law, examples, seed, progress)
         return np.array(classes)[found] if labels and classes else found

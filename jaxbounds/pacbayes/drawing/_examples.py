@@ -8,11 +8,27 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from ..._core import check_mode, current_device, flat_mesh, memory, naming_the_mode, place
-from ..inputs import _data
-from ..inputs._copies import Copies, rows_to_keep
+from ..._core import (
+    check_lengths,
+    check_mode,
+    columns_of,
+    common_index,
+    current_device,
+    encoded,
+    fits_int32,
+    flat_mesh,
+    in_columns,
+    memory,
+    named_classes,
+    naming_the_mode,
+    narrowed,
+    paired,
+    place,
+    read_labels,
+    read_table,
+)
+from ...certificates import Copies, check_unscaled, rows_to_keep
 from ..inputs._losses import BoundedLoss, as_logits, needs_float64, value
-from ..inputs._scaling import check_unscaled
 from ..laws._coordinates import Coordinates
 from . import _checks
 from ._sampler import Sampler
@@ -129,12 +145,12 @@ class Examples:
 
 def read_features(apply: Any, law: Coordinates, x: Any, mesh: Mesh | None = None) -> Examples:
     """Examples whose targets are all 0."""
-    mesh, x, dtype = flat_mesh(mesh), _data.read_table(x, "x"), np.float32
+    mesh, x, dtype = flat_mesh(mesh), read_table(x, "x"), np.float32
     try:
         sampler = Sampler(apply, law, jax.ShapeDtypeStruct(x.shape[1:], dtype))
     except (TypeError, ValueError, IndexError):
         # Integers are numbers, such as pixels, unless the model can take them only as indices.
-        if not _data.fits_int32(x):
+        if not fits_int32(x):
             raise
         dtype = np.int32
         sampler = Sampler(apply, law, jax.ShapeDtypeStruct(x.shape[1:], dtype))
@@ -151,27 +167,27 @@ def read_examples(
     labels: Labels | None = None,
 ) -> Examples:
     """The examples, read by `labels` if a certificate has already fixed those."""
-    y = _data.paired(x, y)
-    index = _data.common_index(x, y)
+    y = paired(x, y)
+    index = common_index(x, y)
     if labels is not None:
-        x = _data.in_columns(x, labels.x_columns, "x")
-        y = _data.in_columns(y, labels.y_columns, "y")
+        x = in_columns(x, labels.x_columns, "x")
+        y = in_columns(y, labels.y_columns, "y")
     with naming_the_mode():
         examples = read_features(apply, law, x, mesh)
     output, exact = examples.sampler.trace.output, None
     count = _count_classes(output) if loss is None else None
     first = labels is None
     if first:
-        columns = None if loss is None else _data.columns_of(y)
-        labels = Labels(_data.named_classes(y, count), _data.columns_of(x), columns)
+        columns = None if loss is None else columns_of(y)
+        labels = Labels(named_classes(y, count), columns_of(x), columns)
     if count is not None:
-        y = _data.read_labels(y, count, labels.classes)
+        y = read_labels(y, count, labels.classes)
     else:
-        y = _data.read_table(_data.encoded(y, labels.classes, "y") if labels.classes else y, "y")
-        y, exact = _data.narrowed(y), y if needs_float64(loss, y) else None
+        y = read_table(encoded(y, labels.classes, "y") if labels.classes else y, "y")
+        y, exact = narrowed(y), y if needs_float64(loss, y) else None
         target = jax.ShapeDtypeStruct(y.shape[1:], y.dtype)
         jax.eval_shape(lambda *pair: value(loss, *pair), output, target)
-    _data.check_lengths(examples.x, y)
+    check_lengths(examples.x, y)
     examples = dataclasses.replace(examples, y=y, labels=labels, exact_y=exact, index=index)
     if first:
         check_unscaled([examples.x])

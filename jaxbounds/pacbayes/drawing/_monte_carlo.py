@@ -26,6 +26,7 @@ from ..._core import (
     progress_bar,
     to_numpy,
 )
+from ...certificates import check_range
 from ..inputs import _losses
 from ..inputs._losses import BoundedLoss
 from ..laws._coordinates import Coordinates
@@ -228,7 +229,7 @@ def excess_losses(
             if loss is not None and exact is not None:
                 found = _losses.in_float64(loss, found, exact[part])
             found = found.astype(np.float64)
-            _losses.check_range((low, high), found.min(), found.max())
+            check_range((low, high), found.min(), found.max())
             totals.append(np.clip(found - low, 0, high - low).sum(1))
     return np.concatenate(totals)
 

@@ -1,7 +1,6 @@
 """The losses that can be certified: the 0-1 loss, and a user's loss with a stated range."""
 
 import dataclasses
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -63,19 +62,6 @@ def read_loss(loss: Any) -> BoundedLoss | None:
 
 def range_of(loss: BoundedLoss | None) -> tuple[float, float]:
     return (0.0, 1.0) if loss is None else (loss.low, loss.high)
-
-
-def check_range(loss_range: tuple[float, float], least: float, most: float) -> None:
-    low, high = loss_range
-    size = max(abs(low), abs(high))
-    # A float32 loss may stray by its rounding, but never by more than a little of the range.
-    slack = min(4 * _EPS * size, 1e-5 * (high - low) + 4 * math.ulp(size))
-    if not low - slack <= least <= most <= high + slack:
-        seen = most if least >= low - slack else least
-        raise ValueError(
-            f"the loss took the value {seen:.9g}, outside its stated range "
-            f"[{low:.9g}, {high:.9g}]: clip it, or state a range that holds"
-        )
 
 
 def needs_float64(loss: BoundedLoss | None, targets: np.ndarray) -> bool:

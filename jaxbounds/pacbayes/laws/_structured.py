@@ -20,6 +20,7 @@ from ..._core import (
     Values,
     aligned,
     check_finite,
+    columns_of,
     is_frame,
     labels_of,
     order_of,
@@ -30,7 +31,6 @@ from ..._core import (
     take_along,
 )
 from ..._core.tracing import Dense
-from ..inputs._data import columns_of
 from ._axes import Axes
 from ._coordinates import Coordinates
 from ._gaussian import Gaussian, read_law

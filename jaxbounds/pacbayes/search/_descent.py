@@ -9,10 +9,10 @@ import jax
 import numpy as np
 
 from ..._core import compiled, generator_for, place, progress_bar, to_numpy
+from ...certificates import Inequality, check_range
 from ..drawing._examples import Examples
 from ..inputs import _losses
 from ..laws._prior_grid import Family
-from ..records._inequality import Inequality
 from . import _step, _warnings
 from ._effort import Effort, effort_for
 from ._normal_stock import noise_for
@@ -102,7 +102,7 @@ class Search:
         if self.loss is None or tally.steps == 0:
             return tally
         if self.examples.exact_y is None:
-            _losses.check_range(_losses.range_of(self.loss), float(tally.least), float(tally.most))
+            check_range(_losses.range_of(self.loss), float(tally.least), float(tally.most))
         if tally.undefined:
             raise ValueError(
                 "the loss or its surrogate is NaN where the model's outputs are finite: check "

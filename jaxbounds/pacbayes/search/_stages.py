@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..._core import generator_for, seed_for
+from ...certificates import certified_value, fixed_nats
 from ..certificates._issuing import draws_for
 from ..drawing import _monte_carlo
 from ..inputs._losses import range_of
@@ -14,7 +15,6 @@ from ..laws._coordinates import Coordinates, exact_kl
 from ..laws._gaussian import coordinates_of, law_of
 from ..laws._prior_grid import Priors, position_of
 from ..laws._structured import Gains
-from ..records._arithmetic import certified_value, fixed_nats
 from ._descent import Progress, Search
 from ._step import point_of, posterior_at
 from ._turning import along, better_axes, first_axes, layers_of

@@ -14,12 +14,12 @@ import numpy as np
 import optax
 
 from ..._core.tracing import trace
+from ...certificates import Inequality
 from ...optimize import scale_by_progress, transformation
 from ..drawing._examples import Batch
 from ..inputs import _losses
 from ..laws._coordinates import Coordinates
 from ..laws._prior_grid import STEP, Family
-from ..records._inequality import Inequality
 from ._normal_stock import Noise, searching_outputs
 
 # The rate rises over the first of so many parts of the search, and then falls along a cosine.

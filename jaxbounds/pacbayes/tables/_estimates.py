@@ -10,8 +10,8 @@ import scipy.special
 from jaxtyping import PRNGKeyArray
 
 from ..._core import Figure, generator_for, html_table, number, read_count
+from ...certificates import invert
 from ...montecarlo import Estimate, estimate_of
-from ..records._inequality import invert
 from ._tables import LossTable
 
 # Maps weights [supersamples, runs, n] to each symbol's total weight [supersamples, n, symbols].

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._core import column_names, require
-from ..inputs import _data
+from ..._core import as_numpy, column_names, encoded, named_classes, read_table, require
 
 _OUTPUT = "the predictor's output"
 
@@ -23,19 +22,19 @@ def predicted_labels(
     outputs: Any, count: int, seen: np.ndarray, every: np.ndarray, names: tuple | None
 ) -> np.ndarray:
     """A label for each of `count` rows, from a predictor that was trained on the classes `seen`."""
-    headings, given = column_names(outputs), _data.as_numpy(outputs, _OUTPUT)
+    headings, given = column_names(outputs), as_numpy(outputs, _OUTPUT)
     if given.shape[:1] != (count,) or given.ndim > 2:
         raise ValueError(
             f"the predictor must return a label or a vector of scores for each of {count} rows, "
             f"but returned shape {given.shape}"
         )
-    if names and _data.named_classes(given):
-        return _data.encoded(given, names, _OUTPUT).ravel()
+    if names and named_classes(given):
+        return encoded(given, names, _OUTPUT).ravel()
     if given.size > count:
         # The log of a probability of 0 is a score too.
-        scores = _data.read_table(np.where(given == -np.inf, -3e38, given), _OUTPUT)
+        scores = read_table(np.where(given == -np.inf, -3e38, given), _OUTPUT)
         return _columns(scores.shape[1], headings, seen, every, names)[scores.argmax(1)]
-    given = _data.read_table(given, _OUTPUT)
+    given = read_table(given, _OUTPUT)
     if len(seen) == 1 and given.ndim == 2 and given.dtype.kind == "f" and np.ptp(given) == 0:
         # The one column of a fit that saw one class.
         return np.full(count, seen[0])
@@ -67,7 +66,7 @@ def for_loss(outputs: Any, trained_on: np.ndarray, every: np.ndarray, names: tup
     if not names or width != len(names):
         return outputs
     columns = _columns(width, column_names(outputs), seen, every, names)
-    return _data.as_numpy(outputs, _OUTPUT)[:, np.argsort(columns)]
+    return as_numpy(outputs, _OUTPUT)[:, np.argsort(columns)]
 
 
 def _columns(
@@ -75,7 +74,7 @@ def _columns(
 ) -> np.ndarray:
     """The label of each column."""
     if headings is not None and set(headings) <= set(names or every.tolist()):
-        return _data.encoded(headings, names, _OUTPUT) if names else np.asarray(headings, np.int64)
+        return encoded(headings, names, _OUTPUT) if names else np.asarray(headings, np.int64)
     for labels in (seen, every):
         if width == len(labels):
             return _sorted(labels, names)

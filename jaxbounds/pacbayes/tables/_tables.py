@@ -10,24 +10,28 @@ from jaxtyping import PRNGKeyArray
 
 from ..._core import (
     as_key,
+    as_numpy,
+    check_lengths,
     check_shape,
+    encoded,
     generator_for,
     is_traced,
     labels_of,
+    named_classes,
     one_trace,
     outside_mesh,
+    paired,
     progress_bar,
     read64,
     read_count,
     read_flag,
+    read_table,
     refuse_memory,
     require,
 )
-from ..inputs import _data, _losses
-from ..inputs._data import read_table
+from ...certificates import HeldFits, are_booleans, check_range, stated_range
+from ..inputs import _losses
 from ..inputs._losses import BoundedLoss
-from ..predictors._held_fits import HeldFits
-from ..predictors._holdout import are_booleans, stated_range
 from ._scores import for_loss, predicted_labels, whole
 
 
@@ -159,13 +163,13 @@ def draw_loss_table(
     """
     if not callable(train):
         raise ValueError("train must be a function: train(key, x, y) returns a predictor")
-    y, loss = _data.paired(x, y), _losses.read_loss(loss)
+    y, loss = paired(x, y), _losses.read_loss(loss)
     pretrained = read_flag(pretrained, "pretrained")
     labelled = (labels for labels in map(labels_of, (x, y)) if labels is not None)
     names = next(labelled, None)
-    classes, given = _data.named_classes(y), _data.as_numpy(y, "y")
-    x, y = read_table(x, "x"), read_table(_data.encoded(y, classes, "y") if classes else y, "y")
-    _data.check_lengths(x, y)
+    classes, given = named_classes(y), as_numpy(y, "y")
+    x, y = read_table(x, "x"), read_table(encoded(y, classes, "y") if classes else y, "y")
+    check_lengths(x, y)
     n = max(1, len(x) // 2) if n is None else read_count(n, "n")
     require(2 * n <= len(x), f"n = {n} needs {2 * n} rows, but x has {len(x)}")
     runs, supersamples = read_count(runs, "runs", 2), read_count(supersamples, "supersamples")
@@ -236,5 +240,5 @@ def _evaluate(loss: BoundedLoss, outputs: Any, y: np.ndarray) -> np.ndarray:
     outputs = jax.tree.map(lambda leaf: np.asarray(leaf)[:, None], outputs)
     with outside_mesh():
         values = _losses.in_float64(loss, outputs, y)[:, 0]
-    _losses.check_range((loss.low, loss.high), values.min(), values.max())
+    check_range((loss.low, loss.high), values.min(), values.max())
     return values

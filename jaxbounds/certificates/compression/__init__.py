@@ -1,0 +1,1 @@
+"""Certificates for one fixed predictor, from any learner, by sample compression."""

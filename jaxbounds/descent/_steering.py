@@ -1,0 +1,209 @@
+"""Where the noise enters a step, and how a twin is pushed there.
+
+A step has two halves. `propose` goes as far as it can without the noise. `settle` pushes the
+proposal towards a goal, which is the first run's proposal, and adds the noise. The push u is known
+before the noise xi is drawn, and the step adds <u, xi> + |u|^2 / 2 to the log ratio of the two
+laws, with u in units of the noise.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from ..montecarlo import zero_if_finite
+from ._batches import Batch
+from ._optimizers import apply_updates, keep_dtypes
+from ._response import Response
+from ._steps import GradientStep, OwnStep, widened
+
+# Noise is clear of the weights' rounding if it is so many times as large.
+_CLEAR = 8
+
+
+class Proposal(NamedTuple):
+    # What a twin is steered by.
+    point: Any
+    health: Array
+    # Whatever `settle` needs besides.
+    kept: Any
+
+
+class Lane(NamedTuple):
+    """Where a run or a twin stands between two steps."""
+
+    weights: Any
+    state: Any
+    # 0, or NaN once an objective or a gradient was not finite.
+    health: Array
+    # The step at which twins meet the run, if that can come before the last.
+    meeting: Array | None = None
+
+
+# A lane after a step, and the step's <u, xi> and |u|^2 / 2.
+Settled = tuple[Lane, Array]
+
+
+def _terms(pushes: Any, normal: Any) -> Array:
+    pairs = list(zip(jax.tree.leaves(pushes), jax.tree.leaves(normal), strict=True))
+    along, squares = sum((u * xi).sum() for u, xi in pairs), sum((u**2).sum() for u, _ in pairs)
+    return jnp.stack([along, squares / 2]).astype(float)
+
+
+def _per_noise(gain: Array, deviation: Array) -> Array:
+    # A push without noise, which may have underflowed, makes the terms infinite.
+    return gain / jnp.where((deviation > 0) | (gain != 0), deviation, 1)
+
+
+class OnWeights:
+    """Noise that is added to the weights after the step, with a scale for each weight or not."""
+
+    meeting = None
+
+    def __init__(self, move: GradientStep | OwnStep, noise: Array, scale: Any) -> None:
+        self._move, self._noise, self._scale = move, jnp.asarray(noise), scale
+
+    def deviations(self, step: Any, weights: Any) -> Any:
+        """The deviation of a step's noise in each weight, or less."""
+        if self._scale is None:
+            return jax.tree.map(lambda _: self._noise[step], weights)
+        return jax.tree.map(lambda x: self._noise[step] * x, self._scale)
+
+    def reach(self) -> Array:
+        """About how far all the noise together moves a weight."""
+        return jnp.linalg.norm(self._noise) * (1 if self._scale is None else largest(self._scale))
+
+    def propose(self, lane: Lane, batch: Batch) -> Proposal:
+        moved, after, health = self._move(lane.weights, lane.state, batch)
+        return Proposal(moved, lane.health + health, after)
+
+    def settle(self, own: Proposal, goal: Any, gain: Array, step: Array, normal: Any) -> Settled:
+        apart = jax.tree.map(jnp.subtract, *widened((goal, own.point)))
+        ratio = _per_noise(gain, self._noise[step])
+        pushes = jax.tree.map(lambda d: ratio * d, apart)
+        if self._scale is not None:
+            # A weight without noise is harmless while the data does not move it.
+            pushes = jax.tree.map(
+                lambda u, x: u / jnp.where((x > 0) | (u != 0), x, 1), pushes, self._scale
+            )
+        weights = jax.tree.map(
+            lambda x, d, deviation, xi: (x + (gain * d + deviation * xi)).astype(x.dtype),
+            *(own.point, apart, self.deviations(step, apart), normal),
+        )
+        return Lane(weights, own.kept, own.health), _terms(pushes, normal)
+
+
+class _Held(NamedTuple):
+    weights: Any
+    state: Any
+    grad: Any
+    deviation: Array
+    # The optimizer's update, and how far a unit of each entry of the gradient moves it.
+    updates: Any = None
+    slopes: Any = None
+
+
+class OnGradient:
+    """Noise that is added to the gradient, before any optimizer.
+
+    Twins can only be made to meet by giving them the first run's gradient at every step.
+    """
+
+    meeting: Any = None
+
+    def __init__(self, move: GradientStep, deviations: Array, size: int) -> None:
+        self._move, self._deviations = move, jnp.asarray(deviations)
+        self._reach = jnp.linalg.norm(self._deviations) / size
+
+    def deviations(self, step: Any, weights: Any) -> Any:
+        return None
+
+    def reach(self) -> Array:
+        return self._reach
+
+    def propose(self, lane: Lane, batch: Batch) -> Proposal:
+        value, grad = self._move.gradient(lane.weights, batch)
+        kept = _Held(lane.weights, lane.state, grad, self._deviations[batch.step] / batch.size)
+        return Proposal(grad, lane.health + zero_if_finite((value, grad)), kept)
+
+    def settle(self, own: Proposal, goal: Any, gain: Array, step: Array, normal: Any) -> Settled:
+        pushes = jax.tree.map(lambda g, x: gain * (g - x), goal, own.point)
+        # An optimizer may blow up a difference in the last digit, so a gain of 1 leaves none.
+        pushed = jax.tree.map(
+            lambda g, x, u: jnp.where(gain == 1, g, x + u), goal, own.point, pushes
+        )
+        return self._through_optimizer(own, pushed, pushes, normal)
+
+    def _through_optimizer(self, own: Proposal, pushed: Any, pushes: Any, normal: Any) -> Settled:
+        weights, state, _, deviation = own.kept[:4]
+        # Rounding before the noise would let one row move the gradient by more than its clip.
+        noisy = keep_dtypes(jax.tree.map(lambda g, xi: g + deviation * xi, pushed, normal), weights)
+        terms = _terms(jax.tree.map(lambda u: u / deviation, pushes), normal)
+        # The objective's value has no noise, so the optimizer is not given it.
+        return Lane(*self._move.update(weights, state, noisy), own.health), terms
+
+
+class Goal(NamedTuple):
+    """The run's weights before a step, and their update without noise. A sum would round that."""
+
+    weights: Any
+    updates: Any
+    meeting: Array
+
+
+class OnGradientAffine(OnGradient):
+    """The same before an optimizer that is affine, so that the weights can be steered.
+
+    A step size that decays takes the noise in the weights down to their rounding, where no push
+    could close a difference. So twins meet at the last step whose noise is clear of it, and from
+    then on they are given the run's updates.
+    """
+
+    def __init__(
+        self, move: GradientStep, deviations: Array, size: int, response: Response
+    ) -> None:
+        super().__init__(move, deviations, size)
+        each = self._deviations / size
+        self._least = each * jnp.asarray(response.least)
+        # The most noise of any later step.
+        self._later = jax.lax.cummax(
+            jax.lax.stop_gradient(jnp.append(self._least[1:], 0)), reverse=True
+        )
+        self._delayed, self.meeting = 1 - response.immediate, jnp.int32(len(each) - 1)
+        self._reach = jnp.linalg.norm(each * response.slopes) / response.immediate
+
+    def deviations(self, step: Any, weights: Any) -> Any:
+        return jax.tree.map(lambda _: self._least[step], weights)
+
+    def propose(self, lane: Lane, batch: Batch) -> Proposal:
+        grad, health, kept = super().propose(lane, batch)
+        ones = jax.tree.map(jnp.ones_like, grad)
+        updates, slopes = jax.jvp(lambda x: self._move.updates(*lane[:2], x)[0], (grad,), (ones,))
+        kept = kept._replace(updates=updates, slopes=slopes)
+        moved = jax.lax.stop_gradient(apply_updates(lane.weights, updates))
+        rounding = largest(jax.tree.map(lambda w: jnp.finfo(w.dtype).eps * w, moved))
+        assert lane.meeting is not None
+        now = (self._later[batch.step] < _CLEAR * rounding) & (batch.step < lane.meeting)
+        meeting = jnp.where(now, jnp.asarray(batch.step, jnp.int32), lane.meeting)
+        return Proposal(Goal(lane.weights, updates, meeting), health, kept)
+
+    def settle(self, own: Proposal, goal: Any, gain: Array, step: Array, normal: Any) -> Settled:
+        held = own.kept
+        # Momentum repeats a push in later steps, so a small gain is cut. A gain of 1 stays 1.
+        gain = gain * (1 - self._delayed * jnp.clip(1 - gain, 0, 1))
+
+        def push(
+            weight: Array, update: Array, ours: Array, own_update: Array, slope: Array
+        ) -> Array:
+            apart = jnp.where(step > goal.meeting, 0, weight - ours) + (update - own_update)
+            return jnp.where(slope != 0, gain * apart / jnp.where(slope != 0, slope, 1), 0)
+
+        pushes = jax.tree.map(push, *goal[:2], held.weights, held.updates, held.slopes)
+        pushed = jax.tree.map(jnp.add, held.grad, pushes)
+        lane, terms = self._through_optimizer(own, pushed, pushes, normal)
+        return lane._replace(meeting=goal.meeting), terms
+
+
+def largest(tree: Any) -> Array:
+    return jnp.stack([jnp.abs(x).max(initial=0) for x in jax.tree.leaves(tree)]).max()

@@ -1,1 +1,0 @@
-"""Certificates for one fixed predictor, from any learner."""

@@ -1,1 +1,0 @@
-"""What every certificate's record shares: its arithmetic, its inequality and its display."""

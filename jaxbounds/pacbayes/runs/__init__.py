@@ -1,1 +1,0 @@
-"""Certificates for the weights that one run of noisy gradient descent returned."""

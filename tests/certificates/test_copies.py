@@ -1,0 +1,110 @@
+"""Rows that are seen not to be independent: copies in disguise, and a scaler that saw them."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pandas as pd
+import polars as pl
+import pytest
+from sklearn.preprocessing import StandardScaler
+
+import jaxbounds as jb
+from jaxbounds.certificates._independence import check_unscaled, features_of, rows_to_keep
+
+RNG = np.random.default_rng(0)
+SOURCE = np.repeat(np.arange(20), 5)
+X, Y = RNG.normal(size=(20, 6))[SOURCE], RNG.integers(2, size=20)[SOURCE]
+JITTER, IDS = 1e-3 * RNG.normal(size=X.shape), RNG.permutation(100)
+
+
+def nearest(x, y):
+    return lambda rows: y[np.argmin(np.sum((rows[:, None] - x) ** 2, axis=-1), axis=1)]
+
+
+def compress(x, y, **options):
+    return jb.pacbayes.certify_compression(nearest, x, y, tolerance=0.1, **options)
+
+
+def certify(x, y):
+    loss = jb.pacbayes.BoundedLoss(lambda out, y: jnp.tanh(out[0] - y) ** 2, high=1)
+    return jb.pacbayes.certify(jb.pacbayes.MLP((x.shape[1], 1)), x, y, loss=loss, key=0)
+
+
+def run(x, y):
+    learner = jb.learners.GradientDescent(
+        lambda key: 0.0, lambda w, row: w * row[1], optimizer=optax.sgd(1), steps=1, noise=1
+    )
+    return jb.pacbayes.certify_run(learner, (x, y), loss=lambda w, row: 0, loss_range=(0, 1))
+
+
+DISGUISES = {
+    "a noisy target": (X, Y + JITTER[:, 0], "80 of the 100 rows are exact copies"),
+    "an id": (np.c_[IDS, X], Y, "identifiers aside"),
+    "an id in polars": (pl.DataFrame(X).with_row_index(), Y, "identifiers aside"),
+    "an index": (pd.DataFrame(X + JITTER, SOURCE), Y, "repeat the index"),
+    "the labels' index": (X + JITTER, pd.Series(Y, SOURCE), "repeat the index"),
+    "named labels": (pd.DataFrame(X + JITTER), pd.Series(Y, SOURCE.astype(str)), "the index"),
+    "a scaler": (StandardScaler().fit_transform(X + JITTER), Y, "scaler has seen the rows"),
+}
+
+
+@pytest.mark.parametrize("call", [compress, certify, run])
+@pytest.mark.parametrize("disguise", DISGUISES)
+def test_each_certificate_refuses_them(call, disguise):
+    x, y, message = DISGUISES[disguise]
+    with pytest.raises(ValueError, match=message):
+        call(x, y)
+
+
+@pytest.mark.parametrize("disguise", list(DISGUISES)[:-1])
+def test_merged_they_are_no_better_than_coins(disguise):
+    cert = compress(*DISGUISES[disguise][:2], copies="merge")
+    assert cert.n == 20 and cert.verify(*DISGUISES[disguise][:2]) == cert.value > 0.5
+
+
+def kept(*features):
+    return len(rows_to_keep(100, list(features), None, "merge"))
+
+
+def test_only_identifiers_beside_five_other_columns_are_left_out():
+    names = np.array([f"row {i}" for i in IDS], object)
+    assert kept(np.c_[names, X[:, :5]]) == kept(IDS, X, names) == kept(np.c_[IDS, IDS + 7, X]) == 20
+    assert kept(np.c_[IDS, X[:, :4]]) == kept(np.c_[IDS + 0.5, X]) == 100
+    assert kept(np.sort(X + JITTER, axis=0)) == 100
+
+
+def test_the_features_of_any_rows_are_found():
+    def found(data):
+        return kept(*features_of(jax.tree.map(np.asarray, data), data))
+
+    noisy, hot, bits = Y + JITTER[:, 0], np.eye(10)[Y], RNG.integers(2, size=(100, 30))
+    frame = pd.DataFrame(X[:, :2]).assign(Label=noisy).iloc[:, ::-1]
+    copied = [(X[:, 0], noisy), (noisy, X), (X, noisy, IDS), {"y": noisy, "z": X[:, 0]}, frame]
+    assert [*map(found, [*copied, np.c_[X, noisy], (X, JITTER[:, :2])])] == [20] * 7
+    distinct = [
+        (Y, bits),
+        (hot, JITTER[:, :3]),
+        (hot, noisy),
+        (Y, noisy),
+        {"a": 0 * bits, "b": bits},
+    ]
+    assert [*map(found, distinct)] == [100] * 5
+
+
+def test_holdout_applies_the_rule_to_an_index():
+    errors = pd.Series(Y == 1, SOURCE)
+    with pytest.raises(ValueError, match="repeat the index"):
+        jb.pacbayes.holdout(errors)
+    merged = jb.pacbayes.holdout(errors, copies="merge")
+    assert merged.value == jb.pacbayes.holdout(Y[::5] == 1).value and "copies" in repr(merged)
+    assert jb.pacbayes.holdout(errors, copies="independent").n == 100
+
+
+def test_only_a_scaler_of_these_very_rows_is_refused():
+    rows = 3 + RNG.normal(size=(2000, 40)).astype(np.float32)
+    scaled = (rows - rows.mean(0)) / rows.std(0, ddof=1)
+    check_unscaled([rows - 3, scaled[:1900], np.tile([-1.0, 1.0], 50), IDS])
+    for features in (scaled, np.c_[scaled[:, 0], np.full(2000, "a", object)]):
+        with pytest.raises(ValueError, match="scaler"):
+            check_unscaled([features])
