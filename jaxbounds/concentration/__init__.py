@@ -3,19 +3,22 @@
 After Kontorovich, "Concentration in unbounded metric spaces and algorithmic stability" (2014).
 """
 
-from .dependent._between_laws import total_variation, transport_distance
-from .dependent._markov import MarkovChain
-from .dependent._processes import GaussianAR1, MixingProcess
-from .diameters._of_laws import orlicz_diameter, subgaussian_diameter
-from .diameters._of_samples import SampleDiameter, diameter_confidence_bound, plug_in_diameter
-from .laws._cumulant import CumulantLaw
-from .laws._finite import FiniteSpace
-from .laws._gaussian import Gaussian
-from .laws._product import Product
-from .laws._standard import Bernoulli, Exponential, Laplace, Uniform
-from .stability._learners import Stability
-from .tails._best import TailBound, best_bound
-from .tails._deviation import radius, sample_size, tail_probability
+from ._cumulant import CumulantLaw
+from ._deviation import TailBound, best_bound, radius, sample_size, tail_probability
+from ._diameters import (
+    SampleDiameter,
+    diameter_confidence_bound,
+    orlicz_diameter,
+    plug_in_diameter,
+    subgaussian_diameter,
+)
+from ._finite import FiniteSpace
+from ._markov import MarkovChain
+from ._processes import GaussianAR1, MixingProcess
+from ._product import Product
+from ._stability import Stability
+from ._standard import Bernoulli, Exponential, Gaussian, Laplace, Uniform
+from ._transport import total_variation, transport_distance
 
 __all__ = [
     "Bernoulli",

@@ -19,11 +19,19 @@ from ..bounds import (
 )
 from ..gaussian import DONSKER_VARADHAN, EdgeBound
 from ..measures import ORLICZ_PER_SCALE, kl_terms, normalize, psi_terms, summation_margin
-from ._edges import EdgeForm, Edges, entropies
-from ._form import SampledForm, need
+from ._form import (
+    ABSOLUTE,
+    EdgeForm,
+    Edges,
+    SampledForm,
+    entropies,
+    log_slope,
+    need,
+    positive,
+    slopes_of,
+)
 from ._gaussian import GaussianInformation
 from ._problem import SampledProblem
-from ._tangents import ABSOLUTE, log_slope, positive, slopes_of
 
 
 class _ScaledForm(EdgeForm[B_co]):

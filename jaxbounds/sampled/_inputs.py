@@ -31,8 +31,7 @@ from .._core import (
 from ..finite import RiskLearner, comparable_losses
 from ..measures import in_one_order, refuse_copies
 from ..montecarlo import Drawn, Stored, check_sampler, refuse
-from ._faults import GapChecks, Losses, find_faults
-from ._posteriors import Layout, layout_of, read_posteriors
+from ._posteriors import GapChecks, Layout, Losses, find_faults, layout_of, read_posteriors
 
 MIN_ROWS = 16
 _TABLE = "the losses that sample returns"
@@ -128,7 +127,7 @@ def _summary(table: Any) -> Losses:
     return Losses(given.min(), given.max(), losses[0] + (losses - losses[0]).mean(0))
 
 
-def read_rows(posteriors: Any, continuous: bool) -> tuple[Stored, Layout]:
+def read_stored_posteriors(posteriors: Any, continuous: bool) -> tuple[Stored, Layout]:
     """Stored posteriors, and their layout."""
     rows = read_posteriors(posteriors, "posteriors", batched=True)
     layout = layout_of(rows)

@@ -28,7 +28,6 @@ from .._core import (
 from ..finite import RiskLearner
 from ..measures import row_hashes, share_rows
 from ..montecarlo import Estimate, MonteCarloProblem, Role, Stored, estimate_of
-from ._faults import Checks, GapChecks, PosteriorChecks
 from ._inputs import (
     centre_means,
     check_process,
@@ -36,10 +35,10 @@ from ._inputs import (
     match_rows,
     read_gaps,
     read_process,
-    read_rows,
+    read_stored_posteriors,
     trace_learner,
 )
-from ._posteriors import Layout
+from ._posteriors import Checks, GapChecks, Layout, PosteriorChecks
 from ._stream import Block, Source, stream
 
 # The batches that choose a search's start, and those whose gaps the constructor checks.
@@ -187,7 +186,7 @@ class SampledProblem(MonteCarloProblem):
         200
         """
         posteriors, gaps, metric, scales = match_rows(posteriors, gaps, metric, scales)
-        source, layout = read_rows(posteriors, bool(continuous))
+        source, layout = read_stored_posteriors(posteriors, bool(continuous))
         source, origin = centre_means(source) if layout.gaussian else (source, None)
         process = read_process(layout, n, metric, scales, loss_range)
         return replace(

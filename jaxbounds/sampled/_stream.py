@@ -11,7 +11,7 @@ from jaxtyping import Array
 
 from .._core import block_size, compiled, is_traced, place, to_numpy
 from ..montecarlo import Drawn, Faults, Role, Stored, in_blocks
-from ._faults import Checks
+from ._posteriors import Checks
 
 Source = Drawn | Stored
 

@@ -25,9 +25,9 @@ from .._core import (
 )
 from ..bounds import Params, form_of
 from ..measures import farthest_first, in_one_order, safe_sqrt
-from ._base import TailForm, relative_entropy
-from ._levels import LevelledForm, Points, TransductiveBound
+from ._base import ObservedForm, relative_entropy
 from ._problem import ObservedProblem
+from ._transductive import LevelledForm, Points, TransductiveBound
 
 
 @storable("tails.AudibertBousquet")
@@ -136,7 +136,7 @@ class _Tree(LevelledForm[AudibertBousquet]):
     stages: Values
 
     def __init__(self, bound: AudibertBousquet, problem: ObservedProblem) -> None:
-        TailForm.__init__(self, bound, problem)
+        ObservedForm.__init__(self, bound, problem)
         indices, table = np.arange(self.size, dtype=np.int32), self.bound.representatives
         if table is None:
             table = nested_nets(lambda w: abs(indices - w), self.size // 2, bound.levels)

@@ -10,11 +10,11 @@ from jaxtyping import Array
 from .._core import Values, eps, round_up, storable, tiny
 from ..bounds import Params, form_of
 from ..measures import decorrelation_tail, kl_tail, psi_terms, safe_log, safe_sqrt, summation_margin
-from ._base import TailBound, TailForm, relative_entropy
+from ._base import ObservedBound, ObservedForm, relative_entropy
 from ._problem import ONE_DRAW, POSTERIOR_MEAN, ObservedProblem
 
 
-class SubgaussianBound(TailBound):
+class SubgaussianBound(ObservedBound):
     prior: Values | None = eqx.field(default=None, kw_only=True)
 
     assumptions: ClassVar = (
@@ -110,7 +110,7 @@ class SingleDraw(SubgaussianBound):
 _Bound = TypeVar("_Bound", bound=SubgaussianBound, covariant=True)
 
 
-class _Subgaussian(TailForm[_Bound]):
+class _Subgaussian(ObservedForm[_Bound]):
     def __check_init__(self) -> None:
         self.scale()
 

@@ -12,7 +12,7 @@ import pytest
 
 import jaxbounds as jb
 from jaxbounds._core import aligned, labels_of, read
-from jaxbounds.concentration.laws._metrics import read_rows
+from jaxbounds.concentration._finite import read_metric_points
 
 NAMES, ORDER = list("abc"), [2, 0, 1]
 SHUFFLED = [NAMES[i] for i in ORDER]
@@ -67,7 +67,7 @@ def test_a_square_frame_names_what_a_later_prior_is_matched_to():
 def test_integers_beside_floats_keep_their_differences():
     points = pl.DataFrame({"time": [2**60, 2**60 + 3], "size": [0.0, 4.0]})
     assert jb.suprema.MetricSpace.from_points(points).metric[0, 1] == pytest.approx(5)
-    assert np.ptp(read_rows(points, "points", jnp.subtract), axis=0).tolist() == [3, 4]
+    assert np.ptp(read_metric_points(points, "points", jnp.subtract), axis=0).tolist() == [3, 4]
 
 
 def test_matching_needs_no_pandas(monkeypatch):

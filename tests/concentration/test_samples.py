@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 
 from jaxbounds import concentration as c
-from jaxbounds.concentration.diameters._band import upper_band
+from jaxbounds.concentration._diameters import upper_band
 from tests.concentration.oracles import diameter, least
 
 PAIR = 1 - np.eye(2)

@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
-from ..._core import (
+from .._core import (
     Flag,
     Values,
     check_nonnegative,
@@ -25,11 +25,11 @@ from ..._core import (
     shared,
     tiny,
 )
-from ..._core.tracing import centred_with_error
-from ...measures import safe_sqrt
-from .._sizes import cast_sizes, common_dtype, compiled_bound, times
-from .._source import DistanceLaw, Space
-from ._line import LineLaw
+from .._core.tracing import centred_with_error
+from ..measures import safe_sqrt
+from ._families import LineLaw
+from ._sizes import cast_sizes, common_dtype, compiled_bound, times
+from ._source import DistanceLaw, Space
 from ._standard import width_between
 
 # How far a function may be from the properties of a cgf, beyond its rounding errors.

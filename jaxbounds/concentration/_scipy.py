@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ..._core import EXACT_INTEGERS, read, refuse_above
-from .._source import Space
-from ._closed_forms import Beta, Binomial, Gamma, Gumbel, NegativeBinomial, Poisson
+from .._core import EXACT_INTEGERS, read, refuse_above
+from ._families import Beta, Binomial, Gamma, Gumbel, NegativeBinomial, Poisson
 from ._finite import FiniteSpace
-from ._gaussian import Gaussian
-from ._standard import Bernoulli, Exponential, Laplace, Uniform
+from ._source import Space
+from ._standard import Bernoulli, Exponential, Gaussian, Laplace, Uniform
 
 # The most values of a law that is taken as a finite space.
 _MAX_VALUES = 4096

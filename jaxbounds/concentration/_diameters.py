@@ -1,21 +1,34 @@
-"""The subgaussian diameter from samples: an estimate, and a confidence bound."""
+"""Subgaussian and Orlicz diameters, of a known law or from samples.
+
+Let U(x) be the fraction of the pairs among 2k samples that are more than x apart. For k disjoint
+pairs, k U(x) is binomial. The fraction over all pairs is an average of such fractions, so by
+Jensen's inequality a convex function of it has no larger a mean (Hoeffding's argument for
+U-statistics). Both bands below bound a probability by the mean of a hinge function, and so hold for
+all pairs, which have no order.
+"""
 
 import dataclasses
+import functools
 import hashlib
+import math
 from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
+from jaxtyping import Array, Float
+from scipy.special import betaincc
 
-from ..._core import (
+from .._core import (
     Flag,
     Values,
+    bisect,
     check_nonnegative,
     float64,
     generator_for,
     one_trace,
+    or_inf,
     read,
     read_delta,
     read_key,
@@ -23,14 +36,151 @@ from ..._core import (
     require,
     statement,
 )
-from ...measures import refuse_copies
-from .._arguments import refuse_traces
-from .._source import Space
-from ..laws._atoms import Atoms, from_distances
-from ..laws._finite import MAX_POINTS, FiniteSpace
-from ..laws._metrics import Metric, distance_matrix, obeys_triangle, paired_distances, read_rows
-from ._band import upper_band
-from ._of_laws import orlicz_diameter
+from ..measures import refuse_copies
+from ._finite import (
+    MAX_POINTS,
+    Atoms,
+    FiniteSpace,
+    Metric,
+    distance_matrix,
+    from_distances,
+    obeys_triangle,
+    paired_distances,
+    read_metric_points,
+)
+from ._scipy import read_source
+from ._sizes import cast_sizes, common_dtype, compiled_bound, hidden_size, read_order, refuse_traces
+from ._source import Source, Space
+
+
+def subgaussian_diameter(distances: Any, log_weights: ArrayLike | None = None) -> Float[Array, ""]:
+    """The least a for which two independent draws X and X' satisfy::
+
+        log E cosh(t distance(X, X')) <= (a t)**2 / 2    for every t.
+
+    This is Kontorovich (2014), equation 7. The supremum over t is enclosed from above, so the
+    result is never too small, and never more than the largest distance. On a finite space it is
+    about 5e-7 too large in float64, or 5e-6 for a nearly Gaussian law. It is 0 for a point mass,
+    and +inf for a law that is not known to be subgaussian. Gradients hold the best t fixed. The
+    weights must be the true law: for a sample, see `plug_in_diameter` and
+    `diameter_confidence_bound`.
+
+    Args:
+        distances: The matrix of a `FiniteSpace`, any space, such as `Bernoulli(0.1)`, or a
+            frozen scipy.stats law.
+        log_weights: With a matrix, the points' log-probabilities up to a constant. The default is
+            the uniform law.
+
+    Example:
+        >>> coin = [[0, 1], [1, 0]], np.log([0.999, 0.001])
+        >>> print(f"{jb.concentration.subgaussian_diameter(*coin):.3f}")
+        0.269
+    """
+    return orlicz_diameter(distances, log_weights, p=2)
+
+
+@one_trace()
+def orlicz_diameter(
+    distances: Any, log_weights: ArrayLike | None = None, *, p: ArrayLike
+) -> Float[Array, ""]:
+    """The least a for which two independent draws X and X' satisfy::
+
+        log E cosh(t distance(X, X')) <= abs(a t)**p / p    for every t.
+
+    This is Kontorovich (2014), equation 33. It is enclosed from above like `subgaussian_diameter`,
+    which is the case p = 2. Only a point mass has a finite one for p > 2, and for p < 2 the tails
+    must be lighter than Gaussian.
+
+    Args:
+        distances: The matrix of a `FiniteSpace`, any space, or a frozen scipy.stats law.
+        log_weights: With a matrix, the points' log-probabilities up to a constant.
+        p: The order, above 1.
+
+    Example:
+        >>> print(f"{jb.concentration.orlicz_diameter(jb.concentration.Gaussian(), p=1.5)}")
+        inf
+    """
+    distances = read_source(distances)
+    if isinstance(distances, Source):
+        if not isinstance(distances, Space):
+            raise ValueError(f"a {type(distances).__name__} has no one diameter: pass each space")
+        if log_weights is not None:
+            raise ValueError("log_weights go with a matrix of distances: a space has its own")
+        space, dtype = distances, common_dtype(distances)
+    else:
+        matrix = read(distances, "distances", ndim=2)
+        logs = None if log_weights is None else read(log_weights, "log_weights", ndim=1)
+        space, dtype = FiniteSpace(distances, log_weights), common_dtype(matrix, logs)
+    valid, order = read_order(p, dtype)
+    return _diameter(cast_sizes(space, dtype), order, valid, hidden_size(space, dtype))
+
+
+@compiled_bound
+def _diameter(space: Space, p: Array | None, valid: Flag, hidden: float) -> Array:
+    return or_inf(valid & space._valid(), space._law()._diameter(2 if p is None else p) + hidden)
+
+
+# Levels are this many standard deviations of a count apart, unless that makes too many.
+_SPACING, _MAX_LEVELS = 0.15, 1000
+# Above this fraction the Dvoretzky-Kiefer-Wolfowitz band is the narrower.
+_HIGHEST = 0.3
+# The part of delta for the binomial band, which is the one that matters for rare events.
+_BINOMIAL_SHARE = 0.6
+
+
+def upper_band(fractions: np.ndarray, pairs: int, delta: float) -> np.ndarray:
+    """For each U(x), a bound on P(distance > x). All hold at once with probability 1 - delta."""
+    levels, limits = _binomial_band(pairs, _BINOMIAL_SHARE * delta)
+    binomial = np.append(limits, 1)[np.searchsorted(levels, fractions)]
+    return np.minimum(binomial, fractions + _uniform_width(pairs, (1 - _BINOMIAL_SHARE) * delta))
+
+
+def _uniform_width(pairs: int, delta: float) -> float:
+    """The one-sided Dvoretzky-Kiefer-Wolfowitz width h, plus the mean excess over it."""
+    width = math.sqrt(-math.log(delta) / (2 * pairs))
+    return width + 1 / (4 * pairs * width)
+
+
+@functools.lru_cache(maxsize=16)
+def _binomial_band(pairs: int, delta: float) -> tuple[np.ndarray, np.ndarray]:
+    """Fixed levels of U, and for each the largest probability that could give so little.
+
+    These are Clopper-Pearson limits for the hinge bound on the binomial tail, and the first is
+    exactly Clopper-Pearson's. The levels divide delta, and the lower ones get more of it.
+    """
+    count = min(math.ceil(2 * math.sqrt(_HIGHEST * pairs) / _SPACING), _MAX_LEVELS)
+    steps = np.arange(count + 1)
+    levels = _HIGHEST * (steps / count) ** 2
+    shares = (steps + 20.0) ** -1.5
+    # The factor covers the rounding of the binomial tails.
+    shares *= (1 - 1e-6) * delta / shares.sum()
+
+    def unlikely(chances: np.ndarray) -> np.ndarray:
+        return (_lower_tail(levels, pairs, chances) <= shares) & (shares > 1e-280)
+
+    def geometric(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+        return np.sqrt((low + 1e-6 / pairs) * high).clip(low, high)
+
+    high = bisect(unlikely, unsafe=levels, safe=1.0, steps=30, middle=geometric)
+    return levels, np.minimum.accumulate(high[::-1])[::-1]
+
+
+def _lower_tail(levels: np.ndarray, pairs: int, chances: np.ndarray) -> np.ndarray:
+    """A bound on P(U <= level): E (h - B)_+ / (h - k level), for a binomial B and a whole h."""
+    counts = pairs * levels
+    with np.errstate(divide="ignore"):
+        slopes = np.log(chances * (1 - levels) / (levels * (1 - chances)))
+        # Any h above the count is valid. The best is near count + 1 / slope.
+        corners = np.floor(counts + 1 / np.abs(slopes)) + np.array([[0], [1]])
+    corners = corners.clip(np.floor(counts) + 1, pairs)
+
+    def below(trials: int, corners: np.ndarray) -> np.ndarray:
+        inner = np.maximum(corners, 1)
+        return np.where(corners > 0, betaincc(inner, trials + 1 - inner, chances), 0)
+
+    hinges = corners * below(pairs, corners) - pairs * chances * below(pairs - 1, corners - 1)
+    return (hinges / (corners - counts)).min(0)
+
 
 # Up to this many distinct rows every pair is measured. Past it, so many random pairings are.
 _ALL_PAIRS, _PAIRINGS = 2048, 4
@@ -92,7 +242,7 @@ def plug_in_diameter(
         subgaussian diameter is about 4.062, from 10 samples (estimate, not a bound)
     """
     refuse_traces("plug_in_diameter", "FiniteSpace.from_points", samples, p)
-    rows = read_rows(samples, "samples", metric)
+    rows = read_metric_points(samples, "samples", metric)
     points, counts = _distinct(rows)
     refuse_above(len(points), MAX_POINTS, "the distinct rows of samples", "pass fewer")
     space = FiniteSpace(distance_matrix(points, metric), np.log(counts))
@@ -136,7 +286,7 @@ def diameter_confidence_bound(
     """
     arguments = samples, metric_diameter, delta, p, key
     refuse_traces("diameter_confidence_bound", "its result's space", *arguments)
-    rows, delta = read_rows(samples, "samples", metric), read_delta(delta)
+    rows, delta = read_metric_points(samples, "samples", metric), read_delta(delta)
     most = float(read(metric_diameter, "metric_diameter", ndim=0))
     check_nonnegative(most, "metric_diameter")
     require(len(rows) > 1, "samples must have at least 2 rows")

@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
-from ..._core import (
+from .._core import (
     Flag,
     Values,
     aligned,
@@ -22,10 +22,9 @@ from ..._core import (
     require,
     round_up,
 )
-from ...measures import safe_sqrt
-from .._exponents import PowerTail, Tail
-from .._sizes import as_factor, norm, times
-from .._source import Source, Tails
+from ..measures import safe_sqrt
+from ._sizes import as_factor, norm, times
+from ._source import PowerTail, Source, Tail, Tails
 
 _BITS = 53
 

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from ..._core import Flag, Values, check_nonnegative, namespace, read64, replace, tiny
-from .._sizes import as_factor, norm, times
-from .._source import Increments, Independent
+from .._core import Flag, Values, check_nonnegative, namespace, read64, replace, tiny
 from ._scipy import read_source
+from ._sizes import as_factor, norm, times
+from ._source import Increments, Independent
 
 _BEYOND_QUANTILES = 1e7
 

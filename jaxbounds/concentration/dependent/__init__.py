@@ -1,1 +1,0 @@
-"""Dependent sequences, and the transport distances that measure their dependence."""

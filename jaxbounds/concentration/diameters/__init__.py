@@ -1,1 +1,0 @@
-"""Subgaussian and Orlicz diameters, of a known law or from samples."""

@@ -1,1 +1,0 @@
-"""Bounds on the gap of a stable learner."""

@@ -1,1 +1,0 @@
-"""Tail probability, radius and sample size, by one method or by the best."""
