@@ -26,12 +26,11 @@ from .._core import (
 )
 from ..montecarlo import Opaque, check_function, entries
 from ..optimize import read_optimizer
-from ._one_data_set import train
-from ._optimizers import check_optimizer
-from ._recipe import Code, Recipe
-from ._response import response_of
-from ._steps import Keyed
-from ._trying import first_weights
+from ._checks import first_weights
+from ._run import Code, Recipe
+from ._steering import response_of
+from ._steps import Keyed, check_optimizer
+from ._twins import train
 
 # What the pass that reads an optimizer's response to noise holds at once.
 _BYTES_FOR_A_WEIGHT = 32

@@ -2,18 +2,17 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._core import as_key
-from ..montecarlo import Words, entries, take, with_example, words
+from .._core import Foreign, Values, as_key
+from ..montecarlo import Opaque, Words, entries, take, with_example, words
 from ._batches import Batch, Poisson, Shuffled
-from ._model import Model
-from ._recipe import Recipe
 from ._steering import (
     Goal,
     Lane,
@@ -21,10 +20,65 @@ from ._steering import (
     OnGradientAffine,
     OnWeights,
     Proposal,
+    Response,
     Settled,
     largest,
 )
-from ._steps import GradientStep, OwnStep
+from ._steps import GradientStep, Keyed, Model, OwnStep
+
+
+class Code(NamedTuple):
+    """What a file cannot hold of a learner."""
+
+    init: Callable
+    # The objective, or with no optimizer the user's step.
+    function: Keyed
+    optimizer: Any = None
+    # What gives the first state of the user's step.
+    state: Callable | None = None
+    noise_scale: Any = None
+    # With noise on the gradient, what it does to the weights, if they can be steered.
+    response: Response | None = None
+
+
+class Recipe(eqx.Module):
+    """The fields of `GradientDescent`, which documents them and checks them."""
+
+    noise: Values
+    steps: int = eqx.field(static=True)
+    batch_size: int | None = eqx.field(static=True)
+    _functions: Opaque = eqx.field(static=True, repr=False)
+    clip: Values | None = None
+    noise_multiplier: Values | None = None
+    sampling: str = eqx.field(static=True, default="shuffle")
+    # Whether an epoch's short last batch is divided by its own size. In DP-SGD it is not, since the
+    # noise would then give the number of rows away.
+    _own_sizes: bool = eqx.field(static=True, default=True, repr=False)
+
+    @property
+    def whole_path(self) -> bool:
+        """Whether only the whole path of weights can be bounded, as with noise before Adam."""
+        return self.noise_multiplier is not None and self._code.response is None
+
+    @property
+    def _code(self) -> Code:
+        if isinstance(self._functions, Foreign):
+            raise ValueError("a file cannot hold your data and learner: load it with like=problem")
+        return self._functions.value
+
+    @property
+    def _schedule(self) -> Values:
+        """The noise that a twin is steered within at each step, up to a constant factor."""
+        if self.noise_multiplier is None:
+            return self.noise
+        slopes = 1 if self._code.response is None else self._code.response.slopes
+        return self._deviations * slopes
+
+    @property
+    def _deviations(self) -> Values:
+        """The deviation of DP-SGD's noise on the sum of each step's gradients."""
+        return self.noise + self.noise_multiplier * self.clip  # pyright: ignore[reportOptionalOperand]
+
 
 # Up to this product of batch size and weights, each twin gets its own copy of the batch.
 _COPIED = 2**12

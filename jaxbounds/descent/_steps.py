@@ -1,19 +1,158 @@
-"""The steps of a learner before its noise: an optimizer's on a gradient, or the user's own."""
+"""A learner's step before its noise: an optimizer's on a gradient, or the user's own."""
 
 import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
+import optax
+import optax.contrib
 from jaxtyping import Array
 
-from .._core import as_key, block_size, shared
+from .._core import (
+    as_key,
+    block_size,
+    check_untied,
+    in_evaluation_mode,
+    shared,
+    statistics_positions,
+    stream_positions,
+    with_keys,
+)
 from .._core.tracing import trace
 from ..montecarlo import Words, entries, even_part, one_number, take, zero_if_finite
 from ._batches import Batch
-from ._model import Model
-from ._optimizers import apply_updates, keep_dtypes
+
+
+class Model:
+    """Floating arrays are trained, except for running statistics.
+
+    Attributes:
+        weights: the first weights: the model, with None in place of all else.
+        has_streams: whether it holds random streams of its own, as NNX's dropout does.
+        fixed_arrays: how many other arrays it holds.
+    """
+
+    def __init__(self, first: Any) -> None:
+        check_untied(first, "the model that init returns")
+        leaves, self._structure = jax.tree.flatten(first := _as_arrays(first))
+        statistics = statistics_positions(first)
+        self._trained = [
+            eqx.is_inexact_array(x) and i not in statistics for i, x in enumerate(leaves)
+        ]
+        self.weights, self.rest = self._kept(leaves, True), self._kept(leaves, False)
+        streams = stream_positions(first)
+        self.has_streams = bool(streams)
+        self.fixed_arrays = sum(map(eqx.is_array, leaves)) - sum(self._trained) - len(streams)
+
+    def _kept(self, leaves: list[Any], trained: bool) -> Any:
+        pairs = zip(leaves, self._trained, strict=True)
+        return self._structure.unflatten(x if flag == trained else None for x, flag in pairs)
+
+    def weights_of(self, model: Any) -> Any:
+        leaves = jax.tree.leaves(model)
+        if len(leaves) != len(self._trained):
+            raise ValueError("step must return weights of the structure that it was given")
+        return self._kept(leaves, True)
+
+    def training(self, weights: Any, key: jax.Array | None) -> Any:
+        """The model in the mode that `init` gave it, with fresh random streams."""
+        model = eqx.combine(weights, self.rest)
+        return with_keys(model, key) if self.has_streams and key is not None else model
+
+    def judged(self, weights: Any) -> Any:
+        """The model with its dropout off."""
+        return in_evaluation_mode(eqx.combine(weights, self.rest))
+
+    def spread(self, scale: Any) -> Any:
+        """`scale`, which has the model's structure or the start of it, for each trained array."""
+
+        def fill(part: Any, weights: Any) -> Any:
+            value = 1.0 if part is None else part
+            return jax.tree.map(lambda w: jnp.broadcast_to(jnp.asarray(value), w.shape), weights)
+
+        try:
+            return jax.tree.map(fill, scale, self.weights, is_leaf=lambda x: x is None)
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                "noise_scale must have the structure of the weights, with a number or an array "
+                f"for each of their parts: {error!s:.300}"
+            ) from None
+
+
+def _as_arrays(weights: Any) -> Any:
+    """Python floats are weights too, except in a module, where they are settings."""
+
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, eqx.Module):
+            return jax.tree.map(lambda x: jnp.asarray(x) if eqx.is_array(x) else x, leaf)
+        if isinstance(leaf, float):
+            return jnp.asarray(leaf, float)
+        return jnp.asarray(leaf) if eqx.is_array(leaf) else leaf
+
+    return jax.tree.map(convert, weights, is_leaf=lambda x: isinstance(x, eqx.Module))
+
+
+_AS_FUNCTION = "so write that learner as a function of a key and the rows"
+_PER_EXAMPLE = (
+    "optimizer takes a gradient for each example, as optax's dpsgd and "
+    "differentially_private_aggregate do, but it would be given their mean. For "
+    "dpsgd(rate, l2_norm_clip, noise_multiplier, key, momentum), pass GradientDescent "
+    "optimizer=optax.sgd(rate, momentum), clip=l2_norm_clip and noise_multiplier=noise_multiplier"
+)
+_REFUSED = {
+    optax.contrib.DifferentiallyPrivateAggregateState: _PER_EXAMPLE,
+    optax.LookaheadState: (
+        "optimizer must not be optax.lookahead: its output is an average of the weights, "
+        + _AS_FUNCTION
+    ),
+    optax.contrib.SAMState: (
+        "optimizer must not be optax's sam, whose weights between two full steps are not its "
+        "output: write the full step for GradientDescent.from_step"
+    ),
+    optax.contrib.ScheduleFreeState: (
+        "optimizer must not be schedule-free: its output, schedule_free_eval_params, is an average "
+        "of the weights, " + _AS_FUNCTION
+    ),
+}
+
+
+def check_optimizer(optimizer: Any, weights: Any) -> None:
+    """Raise unless it turns the mean gradient into a step, and its output is the last weights."""
+    state = optimizer.init(weights)
+    for kind, message in _REFUSED.items():
+        nodes = jax.tree.leaves(state, is_leaf=lambda x, kind=kind: isinstance(x, kind))
+        if any(isinstance(x, kind) for x in nodes):
+            raise ValueError(message)
+    # Momentum broadcasts an update back to the weights' shape, which hides a mean over the wrong
+    # axis. But only an optimizer that takes that mean can remove a leading axis.
+    stacked = jax.tree.map(lambda x: jax.ShapeDtypeStruct((7, *x.shape), x.dtype), weights)
+    try:
+        updates = jax.eval_shape(lambda grads: optimizer.update(grads, state, weights)[0], stacked)
+    except Exception:
+        return
+    if _shapes(updates) == _shapes(weights):
+        raise ValueError(_PER_EXAMPLE)
+
+
+def apply_updates(weights: Any, updates: Any) -> Any:
+    if _shapes(updates) != _shapes(weights):
+        raise ValueError(
+            f"optimizer must return updates of the weights' shapes, {_shapes(weights)!r:.200}, but "
+            f"returns {_shapes(updates)!r:.200}"
+        )
+    return optax.apply_updates(weights, updates)
+
+
+def _shapes(tree: Any) -> list[tuple[int, ...]]:
+    return [jnp.shape(x) for x in jax.tree.leaves(tree)]
+
+
+def keep_dtypes(new: Any, old: Any) -> Any:
+    return jax.tree.map(lambda x, y: x.astype(y.dtype) if eqx.is_inexact_array(y) else x, new, old)
+
 
 # The bytes of the examples' gradients that a CPU holds at one time.
 _GRADIENT_BYTES = 2**22

@@ -3,6 +3,5 @@
 # Importing the file registers its forms.
 from . import _forms
 from ._bounds import GradientVariance, HockeyStick, TotalVariation, WholePath
-from ._over_time import over_time
 from ._problem import TrainingProblem
-from ._rows import ROWS
+from ._rows import ROWS, over_time

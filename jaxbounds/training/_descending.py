@@ -31,7 +31,7 @@ from ..descent import (
 )
 from ..measures import safe_sqrt
 from ..montecarlo import Law, density_terms, excess, one_number, zero_if_finite
-from ._trial import Outcome, Setup, Sizes, Trial
+from ._setup import Outcome, Setup, Sizes, Trial
 
 # The reference gradient is exact up to this many rows, or this many batches' worth.
 _REFERENCE_ROWS, _REFERENCE_BATCHES = 2048, 16

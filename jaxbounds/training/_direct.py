@@ -1,18 +1,50 @@
-"""Learners that give their output in one call, and their trials."""
+"""Learners that give their output in one call: Gibbs, ERM and users' functions."""
 
 import abc
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
-from .._core import as_key
+from .._core import (
+    LAW_TOLERANCE,
+    as_key,
+    check_finite,
+    check_shape,
+    compiled,
+    eps,
+    is_traced,
+    read,
+    replace,
+    tracing,
+)
 from ..descent import extremes
-from ..montecarlo import Faults, words
-from ._trial import Outcome, Setup, Trial
+from ..finite import comparable_losses
+from ..montecarlo import (
+    GAUSSIAN_DRAWS,
+    LOSS_SLACK,
+    OUTPUTS,
+    Faults,
+    Law,
+    Opaque,
+    Probabilities,
+    Range,
+    check_function,
+    entries,
+    excess,
+    one_number,
+    origin_of,
+    read_law,
+    take,
+    with_example,
+    words,
+)
+from ._setup import Outcome, Setup, Sizes, Trial
 
 
 class Swaps(Trial):
@@ -76,3 +108,220 @@ class Direct(Setup):
 
 def _member(outputs: Any, index: Any) -> Any:
     return jax.tree.map(lambda x: x[index] if eqx.is_array(x) else x, outputs)
+
+
+# A swap costs far less than a run here.
+_SWAPS, _LEAST_RUNS, _MOST_RUNS = 16, 640, 6000
+
+
+class OnTable(Direct):
+    """An example is a row of losses, in the three parts that `read_table` gives."""
+
+    def tried(self, law: Law, returns: str | None) -> Setup:
+        count, prior = law.example()[0].shape[0], getattr(self.learner, "prior", None)
+        if prior is not None:
+            check_shape(prior, (count,), "prior", "an entry for each column of the table")
+        sizes = Sizes(4 * count, 32 * count, self.sizes.example)
+        return replace(self, sizes=sizes, returns="probabilities", rows_are_losses=True)
+
+    def paired(self, thorough: bool) -> type[Trial]:
+        return ThoroughSwaps if thorough else Swaps
+
+    def usual(self) -> tuple[int, int]:
+        return int(np.clip(2**28 // (_SWAPS * self.sizes.held), _LEAST_RUNS, _MOST_RUNS)), _SWAPS
+
+    def output(self, key: Array, sample: Any, place: Array, example: Any) -> tuple[Any, Faults]:
+        n, old = self.n, take(sample, place)
+        risks, errors = (
+            rows.mean(0) + jnp.where(place < 0, 0, new - gone) / n
+            for rows, new, gone in zip(sample[:2], example[:2], old[:2], strict=True)
+        )
+        # The sums' own rounding includes that of the row which was taken out.
+        size = jnp.abs(sample[0]).mean(0) + jnp.where(place < 0, 0, jnp.abs(example[0])) / n
+        resolution = jax.lax.stop_gradient(errors + 8 * eps(risks) * size)
+        return Probabilities.read(self.learner._posterior(risks, resolution))
+
+    def loss_at(self, example: Any) -> Callable:
+        return lambda count: example[0] + example[2]
+
+
+def table_range(table: Any, stated: Range | None) -> Range | None:
+    """The stated range, checked against a table, whose own extremes stand in for missing ends."""
+    if is_traced(table):
+        return stated
+    least, greatest = float(table.min()), float(table.max())
+    low, high = stated or (-math.inf, math.inf)
+    low, high = (low if low > -math.inf else least), (high if high < math.inf else greatest)
+    slack = LOSS_SLACK * abs(high - low)
+    if least < low - slack or greatest > high + slack:
+        raise ValueError(
+            f"the table's losses run from {least:.10g} to {greatest:.10g}, outside loss_range "
+            f"{stated}: widen the range"
+        )
+    return low, high
+
+
+def read_table(data: Any, stated: Range | None) -> tuple[Law, Range | None]:
+    """The law of a row of losses, and their range.
+
+    A row is kept in three parts: the losses less what they share, their rounding errors, and the
+    shared part less the origin. The learners read the first two, so no offset reaches their risks.
+    """
+    if not callable(data):
+        table = read(data, "the table of losses in data", 2)
+        check_finite(table, "the table of losses in data")
+        loss_range = table_range(table, stated)
+        return Law(_parts(table, loss_range)), loss_range
+
+    shape = read_law(data).example()
+    if len(getattr(shape, "shape", ())) != 1:
+        raise ValueError("for Gibbs or ERM the sampler must return one loss for each hypothesis")
+
+    def sample(key: Array) -> tuple:
+        row = jnp.asarray(data(key))
+        if jnp.issubdtype(row.dtype, jnp.floating):
+            return _parts(row, stated)
+        least = row.astype(int).min()
+        return *_parts(excess(row - least, None), None)[:2], excess(least, stated)
+
+    return Law(None, Opaque(sample)), stated
+
+
+def _parts(losses: Any, loss_range: Range | None) -> tuple:
+    if is_traced(losses):
+        own, errors = comparable_losses(losses, jnp.result_type(float))
+        return own, errors, excess(losses.min(-1), loss_range) - own.min(-1)
+    own, errors = comparable_losses(losses, np.float64)
+    return own, errors, (np.float64(losses.min(-1)) - origin_of(loss_range)) - own.min(-1)
+
+
+# The samples on which an output that could be weights or probabilities is looked at.
+_TRIED = 4
+
+
+class Called(Direct):
+    """Its `learner` is an `Opaque` that holds the function."""
+
+    def tried(self, law: Law, returns: str | None) -> Setup:
+        check_function(self.learner.value, "learner", "learner(key, rows), or built in")
+        kind, is_table, held = _try_out(self.learner, self.n, law, self.loss, returns)
+        sizes = Sizes(held, 8 * held, self.sizes.example)
+        return replace(self, sizes=sizes, returns=kind, rows_are_losses=is_table)
+
+    def paired(self, thorough: bool) -> type[Trial]:
+        return ThoroughSwaps
+
+    def usual(self) -> tuple[int, int]:
+        return 3200, 3
+
+    def output(self, key: Array, sample: Any, place: Array, example: Any) -> tuple[Any, Faults]:
+        rows = with_example(sample, jnp.arange(self.n) == place, example)
+        return OUTPUTS[self.returns].read(self.learner.value(key, rows))
+
+    def loss_at(self, example: Any) -> Callable | None:
+        if not self.has_loss:
+            return None
+        if self.loss is None:
+            return lambda count: excess(example, self.loss_range)
+
+        def loss(weights: Any) -> Array:
+            return excess(one_number(self.loss(weights, example), "loss"), self.loss_range)
+
+        if self.returns == "probabilities":
+            return lambda count: jax.vmap(loss)(jnp.arange(count))
+        return loss
+
+
+def _try_out(
+    learner: Opaque, n: int, law: Law, loss: Any, returns: str | None
+) -> tuple[str, bool, int]:
+    """What a user's function returns, whether an example is its losses, and a call's entries."""
+    if returns not in (None, *OUTPUTS):
+        raise ValueError(f"returns must be one of {', '.join(OUTPUTS)}, but is {returns!r:.60}")
+    key, example = jax.random.key(0), law.example()
+    sample = jax.tree.map(lambda x: jax.ShapeDtypeStruct((n, *x.shape), x.dtype), example)
+    seen = []
+
+    def call(key: Array, sample: Any) -> Any:
+        seen.append(learner.value(key, sample))
+        return eqx.filter(seen[0], eqx.is_array)
+
+    traced = tracing.trace(call, key, sample, name="learner(key, rows)")
+    shapes, computed = traced.output, traced.entries
+    is_vector = len(getattr(shapes, "shape", ())) == 1
+    is_pair = type(seen[0]) is tuple and len(seen[0]) == 2
+
+    def check(kind: str) -> None:
+        def judged(key: Array, sample: Any, example: Any) -> Any:
+            output = OUTPUTS[kind].read(learner.value(key, sample))[0]
+
+            def of(weights: Any) -> Array:
+                return one_number(loss(weights, example), "loss")
+
+            each = (
+                (lambda count: jax.vmap(of)(jnp.arange(count))) if kind == "probabilities" else of
+            )
+            return None if loss is None else output.risk(each, key)
+
+        tracing.trace(judged, key, sample, example, name="loss")
+
+    if returns is not None:
+        kinds = [returns]
+    elif loss is None:
+        kinds = ["probabilities" if is_vector else "gaussian" if is_pair else "weights"]
+    else:
+        kinds = ["gaussian"] * is_pair + ["weights"] + ["probabilities"] * is_vector
+    kind, *others = _those_that_fit(kinds, check)
+    # Reading the output as another kind would bound another learner, so a doubt is refused.
+    if returns is None and kind == "gaussian":
+        unsure = others if loss is not None else _second_entry_varies(learner, key, sample)
+        if unsure:
+            raise ValueError(
+                "the learner returns a pair, which could be (mean, covariance) or two arrays of "
+                'weights: pass returns="gaussian" or returns="weights"'
+            )
+    if others == ["probabilities"] and _gives_laws(learner, n, law):
+        raise ValueError(
+            "the learner's output sums to 1, and loss takes both it and an index: pass "
+            'returns="probabilities" or returns="weights"'
+        )
+    is_table = kind == "probabilities" and getattr(example, "shape", None) == shapes.shape
+    copies = 2 * GAUSSIAN_DRAWS if kind == "gaussian" else 8
+    return kind, is_table and loss is None, computed + entries(sample) + copies * entries(shapes)
+
+
+def _those_that_fit(kinds: list[str], check: Callable[[str], None]) -> list[str]:
+    fitting, errors = [], []
+    for kind in kinds:
+        try:
+            check(kind)
+            fitting.append(kind)
+        except ValueError as error:
+            errors.append(error)
+    if not fitting:
+        raise errors[0]
+    return fitting
+
+
+def _second_entry_varies(learner: Opaque, *arguments: Any) -> bool:
+    """vmap refuses to leave an output unbatched if it was computed from a batched argument."""
+    pairs = jax.tree.map(lambda x: jax.ShapeDtypeStruct((2, *x.shape), x.dtype), arguments)
+    try:
+        jax.eval_shape(jax.vmap(lambda *x: learner.value(*x)[1], out_axes=None), *pairs)
+    except ValueError:
+        return True
+    return False
+
+
+def _gives_laws(learner: Opaque, n: int, law: Law) -> bool:
+    """Whether the output is a probability vector of several entries on each of a few samples."""
+
+    def outputs(bits: Array) -> Array:
+        return jax.lax.map(lambda x: learner.value(as_key(x[0]), law.draw(x[1:])), bits)
+
+    bits = np.random.default_rng(0).integers(2**32, size=(_TRIED, n + 1, 2), dtype=np.uint32)
+    found = compiled(outputs, runs=1)(jnp.asarray(bits))
+    if is_traced(found) or found.shape[1] == 1:
+        return False
+    found = np.asarray(found, np.float64)
+    return bool((found >= 0).all() and (np.abs(found.sum(1) - 1) <= LAW_TOLERANCE).all())

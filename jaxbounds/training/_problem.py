@@ -45,10 +45,9 @@ from ..montecarlo import (
 )
 from ..optimize import Result
 from ._descending import Descending
-from ._functions import Called
-from ._runs import Job, bytes_for, simulate
-from ._tables import OnTable, read_table, table_range
-from ._trial import Setup, Sizes
+from ._direct import Called, OnTable, read_table, table_range
+from ._setup import Setup, Sizes
+from ._simulate import Job, bytes_for, simulate
 
 # The runs of an estimate that is only for comparison, and the most swaps by default.
 _FEW_RUNS, _MOST_SWAPS = 40, 64

@@ -14,7 +14,7 @@ from jaxbounds._core import STOP, one_trace
 from jaxbounds._core.tracing import _effort
 from jaxbounds.descent import _run
 from jaxbounds.montecarlo import _memory
-from jaxbounds.training import _descending, _runs, _trial, over_time
+from jaxbounds.training import _descending, _setup, _simulate, over_time
 from tests.training.cases import agrees, descent, half_square, mean_problem
 
 N, RATE, STEPS, NOISE = 50, 0.3, 40, 0.1
@@ -28,11 +28,11 @@ SEED = np.array([1, 2], np.uint32)
 @pytest.fixture(scope="module")
 def compared():
     """The table of the exact case, and the trials and the searches that it took."""
-    trials, searches, blocks = [], [], _runs._blocks
+    trials, searches, blocks = [], [], _simulate._blocks
     explore = jb.optimize._descent.Descent.explore
     _memory.KEPT.clear()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_runs, "_blocks", lambda *x: trials.append(x[1:4]) or blocks(*x))
+        patch.setattr(_simulate, "_blocks", lambda *x: trials.append(x[1:4]) or blocks(*x))
         patch.setattr(
             jb.optimize._descent.Descent, "explore", lambda *x: searches.append(1) or explore(*x)
         )
@@ -174,7 +174,7 @@ class WithIdentity(_descending.Twins):
         ratio = jnp.exp(-carry.sums[1:].sum(1))
         loss = jnp.tanh(carry.lanes.weights[0] - self.examples[1:]) ** 2
         apart = jnp.abs(carry.lanes.weights[1:] - carry.lanes.weights[0])
-        return _trial.Outcome(
+        return _setup.Outcome(
             terms | {"ratio": ratio, "gap": (1 - ratio) * loss, "apart": apart}, checks
         )
 
@@ -186,7 +186,7 @@ class WithIdentity(_descending.Twins):
 def test_the_identity_holds_with_a_batch_that_does_not_divide_n(optimizer, update):
     problem, (gap, information) = minibatches(optimizer, 10_000, 4), in_numpy(update)
     for params in (None, {"gains": np.ones(SHORT)}, {"gains": np.linspace(-0.1, 0.6, SHORT)}):
-        terms = _runs.simulate(problem._job, WithIdentity, SEED, gains=problem.gains(params))
+        terms = _simulate.simulate(problem._job, WithIdentity, SEED, gains=problem.gains(params))
         assert terms["divergence"].mean() < 1 and terms["apart"].max() < 1e-6
         assert agrees(terms["ratio"], 1) and agrees(terms["gap"], gap)
         assert terms["variation"].mean() > terms["weighted"].mean() > gap
@@ -198,18 +198,18 @@ def test_the_identity_holds_with_a_batch_that_does_not_divide_n(optimizer, updat
 
 def test_blocks_pieces_and_a_shared_batch_change_nothing(monkeypatch):
     problem = minibatches(optax.sgd(0.1, 0.8), 3, 9)
-    whole = _runs.simulate(problem._job, _descending.Twins, SEED, gains=problem.gains())
-    monkeypatch.setattr(_runs, "plan", lambda *x: _runs.Blocks(runs=1, swaps=4, steps=4))
+    whole = _simulate.simulate(problem._job, _descending.Twins, SEED, gains=problem.gains())
+    monkeypatch.setattr(_simulate, "plan", lambda *x: _simulate.Blocks(runs=1, swaps=4, steps=4))
     monkeypatch.setattr(_run, "_COPIED", 0)
     _memory.KEPT.clear()
-    parts = _runs.simulate(problem._job, _descending.Twins, SEED, gains=problem.gains())
+    parts = _simulate.simulate(problem._job, _descending.Twins, SEED, gains=problem.gains())
     for name, values in whole.items():
         np.testing.assert_allclose(parts[name], values, rtol=1e-4, atol=1e-6)
 
 
 def test_blocks_do_not_grow_with_the_runs_or_the_swaps():
     few, many = (
-        _runs.plan(mean_problem()._job._replace(runs=k, swaps=k), _descending.Twins)
+        _simulate.plan(mean_problem()._job._replace(runs=k, swaps=k), _descending.Twins)
         for k in (10**6, 10**8)
     )
     assert many.runs == few.runs and many.swaps < 1.1 * few.swaps < 10**6

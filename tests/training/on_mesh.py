@@ -6,7 +6,7 @@ import jax
 import optax
 
 import jaxbounds as jb
-from jaxbounds.training import _runs
+from jaxbounds.training import _simulate
 
 
 def value(mesh=None):
@@ -21,14 +21,14 @@ def value(mesh=None):
 
 
 if __name__ == "__main__":
-    devices, fetch = [], _runs.to_numpy
+    devices, fetch = [], _simulate.to_numpy
 
     def watched(tree):
-        if isinstance(tree, _runs.Outcome):
+        if isinstance(tree, _simulate.Outcome):
             devices.append(len({x.index[0].start for x in tree.terms["root"].addressable_shards}))
         return fetch(tree)
 
-    _runs.to_numpy = watched
+    _simulate.to_numpy = watched
     mesh = jax.make_mesh((jax.device_count(),), ("devices",))
     with jax.set_mesh(mesh):
         found = value(mesh)

@@ -13,7 +13,7 @@ from scipy import special, stats
 import jaxbounds as jb
 from jaxbounds._core import one_trace, replace
 from jaxbounds.montecarlo import _memory
-from jaxbounds.training import _runs
+from jaxbounds.training import _simulate
 from tests.training.cases import agrees, descent
 
 FORMS = [jb.Coupling(), jb.Chain(), jb.HockeyStick(), jb.TotalVariation()]
@@ -120,8 +120,8 @@ def test_the_default_counts_suit_a_confidence_bound():
 
 
 def test_runs_are_shared_across_calls_and_are_never_stale(monkeypatch):
-    made, blocks, state = [], _runs._blocks, {"shift": np.zeros(2000, np.float32)}
-    monkeypatch.setattr(_runs, "_blocks", lambda *x: made.append(x[3]) or blocks(*x))
+    made, blocks, state = [], _simulate._blocks, {"shift": np.zeros(2000, np.float32)}
+    monkeypatch.setattr(_simulate, "_blocks", lambda *x: made.append(x[3]) or blocks(*x))
     monkeypatch.setattr(_memory, "KEPT", type(_memory.KEPT)(2**18, _memory._size))
 
     def loss(weights, example):
@@ -145,7 +145,7 @@ def test_a_search_is_shared_across_calls(monkeypatch):
     factors = first.params["factors"].copy()
     first.params["factors"][:] = 0
     monkeypatch.setattr(jb.optimize._task.Task, "_search", lambda *_: pytest.fail("again"))
-    monkeypatch.setattr(_runs, "_blocks", None)
+    monkeypatch.setattr(_simulate, "_blocks", None)
     again = jb.tighten(jb.HockeyStick(), signs(), steps=3)
     np.testing.assert_array_equal(again.params["factors"], factors)
 

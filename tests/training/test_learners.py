@@ -12,7 +12,7 @@ from flax import nnx
 import jaxbounds as jb
 from jaxbounds.descent import _run
 from jaxbounds.montecarlo import _memory
-from jaxbounds.training import _descending, _runs, _trial
+from jaxbounds.training import _descending, _setup, _simulate
 from tests.training.cases import agrees, descent
 
 X = np.random.default_rng(0).normal(size=(40, 3)).astype(np.float32)
@@ -122,7 +122,7 @@ class WithIdentity(_descending.Twins):
         terms, checks = super().finish(carry, steps)
         ratio = jnp.exp(-carry.sums[1:].sum(1))
         loss = jnp.tanh(carry.lanes.weights[0] - self.examples[1:]) ** 2
-        return _trial.Outcome(terms | {"ratio": ratio, "gap": (1 - ratio) * loss}, checks)
+        return _setup.Outcome(terms | {"ratio": ratio, "gap": (1 - ratio) * loss}, checks)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -132,7 +132,7 @@ def test_each_kind_of_learner_has_its_risk_and_the_identity_gives_its_gap(kind):
         POINTS, KINDS[kind](), 5, loss=lambda w, z: jnp.tanh(w - z) ** 2, **options
     )
     seed, needs = np.array([1, 2], np.uint32), frozenset({"density"})
-    terms = _runs.simulate(problem._job, WithIdentity, seed, gains=problem.gains(), needs=needs)
+    terms = _simulate.simulate(problem._job, WithIdentity, seed, gains=problem.gains(), needs=needs)
     risk, gap = in_numpy(kind)
     assert agrees(terms["test"], risk) and agrees(terms["ratio"], 1) and agrees(terms["gap"], gap)
     assert (problem.gains() == 1).all() == (kind == "private adam")

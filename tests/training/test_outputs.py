@@ -13,8 +13,8 @@ from scipy import integrate, optimize, special, stats
 import jaxbounds as jb
 from jaxbounds._core import one_trace
 from jaxbounds.montecarlo import EPSILONS
-from jaxbounds.training._inverse import largest_gap
-from jaxbounds.training._runs import simulate
+from jaxbounds.training._forms import largest_gap
+from jaxbounds.training._simulate import simulate
 from tests.training.cases import agrees
 
 TABLE = np.array([[0.0, 0.5, 1.0], [0.75, 0.0, 0.5], [1.0, 0.75, 0.25], [0.0, 0.5, 0.75]])

@@ -31,12 +31,10 @@ from .._core import (
 )
 from ..montecarlo import Words, even_part, read_law, zero_if_finite
 from ._batches import Batch
-from ._checks import find_faults
-from ._model import Model
-from ._recipe import Recipe
-from ._run import Run
+from ._checks import find_faults, is_stepwise, try_out
+from ._run import Recipe, Run
 from ._steering import Lane
-from ._trying import is_stepwise, try_out
+from ._steps import Model
 
 # The bytes of a trail and of a block of twins on a CPU, and the run's multiplications in one call.
 _TRAIL_BYTES, _TWIN_BYTES, _PIECE = 2**22, 2**28, 2**30
