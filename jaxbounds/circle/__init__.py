@@ -1,10 +1,7 @@
 """A Gaussian process on the unit circle, and the bounds on it."""
 
-# Importing a file registers its forms.
 from ..bounds import Row
-from . import _chain
-from ._formulas import CircleFlow, DyadicArcs, RandomArcs
-from ._problem import CircleProblem
+from ._circle import CircleFlow, CircleProblem, DyadicArcs, RandomArcs
 
 _RECALLED = (
     "The recalled formulas are those of Asadi, Abbe and Verdu (dyadic) and of Zhou, Tian and Liu "

@@ -1,33 +1,51 @@
-"""`Chain` on finite problems."""
+"""The chains on finite problems that never form their couplings."""
 
+import math
+from collections.abc import Callable
 from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from .._core import block_size, matmul, round_up
-from ..bounds import Chain, Params, Settings, check_shapes, form_of, steps_within
+from ..bounds import (
+    Chain,
+    Chained,
+    Params,
+    PartitionChain,
+    Settings,
+    StochasticChain,
+    check_shapes,
+    form_of,
+    steps_within,
+)
 from ..measures import (
+    ORLICZ_PER_SCALE,
     clip_tilt,
+    information,
     initial_kernels,
     level_widths,
     log_kernels,
     logits_of,
+    mass_and_entropy,
     negligible,
     normalize,
     row_kernels,
+    safe_sqrt,
     tilted_coupling,
+    traverse,
+    unit_of,
 )
 from ..transport import sinkhorn_potentials
-from ._chain_blocks import Rows
-from ._chain_value import Moves, chain_shares, chain_value
+from ._chain_value import Moves, Rows, chain_shares, chain_value, over_levels
 from ._form import FiniteForm
 from ._problem import FiniteProblem
 
 
 @form_of(Chain, FiniteProblem)
-class _Finite(FiniteForm[Chain]):
+class _Chain(FiniteForm[Chain]):
     shards: ClassVar = True
 
     def init(self) -> Params:
@@ -118,3 +136,108 @@ class _Finite(FiniteForm[Chain]):
 
         end, plans = jax.lax.scan(level, self.laws()[1], (moves.kernels, rows.stacked().log_tilts))
         return jnp.concatenate([plans, end[None, :, :, None] * self.prior(params)])
+
+
+@form_of(StochasticChain, FiniteProblem)
+class _Stochastic(Chained, FiniteForm[StochasticChain]):
+    shards: ClassVar = True
+
+    def init(self) -> Params:
+        marginal, widths = self.marginal(), level_widths(self.bound.levels - 1)
+        params = initial_kernels(self.problem.metric, marginal, widths)
+        return params | {"prior_logits": logits_of(marginal + 1e-3)}
+
+    def settings(self) -> Settings:
+        steps = steps_within(self.bound.levels * self.problem.posterior.size, 1000, 5e8)
+        return super().settings()._replace(steps=steps)
+
+    def memory(self, searching: bool) -> int:
+        laws, kernels = self.problem.posterior.size, self.bound.levels * self.problem.metric.size
+        return 3 * self.bound.levels * laws + 12 * kernels if searching else 3 * (laws + kernels)
+
+    def _each_level(self, params: Params, visit: Callable[[Array, Array], Array]) -> Array:
+        """`visit` of the law that each level starts from and of its transition matrix, stacked."""
+        metric = self.problem.metric
+        closing = jnp.broadcast_to(self.prior(params), (1, *metric.shape))
+        kernels = jnp.concatenate([row_kernels(log_kernels(params, metric)), closing])
+
+        def level(source: Array, kernel: Array) -> tuple[Array, Array]:
+            return matmul(source, kernel), visit(source, kernel)
+
+        return over_levels(level, self.laws()[1], kernels)[1]
+
+    def shares(self, params: Params) -> Array:
+        unit, sharp = unit_of(self.problem.metric), self.bound.sharp
+        weights, metric = self.laws()[0], self.problem.metric / unit
+
+        def cost(source: Array, kernel: Array) -> Array:
+            mass, entropy = mass_and_entropy(weights, source)
+            if self.bound.relaxed:
+                length = safe_sqrt(jnp.sum(mass[:, None] * kernel * metric**2))
+                mass, entropy = jnp.ones_like(length), entropy.sum()
+            else:
+                length = safe_sqrt(mass) * jnp.sum(kernel * metric, 1)
+            if sharp:
+                root = safe_sqrt(entropy + math.log(2) * mass)
+            else:
+                root = safe_sqrt(entropy) + (2 if self.bound.relaxed else safe_sqrt(mass))
+            return jnp.sum(length * root) + negligible(metric) * metric.max()
+
+        factor = ORLICZ_PER_SCALE * unit * jnp.sqrt((1 if sharp else 2) / self.problem.n)
+        return round_up(factor * self._each_level(params, cost))
+
+    def couplings(self, params: Params) -> Array:
+        self.refuse_dense(self.bound.levels, on_request=True)
+        return self._each_level(params, lambda source, kernel: source[:, :, None] * kernel)
+
+
+@form_of(PartitionChain, FiniteProblem)
+class _Partition(Chained, FiniteForm[PartitionChain]):
+    shards: ClassVar = True
+
+    def memory(self, searching: bool) -> int:
+        return 3 * self.problem.posterior.size + 6 * self.problem.metric.size + self.bound.levels
+
+    def shares(self, params: Params) -> Array:
+        return round_up(self._better()[0])
+
+    def prior(self, params: Params) -> Array:
+        metric = self.problem.metric
+        return jax.nn.one_hot(self._better()[1], len(metric), dtype=metric.dtype)
+
+    def _better(self) -> tuple[Array, Array]:
+        """The shares and the centre of the better of two chains, which differ in breaking ties.
+
+        On a grid many distances tie, and the bound can vary by half with how the ties fall. The
+        first chain leaves that to rounding. The second reads 12 bits of each distance, and moves to
+        the likeliest of the nearest points, which tends to leave less information.
+        """
+        metric = jax.lax.stop_gradient(self.problem.metric)
+        fractions, powers = jnp.frexp(metric / jnp.where(metric.max() > 0, metric.max(), 1))
+        rough = jnp.ldexp(jnp.round(fractions * 2**12), powers - 12)
+        rules = jnp.stack([metric, rough]), jnp.array([False, True])
+        shares, centres = jax.lax.map(lambda rule: self._chain(*rule), rules)
+        best = jnp.argmin(shares.sum(1))
+        return shares[best], centres[best]
+
+    def _chain(self, guide: Array, likeliest: Array) -> tuple[Array, Array]:
+        """`guide` chooses the nets and the steps. The metric itself measures them."""
+        (weights, posterior), metric = self.laws(), self.problem.metric
+        reach = traverse(guide)
+        radii = guide.max(1).min() * 0.5 ** np.arange(self.bound.levels - 1.0, 0, -1)
+        # Only the centre has an infinite reach, so the last net is one point however radii round.
+        radii = jnp.append(radii, jnp.finfo(metric.dtype).max).astype(metric.dtype)
+
+        def coarsen(carry: tuple, radius: Array) -> tuple[tuple, Array]:
+            law, net = carry
+            coarser = reach > radius
+            distances = jnp.where(coarser, guide, jnp.inf)
+            nearest = distances == distances.min(1, keepdims=True)
+            parents = jnp.argmax(jnp.where(nearest, likeliest * matmul(weights, law), -1), 1)
+            link = jnp.where(net & ~coarser, metric[jnp.arange(len(net)), parents], 0).max()
+            parents = jnp.where(coarser, jnp.arange(len(net)), parents)
+            share = link * safe_sqrt(2 * information(weights, law) / self.problem.n)
+            return (jnp.zeros_like(law).at[:, parents].add(law), coarser), share
+
+        shares = jax.lax.scan(coarsen, (posterior, reach > -1), radii)[1]
+        return shares, jnp.argmax(reach)

@@ -1,5 +1,13 @@
 """A tilted chain's bound at n = 1, and its gradient.
 
+That kernel does not take a transposed left operand, and the one that does is two to four times as
+slow. Barriers make XLA copy the transpose, which costs far less, in place of folding or fusing it.
+
+A level starts from the law F[s, u] and has a kernel K[u, v] and a tilt B[s, v]. With
+A = F / (B K^T), its coupling is A[s, u] K[u, v] B[s, v], and the next level starts from (A K) * B.
+Sums over s of the coupling and of its x log x then factor, so no [S, W, W] array is formed.
+Only A K waits for the level before. All else is done for all levels at once.
+
 The gradient is written out, since automatic differentiation of the loop over levels keeps many more
 tall arrays and takes twice as long to compile. An event with masses x[s], mean m and divergence D
 adds d m r to the bound, where d is its distance and r = sqrt(2 D). The slope of that in x[s] is::
@@ -9,19 +17,225 @@ adds d m r to the bound, where d is its distance and r = sqrt(2 D). The slope of
 For an edge, x[s] = A[s, u] K[u, v] B[s, v], so the sums of the slopes factor as the statistics do.
 """
 
+import math
+from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
+from jax.lax import optimization_barrier
 from jaxtyping import Array, Float
 
-from .._core import matmul
-from ..measures import TILT_LIMIT, log_ratio, safe_divide, safe_sqrt
-from ._chain_blocks import Blocks, Rows
-from ._chain_statistics import Events, Flow, Statistics, chain_statistics, flow_of, over_levels
-from ._products import transposed
+from .._core import block_size, current_device, matmul, tiny
+from ..measures import (
+    TILT_LIMIT,
+    clip_tilt,
+    kl_terms,
+    log_ratio,
+    mass_and_entropy,
+    negligible,
+    normalize,
+    safe_divide,
+    safe_sqrt,
+    summation_margin,
+)
+
+
+def transposed(tall: Float[Array, "K S W"]) -> Float[Array, "K W S"]:
+    """Each matrix transposed, in a way that no product before or after it absorbs."""
+    if current_device().platform != "cpu":
+        return tall.mT
+    return optimization_barrier(optimization_barrier(tall).mT)
+
+
+# On a CPU, past this many tilts the scenarios go through in blocks of about _BLOCK tilts.
+_WHOLE = 2**20
+_BLOCK = 2**18
+# The bytes that a tilt of a block takes, in all its arrays, over those that a block may take.
+_ENTRY = 8
+
+
+class Rows(NamedTuple):
+    """What a chain has for each scenario. The posterior's rows are normalized on reading."""
+
+    weights: Float[Array, " S"]
+    posterior: Float[Array, "S W"]
+    # One array [K, S, W], or a tuple of K arrays.
+    log_tilts: Any
+
+    def stacked(self) -> "Rows":
+        tilts = jnp.asarray(self.log_tilts, self.posterior.dtype)
+        return self._replace(log_tilts=tilts.reshape(-1, *self.posterior.shape))
+
+    def like(self, other: "Rows") -> "Rows":
+        """These stacked rows, with their tilts held as those of `other` are."""
+        is_tuple = isinstance(other.log_tilts, tuple)
+        return self._replace(log_tilts=tuple(self.log_tilts)) if is_tuple else self
+
+
+class Blocks(NamedTuple):
+    """The scenarios form equal segments, and a block has `length` rows of each segment.
+
+    So each block spans all of a mesh's devices. The last block may overlap the one before it.
+    """
+
+    segments: int
+    length: int
+    number: int
+
+    @staticmethod
+    def of(rows: Rows) -> "Blocks":
+        scenarios, size = rows.posterior.shape
+        each = max(len(rows.log_tilts), 1) * size
+        if scenarios * each <= block_size(_ENTRY, on_cpu=_ENTRY * _WHOLE):
+            return Blocks(1, scenarios, 1)
+        # With fewer rows than hypotheses, the work on edges would outweigh that on rows.
+        wanted = max(block_size(_ENTRY * each, on_cpu=_ENTRY * _BLOCK), 2 * size)
+        segments, number = math.gcd(scenarios, jax.device_count()), -(-scenarios // wanted)
+        length = -(-scenarios // (segments * number))
+        return Blocks(segments, length, -(-scenarios // (segments * length)))
+
+    def take(self, rows: Rows, index: Array) -> Rows:
+        """A block, stacked. Rows that an earlier block holds have no weight in it."""
+        start = self._start(rows, index)
+
+        def part(array: Array, axis: int) -> Array:
+            whole, along = self._split(array, axis)
+            cut = jax.lax.dynamic_slice_in_dim(whole, start, self.length, along)
+            return jax.lax.collapse(cut, axis, along + 1)
+
+        block = _along_scenarios(part, rows).stacked()
+        new = jnp.tile(start + jnp.arange(self.length) >= index * self.length, self.segments)
+        return block._replace(weights=jnp.where(new, block.weights, 0))
+
+    def put(self, rows: Rows, block: Rows, index: Array) -> Rows:
+        """The rows with a block written in. Where blocks overlap, write the earlier one last."""
+        start = self._start(rows, index)
+
+        def write(array: Array, part: Array, axis: int) -> Array:
+            (whole, along), (part, _) = self._split(array, axis), self._split(part, axis)
+            whole = jax.lax.dynamic_update_slice_in_dim(whole, part, start, along)
+            return whole.reshape(array.shape)
+
+        return _along_scenarios(write, rows, block.like(rows))
+
+    def indices(self) -> Array:
+        return jnp.arange(self.number, dtype=jnp.int32)
+
+    def _start(self, rows: Rows, index: Array) -> Array:
+        return jnp.minimum(index * self.length, len(rows.weights) // self.segments - self.length)
+
+    def _split(self, array: Array, axis: int) -> tuple[Array, int]:
+        """The array with an axis of segments, and the axis within them."""
+        if self.segments == 1:
+            # XLA would copy the array to add an axis of length 1.
+            return array, axis
+        lengths = self.segments, array.shape[axis] // self.segments
+        return array.reshape(*array.shape[:axis], *lengths, *array.shape[axis + 1 :]), axis + 1
+
+
+def _along_scenarios(change: Callable, *rows: Rows) -> Rows:
+    return jax.tree.map(lambda *x: change(*x, max(x[0].ndim - 2, 0)), *rows)
+
+
+class Flow(NamedTuple):
+    """Each level's log B, B, B K^T and A, and the law that the last level ends at."""
+
+    log_tilts: Float[Array, "K S W"]
+    tilts: Float[Array, "K S W"]
+    totals: Float[Array, "K S W"]
+    scalings: Float[Array, "K S W"]
+    end: Float[Array, "S W"]
+    # The mean of A, and the log of A over it. Less cancels in the entropy with centred logs.
+    centres: Float[Array, "K 1 W"]
+    log_scalings: Float[Array, "K S W"]
+
+
+class Events(NamedTuple):
+    """The probabilities m of events, and m D(P(S | event) || P(S)) with its rounding margin."""
+
+    mass: Array
+    entropy: Array
+
+
+class Statistics(NamedTuple):
+    # Each edge [K, W, W], divided by its entry of the kernel.
+    edges: Events
+    # Each hypothesis [W], at the end of the last level.
+    ends: Events
+
+
+def over_levels(step: Callable, start: Any, levels: Any, reverse: bool = False) -> Any:
+    """A scan, so that compiling takes no longer for many levels. One or two are written out."""
+    few = len(jax.tree.leaves(levels)[0]) in (1, 2)
+    return jax.lax.scan(step, start, levels, reverse=reverse, unroll=few)
+
+
+def flow_of(rows: Rows, kernels: Float[Array, "K W W"]) -> Flow:
+    def move(source: Array, level: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+        kernel, tilt, total = level
+        scaling = source / total
+        return matmul(scaling, kernel) * tilt, scaling
+
+    log_tilts = clip_tilt(rows.log_tilts)
+    tilts = jnp.exp(log_tilts)
+    # The kernel's rows sum to 1 and the tilt is clipped, so no total is near 0.
+    totals = matmul(tilts, transposed(kernels))
+    end, scalings = over_levels(move, normalize(rows.posterior), (kernels, tilts, totals))
+    centres = jax.lax.stop_gradient(matmul(rows.weights, scalings))[:, None] + negligible(end)
+    return Flow(log_tilts, tilts, totals, scalings, end, centres, log_ratio(scalings, centres))
+
+
+def chain_statistics(rows: Rows, kernels: Float[Array, "K W W"]) -> tuple[Statistics, Flow | None]:
+    """The statistics, and the flow too if the scenarios were few enough to be taken at once."""
+    blocks = Blocks.of(rows)
+    if blocks.number == 1:
+        flow = flow_of(rows.stacked(), kernels)
+        return _statistics(rows.weights, flow), flow
+
+    @jax.checkpoint
+    def absorb(seen: tuple, index: Array) -> tuple[tuple, None]:
+        block = blocks.take(rows, index)
+        share = block.weights.sum()
+        block = block._replace(weights=safe_divide(block.weights, share))
+        pairs = zip(seen[1], _statistics(block.weights, flow_of(block, kernels)), strict=True)
+        merged = Statistics(*(_merge(seen[0], a, share, b) for a, b in pairs))
+        return (seen[0] + share, merged), None
+
+    edges, ends = jnp.zeros_like(kernels), jnp.zeros_like(rows.posterior[0])
+    start = (jnp.zeros_like(rows.weights[0]), Statistics(Events(edges, edges), Events(ends, ends)))
+    return jax.lax.scan(absorb, start, blocks.indices())[0][1], None
+
+
+def _merge(weight: Array, first: Events, other_weight: Array, second: Events) -> Events:
+    """The statistics of two groups of scenarios: the entropy within them, plus that between."""
+    total = weight + other_weight
+    parts = [(safe_divide(weight, total), *first), (safe_divide(other_weight, total), *second)]
+    mass = sum(share * mean for share, mean, _ in parts) + tiny(total)
+    entropy = sum(share * (within + kl_terms(mean, mass)) for share, mean, within in parts)
+    return Events(jnp.asarray(mass), jnp.asarray(entropy) * (1 + summation_margin(total[None])))
+
+
+def _statistics(weights: Array, flow: Flow) -> Statistics:
+    return Statistics(_edges(weights, flow), Events(*mass_and_entropy(weights, flow.end)))
+
+
+def _edges(weights: Array, flow: Flow) -> Events:
+    tilts, centre, one = flow.tilts, flow.centres.mT, jnp.ones((), weights.dtype)
+    weighted = weights[:, None] * (flow.scalings * (1 / flow.centres))
+    left = transposed(weighted)
+    moment, logs = matmul(left, tilts), matmul(left, tilts * flow.log_tilts)
+    # Inside a transposition XLA would take the logs one at a time, so the tilts go on the left.
+    logs += transposed(matmul(transposed(tilts), weighted * flow.log_scalings))
+    mixed = moment * log_ratio(moment, one)
+    # By Jensen's inequality the negative terms of `logs` total at most `negative`.
+    ratios = (1 + matmul(weights, tilts)[:, None]) / (moment + negligible(tilts))
+    negative = 2 * moment * jax.lax.stop_gradient(log_ratio(1 + ratios, one))
+    size = logs + 2 * negative + jnp.abs(mixed) + moment
+    entropy = jnp.maximum(logs - mixed, 0) + summation_margin(weights) * size
+    return Events(centre * moment, centre * entropy)
 
 
 class Moves(NamedTuple):

@@ -1,6 +1,10 @@
-"""A learner run on every type of sample."""
+"""The types of samples, and a learner run on each.
+
+A type is the vector of a sample's counts. It stands for all orderings of the sample at once.
+"""
 
 import contextlib
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
+from scipy.special import gammaln, xlog1py, xlogy
 
 from .._core import (
     Columns,
@@ -34,16 +39,86 @@ from .._core import (
     under_trace,
 )
 from .._core.tracing import full_precision, trace
-from ..measures import in_one_order, normalize
+from ..measures import in_one_order, kl_terms, normalize
 from ._learners import RiskLearner, comparable_losses
-from ._offsets import Contrasts, contrasts_of, product, without_exact_offsets
-from ._scales import describe_shortfall, stays_on_host, table_scales
-from ._types import count_types, enumerate_types, stirling_terms, type_weights
+from ._loss_table import (
+    Contrasts,
+    contrasts_of,
+    describe_shortfall,
+    product,
+    stays_on_host,
+    table_scales,
+    without_exact_offsets,
+)
+
+
+def count_types(n: int, symbols: int) -> int:
+    return math.comb(n + symbols - 1, symbols - 1)
+
+
+def enumerate_types(n: int, symbols: int) -> np.ndarray:
+    """All vectors of `symbols` counts that sum to n, [S, symbols].
+
+    The order is reverse lexicographic, so that for n = 1 row z is the symbol z.
+    """
+    types = np.empty((count_types(n, symbols), symbols), dtype=np.int32)
+    left = np.array([n])
+    for symbol in range(symbols - 1):
+        # Each prefix with `left` samples left branches into the counts 0..left.
+        firsts = np.cumsum(left + 1) - (left + 1)
+        counts = np.arange(firsts[-1] + left[-1] + 1) - np.repeat(firsts, left + 1)
+        left = np.repeat(left, left + 1) - counts
+        types[:, symbol] = np.repeat(counts, _completions(n, symbols - symbol - 1)[left])
+    types[:, -1] = left
+    return types[::-1]
+
+
+def type_index(types: np.ndarray, n: int) -> np.ndarray:
+    """The rows at which `enumerate_types` lists `types` [..., symbols]."""
+    symbols = types.shape[-1]
+    left = n - np.cumsum(types, -1) + types
+    index = np.zeros(types.shape[:-1], dtype=np.int64)
+    for symbol in range(symbols - 1):
+        completions = _completions(n, symbols - symbol)
+        index += completions[left[..., symbol]] - completions[left[..., symbol + 1]]
+    return count_types(n, symbols) - 1 - index
+
+
+def _completions(n: int, symbols: int) -> np.ndarray:
+    """The number of types of each size 0..n."""
+    counts = np.ones(n + 1, dtype=np.int64)
+    for _ in range(symbols - 1):
+        counts = np.cumsum(counts)
+    return counts
+
+
+def stirling_terms(types: np.ndarray) -> np.ndarray:
+    """The part of a type's log probability that does not depend on the law, up to a constant."""
+    counts = np.arange(types.max() + 1.0)
+    terms = (xlogy(counts, counts) - counts - gammaln(counts + 1))[types].sum(-1)
+    return terms - terms.max()
+
+
+def type_weights(types: Values, stirling: Values, law: Values) -> Values:
+    """The multinomial probabilities of all types.
+
+    Written as a divergence plus Stirling's remainder, the log has no large terms to cancel.
+    Concrete arrays stay in NumPy.
+    """
+    n = types.sum(-1, keepdims=True)
+    if is_traced(types, stirling, law):
+        seen = jnp.asarray(types / n, law.dtype)
+        return normalize(jnp.exp(stirling - n[:, 0] * kl_terms(seen, law).sum(-1)))
+    seen = types / n
+    with np.errstate(divide="ignore", over="ignore", invalid="ignore"):
+        terms = np.where(seen > 0, xlog1py(seen, (seen - law) / law), 0) - (seen - law)
+    return normalize(np.exp(stirling - n[:, 0] * terms.sum(-1)))
+
 
 MAX_TYPES = 5_000_000
 MAX_ENTRIES = 100_000_000
 MAX_HYPOTHESES = 10_000
-_BLOCK = 8192
+_TYPES_AT_ONCE = 8192
 
 Learner = RiskLearner | Callable[[Array], Any]
 
@@ -137,14 +212,14 @@ def _run_own(learner: Callable, counts: np.ndarray, hypotheses: int) -> Values:
     try:
         traced, run = (
             trace(each, counts[:1]).closes_over_tracers,
-            compiled(each, runs=1 + len(counts) / _BLOCK),
+            compiled(each, runs=1 + len(counts) / _TYPES_AT_ONCE),
         )
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
         # It reads the value of an array that it computes from constants, which jit forbids.
         traced, run = is_traced(each(jnp.asarray(counts[:1], float))), each
     traced |= under_trace()
     # Blocks come in a few sizes, so that several sample sizes share what is compiled.
-    size, blocks = min(_BLOCK, 4 ** -(-len(counts).bit_length() // 2)), []
+    size, blocks = min(_TYPES_AT_ONCE, 4 ** -(-len(counts).bit_length() // 2)), []
     padded = np.pad(counts, ((0, -len(counts) % size), (0, 0)), "edge")
     with contextlib.nullcontext() if traced else float64():
         for start in range(0, len(padded), size):

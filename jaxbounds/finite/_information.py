@@ -1,18 +1,34 @@
-"""`MutualInformation` and `HypothesisInformation` on finite problems."""
+"""The bounds on finite problems that use no metric."""
 
 from typing import ClassVar
 
+import jax
+import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._core import round_up
-from ..bounds import HypothesisInformation, MutualInformation, Params, form_of
+from .._core import eps, matmul, round_up, tiny
+from ..bounds import (
+    Decorrelation,
+    HypothesisInformation,
+    MutualInformation,
+    Params,
+    Settings,
+    form_of,
+)
 from ..measures import (
     absolute_divergence,
     donsker_varadhan,
     information,
+    log_ratio,
+    logits_of,
     mass_and_entropy,
+    negligible,
+    normalize,
+    psi_terms,
     safe_divide,
+    safe_log,
     safe_sqrt,
+    summation_margin,
 )
 from ._form import FiniteForm
 from ._problem import FiniteProblem
@@ -40,3 +56,73 @@ class _PerHypothesis(FiniteForm[HypothesisInformation]):
         return round_up(
             donsker_varadhan(self.problem._need("scales"), mass, entropy, self.problem.n).sum()
         )
+
+
+_GAP = 1e-8
+_MAX_ITERATIONS = 200
+
+
+@form_of(Decorrelation, FiniteProblem)
+class _Decorrelation(FiniteForm[Decorrelation]):
+    needs: ClassVar = ("scales",)
+    shards: ClassVar = True
+
+    def settings(self) -> Settings:
+        return super().settings()._replace(solved=True)
+
+    def init(self) -> Params:
+        weights, posterior = self.laws()
+        relaxed = self.bound.relaxed
+        prior = matmul(weights, posterior) if relaxed else best_prior(weights, posterior)[0]
+        return {"prior_logits": logits_of(prior)}
+
+    def __call__(self, params: Params) -> Array:
+        weights, posterior = self.laws()
+        log_prior = jax.nn.log_softmax(params["prior_logits"])
+        if self.bound.relaxed:
+            terms = posterior * (safe_log(posterior) - jnp.where(posterior > 0, log_prior, 0))
+        else:
+            terms = psi_terms(posterior, log_prior)
+        rows = jnp.where(weights > 0, terms.sum(-1), 0)
+        scale = self.problem._need("scales").max()
+        value = self.bound._combine(scale, self.problem.n, matmul(weights, rows))
+        return round_up(value) * (1 + summation_margin(weights))
+
+
+def best_prior(weights: Array, posterior: Array) -> tuple[Array, Array]:
+    """The q that minimizes f(q) = E sqrt(log(1 + posterior / q)), and a bound on f(q) - min f.
+
+    f is convex, so with slopes = -df/dq the excess is at most max(slopes) - <q, slopes>. The fixed
+    point q ~ q * slopes makes the slopes equal. Each slope falls as a power of its own q, between
+    0.8 and 1.5; dividing the step by the power that the last one showed halves the iterations.
+    """
+
+    def slopes_at(prior: Array) -> Array:
+        total = posterior + prior
+        # Where the sum rounds the posterior away, the log is still at least posterior / total.
+        spread = jnp.sqrt(total * jnp.maximum(total * log_ratio(total, prior), posterior))
+        return matmul(weights, posterior * posterior / (spread + tiny(spread))) / (2 * prior)
+
+    def unsettled(state: tuple) -> Array:
+        return (state[3] > max(_GAP, 32 * eps(weights))) & (state[4] < _MAX_ITERATIONS)
+
+    def step(state: tuple) -> tuple:
+        proposal, last, last_slopes, _, count = state
+        prior = normalize(proposal + 4 * negligible(weights))
+        slopes = slopes_at(prior) + tiny(prior)
+        power = jnp.log(slopes / last_slopes) / jnp.log(last / prior)
+        power = jnp.where((power > 0.8) & (power < 1.5) & (count > 0), power, 1)
+        logs = jnp.log(slopes)
+        moves = (logs - jnp.average(logs, weights=prior / power)) / power
+        return (
+            prior * jnp.exp(moves),
+            prior,
+            slopes,
+            slopes.max() - matmul(prior, slopes),
+            count + 1,
+        )
+
+    marginal = matmul(weights, posterior)
+    start = (marginal, marginal, marginal, jnp.array(jnp.inf, weights.dtype), 0)
+    _, prior, _, gap, _ = jax.lax.while_loop(unsettled, step, start)
+    return prior, gap

@@ -15,10 +15,10 @@ from .._core import Values, compiled, matmul, namespace, refuse_above, storable,
 from ..bounds import INDEPENDENT_SAMPLES, B_co, BuiltIn, Levelled, Params, form_of
 from ..measures import mass_and_entropy, normalize, psi_terms, safe_sqrt
 from ._dense import DenseForm
+from ._enumeration import count_types, enumerate_types, type_index
 from ._form import MAX_DENSE
-from ._offsets import product, row_differences
+from ._loss_table import product, row_differences
 from ._problem import FiniteProblem
-from ._types import count_types, enumerate_types, type_index
 
 
 @storable("SymmetrizedCoupling")

@@ -2,10 +2,9 @@
 
 # Importing a file registers its forms.
 from ..bounds import Row
-from . import _chain, _geodesic
-from ._edge_bound import DONSKER_VARADHAN, EdgeBound, orlicz_edge
+from . import _chains
+from ._form import DONSKER_VARADHAN, EdgeBound, Normal, orlicz_edge, read_normal
 from ._information import LowerTailInformation
-from ._normal import Normal, read_normal
 from ._problem import GaussianProblem
 
 ROWS = (

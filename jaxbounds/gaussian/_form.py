@@ -1,16 +1,74 @@
-"""What the forms on Gaussian problems share."""
+"""What the forms on Gaussian problems share.
 
+sqrt(q) is the integral over log t of (1 - exp(-t q)) / sqrt(4 pi t). By Poisson summation the
+trapezoid rule on the whole line errs by at most 3.3e-7 of it, for every q. In place of
+1 - exp(-t q), nodes below the table take t q and nodes above it 1. That gives a function
+f(q) >= sqrt(q) whose Gaussian moments are closed forms.
+"""
+
+import math
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
-from .._core import eps, matmul, replace, round_up, tiny
+from .._core import Values, check_finite, eps, is_traced, matmul, replace, require, round_up, tiny
 from ..bounds import B_co, Chained, Form, Params, Scope
-from ..measures import negligible, safe_sqrt
-from ._normal import Normal, read_normal
+from ..measures import ORLICZ_PER_SCALE, negligible, safe_divide, safe_sqrt
+from ._axes import read_semidefinite
 from ._problem import GaussianProblem
+
+
+class Normal(NamedTuple):
+    """A mean [D], and a covariance [D, D] or its diagonal [D]."""
+
+    mean: Values
+    covariance: Values
+
+    def matrix(self) -> Array:
+        return jnp.diag(self.covariance) if self.covariance.ndim == 1 else self.covariance
+
+    def factor(self) -> Array:
+        """The covariance's Cholesky factor, or its diagonal. It holds NaN if there is none."""
+        if self.covariance.ndim == 2:
+            return jnp.linalg.cholesky(self.covariance)
+        return jnp.sqrt(jnp.where(self.covariance > 0, self.covariance, jnp.nan))
+
+
+def read_normal(normal: tuple[Any, Any] | None, size: int, *, definite: bool) -> Normal:
+    """The prior of `Bound.with_prior`, on a problem with `size` coordinates."""
+    if normal is None:
+        raise ValueError(
+            "the hypotheses are continuous, so prior must be a Gaussian: give a dict with its "
+            '"mean" and "covariance", or a family that returns one'
+        )
+    name, (mean, covariance) = "the prior's covariance", normal
+    centre = mean + np.zeros(size, mean.dtype) if mean.ndim == 0 else mean
+    if centre.shape != (size,) or covariance.shape not in ((), (size,), (size, size)):
+        raise ValueError(
+            f"prior must have a mean of shape ({size},) and a covariance of shape ({size},) or "
+            f"({size}, {size}), or numbers for them, but has {mean.shape} and {covariance.shape}"
+        )
+    if covariance.ndim < 2:
+        covariance = covariance + np.zeros(size, covariance.dtype)
+    if not is_traced(normal):
+        check_finite(centre, "the prior's mean")
+        _check_covariance(np.asarray(covariance, np.float64), name, definite)
+    return Normal(centre, covariance)
+
+
+def _check_covariance(covariance: np.ndarray, name: str, definite: bool) -> None:
+    check_finite(covariance, name)
+    if covariance.ndim == 1:
+        require(covariance >= 0, f"{name} must be positive semidefinite")
+        regular = covariance.all()
+    else:
+        read_semidefinite(covariance, name, len(covariance))
+        regular = np.linalg.slogdet(covariance)[0] > 0
+    require(regular or not definite, f"{name} is singular, so the divergence from it is infinite")
+
 
 CONTINUOUS_INCREMENTS = (
     "Gaussian data; each difference of losses has its MGF scale; the gap is continuous in w"
@@ -110,3 +168,70 @@ def ratio_of(logit: Array) -> tuple[Array, Array, Array]:
     """A ratio q in (0, 1), with 1 - q and -log q."""
     logit = jnp.clip(logit, jnp.log(eps(logit)), 8)
     return jax.nn.sigmoid(logit), jax.nn.sigmoid(-logit), jax.nn.softplus(-logit)
+
+
+_STEP = 0.75
+_NODES = np.exp(_STEP * np.arange(-12, 21))
+_FACTOR = (1 + 1e-6) * _STEP / math.sqrt(4 * math.pi)
+_BELOW = _FACTOR * math.sqrt(_NODES[0]) / math.expm1(_STEP / 2)
+_ABOVE = _FACTOR / math.sqrt(_NODES[-1]) / math.expm1(_STEP / 2)
+
+
+def mean_root(variances: Array, offset: Any = 0.0) -> tuple[Array, Array]:
+    """E f(q) and each E f(q) (g_j^2 - 1), for q = offset + sum_j variances_j g_j^2.
+
+    The g_j are independent and standard normal, and f(q) >= sqrt(q). Leading axes are batched.
+    """
+    nodes = jnp.asarray(_NODES, variances.dtype)
+    weights = _FACTOR / jnp.sqrt(nodes)
+    total = variances.sum(-1, keepdims=True) + offset
+    total += jnp.where(total > 0, tiny(total), 0)
+    parts = safe_divide(variances, total)
+    rates = 2 * parts[..., None] * nodes
+    log_laplace = -jnp.log1p(rates).sum(-2) / 2 - nodes * safe_divide(offset + 0 * total, total)
+    mean = _BELOW + _ABOVE - matmul(jnp.expm1(log_laplace), weights)
+    tilts = jnp.exp(log_laplace)[..., None, :] * rates / (1 + rates)
+    excess = 2 * _BELOW * parts + matmul(tilts, weights)
+    return safe_sqrt(total[..., 0]) * mean, safe_sqrt(total) * excess
+
+
+class EdgeBound(NamedTuple):
+    """An edge of length d and divergence D adds factor E d (sqrt(D + shift) + constant)."""
+
+    factor: float
+    shift: float = 0.0
+    constant: float = 0.0
+
+    def relaxed(self, length: Array, information: Array) -> Array:
+        """The bound by Cauchy-Schwarz, from the root of E d^2 and from E D."""
+        return self.factor * length * (safe_sqrt(information + self.shift) + self.constant)
+
+    def step(self, variances: Array, information: Array, slopes: Array) -> Array:
+        """The bound where d^2 = sum_j variances_j g_j^2, and E[D | g] = E D + slopes (g^2 - 1).
+
+        Cauchy-Schwarz is applied in two ways, and the smaller result is kept. A metric that mixes
+        the axes gives no more: flipping an axis' sign changes neither the law nor D, and the root
+        is concave, so the cross terms may be averaged out under it.
+        """
+        mean, excess = mean_root(variances)
+        level = information + self.shift
+        plain = safe_sqrt(variances.sum(-1)) * safe_sqrt(level)
+        tilted = safe_sqrt(mean) * safe_sqrt(mean * level + jnp.sum(slopes * excess, -1))
+        return self.factor * (jnp.minimum(plain, tilted) + self.constant * mean)
+
+    def series(self, length: Array, log_ratio: Any, information: Array, growth: Array) -> Array:
+        """All steps i = 0, 1, ..., if each is exp(-log_ratio) times as long as the one before it.
+
+        Step i has information at most `information` + i `growth`. The root is concave, so the
+        mean i may stand for all.
+        """
+        mean_index = 1 / jnp.expm1(log_ratio)
+        return self.relaxed(length * (1 + mean_index), information + growth * mean_index)
+
+
+DONSKER_VARADHAN = EdgeBound(math.sqrt(2))
+
+
+def orlicz_edge(sharp: bool, shift: float, constant: float) -> EdgeBound:
+    """The bound under the psi_2 metric, with the printed extra sqrt(2) unless it is sharp."""
+    return EdgeBound(ORLICZ_PER_SCALE * (1 if sharp else math.sqrt(2)), shift, constant)

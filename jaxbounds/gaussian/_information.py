@@ -19,10 +19,8 @@ from ..bounds import (
     form_of,
 )
 from ..measures import absolute_divergence, safe_sqrt
-from ._form import GaussianForm, Standard
-from ._normal import Normal, read_normal
+from ._form import GaussianForm, Normal, Standard, mean_root, read_normal
 from ._problem import GaussianProblem
-from ._quadrature import mean_root
 
 # log(1 + y) is at most this times the root of y.
 _LOG_PER_ROOT = 0.805

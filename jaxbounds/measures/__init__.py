@@ -1,36 +1,40 @@
 """Divergences, Orlicz functions and MGF scales, with finite values and gradients at zero mass."""
 
-from ._divergences import (
-    absolute_divergence,
-    conditional_divergence,
-    conditional_mutual_information,
-    donsker_varadhan,
-    entropy,
-    information,
-    kl_divergence,
-    kl_terms,
-    mass_and_entropy,
-    mutual_information,
-    read_laws,
-    summation_margin,
-)
-from ._enclosure import cumulants, enclose_scale
-from ._kernels import (
+from ._couplings import (
     TILT_LIMIT,
     clip_tilt,
     initial_kernels,
     level_widths,
     log_kernels,
     logits_of,
+    round_plan,
+    round_to_marginals,
     row_kernels,
     tilted_coupling,
     unit_of,
+    with_margin,
 )
-from ._kl_inverse import kl_inverse, unchecked_kl_inverse
+from ._divergences import (
+    absolute_divergence,
+    conditional_divergence,
+    conditional_mutual_information,
+    decorrelation_tail,
+    default_theta,
+    donsker_varadhan,
+    entropy,
+    information,
+    kl_divergence,
+    kl_inverse,
+    kl_tail,
+    kl_terms,
+    mass_and_entropy,
+    mutual_information,
+    read_laws,
+    summation_margin,
+    unchecked_kl_inverse,
+)
 from ._labels import in_one_order
-from ._log_ratio import log_ratio
-from ._mgf import enclose_mgf_scale, mgf_scale, scale_of
-from ._nets import farthest_first, traverse
+from ._mgf import cumulants, enclose_mgf_scale, enclose_scale, mgf_scale, scale_of
 from ._orlicz import (
     ORLICZ_PER_SCALE,
     decorrelation,
@@ -44,15 +48,15 @@ from ._orlicz import (
 )
 from ._points import (
     euclidean_distances,
+    farthest_first,
     raise_subnormal,
     read_points,
     read_translated,
     rounded_columns,
+    traverse,
 )
 from ._repeats import refuse_copies, row_hashes, share_rows
-from ._rounding import round_plan, round_to_marginals, with_margin
-from ._safe import negligible, normalize, safe_divide, safe_log, safe_power, safe_sqrt
-from ._subgaussian_tails import decorrelation_tail, default_theta, kl_tail
+from ._safe import log_ratio, negligible, normalize, safe_divide, safe_log, safe_power, safe_sqrt
 
 # The public names. The other imports are for the rest of the library.
 __all__ = [

@@ -1,4 +1,9 @@
-"""Relative entropy and the informations built from it, on finite spaces."""
+"""Relative entropy on finite spaces, the informations built from it, and the bounds that it gives.
+
+These are bare formulas: callers check the input and pass arrays of one dtype. Each holds with
+probability 1 - delta for all posteriors at once, given a prior that was fixed before the data.
+`scale` is the largest centred MGF scale of one hypothesis's loss.
+"""
 
 import math
 
@@ -7,10 +12,23 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
-from .._core import Flag, check_law, check_shape, eps, matmul, or_inf, read, tiny, to_jax
+from .._core import (
+    Flag,
+    bisect,
+    check_law,
+    check_shape,
+    compiled,
+    eps,
+    matmul,
+    or_inf,
+    read,
+    require,
+    round_up,
+    tiny,
+    to_jax,
+)
 from ._labels import in_one_order
-from ._log_ratio import log_ratio
-from ._safe import negligible, normalize, safe_divide, safe_log, safe_sqrt
+from ._safe import log_ratio, negligible, normalize, safe_divide, safe_log, safe_sqrt
 
 
 @jax.custom_jvp
@@ -178,3 +196,126 @@ def absolute_divergence(divergence: Array) -> Array:
         x -= (x - jnp.log1p(x) - twice) * (1 + x) / x
     squared = (divergence + jnp.log1p(x) / 2) * (1 + x) / x
     return jnp.minimum(divergence + math.log(2), squared)
+
+
+def kl_inverse(q: ArrayLike, budget: ArrayLike) -> Array:
+    """The largest p with kl(q, p) <= budget, elementwise.
+
+    ::
+
+        kl(q, p) = q log(q / p) + (1 - q) log((1 - q) / (1 - p))
+
+    The value is never below the root, and above it by less than 64 eps of its size plus 1e-28, in
+    float32 as in float64. Gradients are implicit. Where the true slope is infinite (at q = 0, or
+    at a budget of 0) they are large and finite.
+
+    Args:
+        q: An empirical mean, in [0, 1].
+        budget: A divergence in nats, from 0 to +inf. It broadcasts against ``q``.
+
+    Returns:
+        A number in [q, 1]; under a trace, +inf wherever the input is bad.
+
+    Raises:
+        ValueError: If concrete input is NaN or out of range.
+
+    Example:
+        >>> print(f"{jb.pacbayes.kl_inverse(0.0, 0.02):.6f}")  # 1 - exp(-0.02)
+        0.019801
+    """
+    q, budget = in_one_order(q=(q, -1), budget=(budget, -1))
+    q, budget = in_one_order(q=(q, -2), budget=(budget, -2))
+    mean, nats = read(q, "q"), read(budget, "budget")
+    in_range, nonnegative = (mean >= 0) & (mean <= 1), nats >= 0
+    require(in_range, "q must lie in [0, 1], and not be NaN")
+    require(nonnegative, "budget must not be negative or NaN")
+    return or_inf(in_range & nonnegative, unchecked_kl_inverse(*to_jax(mean, nats)))
+
+
+@compiled
+def unchecked_kl_inverse(q: Array, budget: Array) -> Array:
+    """`kl_inverse` for arrays of one dtype that are known to be in range. NaN stays NaN."""
+    return _inverse(*jnp.broadcast_arrays(q, budget))
+
+
+@jax.custom_jvp
+def _inverse(q: Array, budget: Array) -> Array:
+    q, step = _solve(q, budget)
+    # The two terms of kl cancel, with an error of a few eps times the step. The slope of kl is
+    # step / (p (1 - p)), so that moves the root by a few eps times p, which this margin covers.
+    return jnp.minimum(round_up(q + step), 1)
+
+
+def _log_complement(x: Array) -> Array:
+    """log(1 - x). XLA's float64 log1p is off by up to 120 eps between -0.42 and -0.29."""
+    return jnp.where(x < 0.25, jnp.log1p(-x), jnp.log(1 - x))
+
+
+def _solve(q: Array, budget: Array) -> tuple[Array, Array]:
+    """q, and the upper end of a bracket around p - q."""
+    # The root rises with both arguments, so lifting them clear of underflow is safe.
+    floor = tiny(q) / eps(q)
+    q, budget = jnp.maximum(q, floor), jnp.maximum(budget, floor)
+    rest = 1 - q
+
+    def beyond(step: Array) -> Array:
+        # At rest = 0 this is NaN, which keeps the upper end.
+        return -q * jnp.log1p(step / q) - rest * _log_complement(step / rest) > budget
+
+    # From kl >= step^2 / (2 p). It is within a small factor of p, so the accuracy is relative.
+    high = jnp.minimum(rest, jnp.sqrt(2 * q) * jnp.sqrt(budget) + 2 * budget)
+    return q, bisect(beyond, unsafe=0.0, safe=high, steps=jnp.finfo(q.dtype).nmant + 4)
+
+
+@_inverse.defjvp
+def _inverse_jvp(
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    value = _inverse(*primals)
+    q, step = _solve(*jax.lax.stop_gradient(primals))
+    # The bracket gives p - q without cancellation; the zero terms carry higher derivatives.
+    moved = primals[0] - jax.lax.stop_gradient(primals[0])
+    q, step = q + moved, step + (value - jax.lax.stop_gradient(value)) - moved
+    step = jnp.maximum(step, eps(q) * q)
+    inside = 1 - q - step > 0
+    rest = jnp.where(inside, 1 - q - step, 1)
+    by_budget = jnp.where(inside, (q + step) / step * rest, 0)
+    by_q = by_budget * (jnp.log1p(step / q) + jnp.log1p(step / rest))
+    return value, by_q * tangents[0] + by_budget * tangents[1]
+
+
+def default_theta(delta: Array, expected_kl: Array | float = 0.0) -> Array:
+    """The theta that is best for `kl_tail` if the KL turns out to be `expected_kl`.
+
+    Theta is fixed before the data, so `expected_kl` is a guess, never the posterior's own KL.
+    """
+    # u = 1 / (1 - theta) solves u - 1 - log u = 2 budget. Any theta is valid, so a few steps do.
+    budget = expected_kl - jnp.log(delta)
+    u = 1 + 2 * budget + 2 * jnp.sqrt(budget)
+    for _ in range(6):
+        u = 1 + 2 * budget + jnp.log(u)
+    return jnp.clip(1 - 1 / u, eps(u), 1 - eps(u))
+
+
+def kl_tail(kl: Array, scale: Array, n: Array, delta: Array, theta: Array) -> Array:
+    """scale sqrt(2 (kl - log(1 - theta) / 2 + log(1 / delta)) / (theta n)), for 0 < theta < 1.
+
+    Theta may not be tuned on the data, unless a union bound covers the values tried.
+    """
+    budget = jnp.maximum(kl, 0) - jnp.log1p(-theta) / 2 - jnp.log(delta)
+    # The wider margin is for XLA's log1p, which can be off by 120 eps.
+    return round_up(scale * jnp.sqrt(2 * budget / (theta * n)), 128)
+
+
+def decorrelation_tail(
+    information: Array, scale: Array, n: Array, delta: Array, *, sharp: bool = True
+) -> Array:
+    """scale sqrt(C / n) (information + 1 + sqrt(log(2 / delta))).
+
+    This is Chu and Raginsky (2023), Theorem 6.
+    `information` is the posterior mean of sqrt(log(1 + posterior / prior)), or anything above it,
+    such as sqrt(KL + log 2). C is 8/3, or the printed 24 if not `sharp`.
+    """
+    constant = 8 / 3 if sharp else 24.0
+    confidence = jnp.sqrt(jnp.log(2.0) - jnp.log(delta))
+    return round_up(scale * jnp.sqrt(constant / n) * (information + 1 + confidence))

@@ -3,9 +3,8 @@
 from ..bounds import Row
 from ._best import expected_supremum, monte_carlo
 from ._chain import MetricChain
-from ._classical import Dudley, Union
+from ._classical import BallChain, Dudley, MajorizingMeasure, Union
 from ._gaussian import Estimate
-from ._majorizing import BallChain, MajorizingMeasure
 from ._space import MetricSpace
 
 ROWS = (

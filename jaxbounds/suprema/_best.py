@@ -8,9 +8,8 @@ from jaxtyping import Array
 from .._core import is_traced, read_count, read_delta, read_key
 from ..optimize import Result, tighten
 from ._chain import MetricChain
-from ._classical import Dudley, Union
+from ._classical import BallChain, Dudley, MajorizingMeasure, Union
 from ._gaussian import DRAWS, Estimate, simulate
-from ._majorizing import BallChain, MajorizingMeasure
 from ._space import MetricSpace
 
 # A majorizing measure is searched for only if its start is within this factor of the best bound.

@@ -9,7 +9,7 @@ import numpy as np
 from timing import compiled, random_problem, side_by_side
 
 import jaxbounds as jb
-from jaxbounds.measures._kernels import log_kernels
+from jaxbounds.measures._couplings import log_kernels
 
 BOUND = jb.Chain(levels=3)
 

@@ -11,7 +11,7 @@ from scipy.optimize import minimize
 from scipy.special import softmax
 from timing import compiled, random_problem, side_by_side
 
-from jaxbounds.finite._decorrelation import best_prior
+from jaxbounds.finite._information import best_prior
 
 GAP = 1e-8
 

@@ -7,8 +7,7 @@ import pytest
 from scipy import special
 
 import jaxbounds as jb
-from jaxbounds.circle._chain import ARCS
-from jaxbounds.circle._formulas import DyadicArcs, RandomArcs
+from jaxbounds.circle._circle import ARCS, DyadicArcs, RandomArcs
 from tests.shared.programs import quick_jit
 
 LEAST = np.pi / np.sqrt(3)

@@ -7,9 +7,8 @@ import pytest
 from scipy.special import softmax
 
 from jaxbounds._core.tracing import compiler_options
-from jaxbounds.finite import _chain_blocks
-from jaxbounds.finite._chain_blocks import Rows
-from jaxbounds.finite._chain_value import Moves, chain_value
+from jaxbounds.finite import _chain_value
+from jaxbounds.finite._chain_value import Moves, Rows, chain_value
 from jaxbounds.measures import TILT_LIMIT
 from tests.shared.programs import quick_jit
 
@@ -49,8 +48,8 @@ def expected():
 @pytest.mark.parametrize("level, in_blocks, held", [(0, True, tuple), (1, False, np.array)])
 def test_the_value_and_every_slope(level, in_blocks, held, expected, monkeypatch):
     if in_blocks:
-        monkeypatch.setattr(_chain_blocks, "_WHOLE", 0)
-        monkeypatch.setattr(_chain_blocks, "_BLOCK", 0)
+        monkeypatch.setattr(_chain_value, "_WHOLE", 0)
+        monkeypatch.setattr(_chain_value, "_BLOCK", 0)
     both = jax.value_and_grad(lambda *x: chain_value(*x), (0, 1))
     rows, moves = inputs()
     run = jax.jit(both, compiler_options=compiler_options(level))

@@ -11,7 +11,7 @@ from scipy.optimize import minimize, minimize_scalar
 from scipy.special import rel_entr, softmax
 
 import jaxbounds as jb
-from jaxbounds.finite._decorrelation import best_prior
+from jaxbounds.finite._information import best_prior
 from tests.shared.finite import N, ordinary, with_zeros
 
 pytestmark = pytest.mark.usefixtures("x64")

@@ -11,7 +11,7 @@ from scipy.special import logsumexp, softmax
 
 import jaxbounds as jb
 from jaxbounds._core.tracing import PROGRAMS
-from jaxbounds.finite._types import enumerate_types, type_index
+from jaxbounds.finite._enumeration import enumerate_types, type_index
 from tests.shared.finite import N, ordinary, with_zeros
 from tests.shared.programs import quick_jit
 

@@ -4,7 +4,7 @@ import mpmath
 import numpy as np
 import pytest
 
-from jaxbounds.measures._kl_inverse import kl_inverse
+from jaxbounds.measures._divergences import kl_inverse
 
 
 def exact_kl(q, p):

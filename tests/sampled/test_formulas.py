@@ -9,7 +9,7 @@ from scipy import special
 import jaxbounds as jb
 from jaxbounds._core._precision import cast
 from jaxbounds.bounds import bind
-from jaxbounds.measures._kernels import log_kernels, row_kernels
+from jaxbounds.measures._couplings import log_kernels, row_kernels
 from tests.shared.programs import quick_jit
 
 pytestmark = pytest.mark.usefixtures("x64")

@@ -10,7 +10,7 @@ from scipy import integrate, optimize, special, stats
 
 import jaxbounds as jb
 from jaxbounds.suprema import BallChain, Dudley, MajorizingMeasure, MetricChain, MetricSpace, Union
-from jaxbounds.suprema._excess import excess_of
+from jaxbounds.suprema._chain import excess_of
 
 pytestmark = pytest.mark.usefixtures("x64")
 

@@ -8,7 +8,7 @@ import pytest
 
 import jaxbounds as jb
 from jaxbounds.suprema import MetricChain, MetricSpace, Union, expected_supremum, monte_carlo
-from jaxbounds.suprema._nets import net_order
+from jaxbounds.suprema._form import net_order
 
 POINTS = np.array([[0, 0], [3, 4], [3, 0]])
 METRIC = np.array([[0, 5, 3], [5, 0, 4], [3, 4, 0]])

@@ -1,27 +1,121 @@
-"""The bounds on the circle that have no parameters."""
+"""A Gaussian process on the unit circle, and the bounds on it.
+
+Seen from the maximizer, each level has a density that is constant on each of some equal arcs, and
+each coupling moves mass by whole arcs. The maximizer is uniform, so the divergence of an edge is
+that of a finite table, exactly. The step from the maximizer itself to its arc is an infinite chain.
+"""
 
 import math
-from typing import ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 from jaxtyping import Array
 
-from .._core import eps, round_up, storable
+from .._core import Flag, Values, eps, read64, replace, require, round_up, storable, to_numpy
 from ..bounds import (
     B_co,
     BuiltIn,
+    Chain,
     Chained,
     Decorrelation,
+    Form,
     MutualInformation,
     Params,
     PartitionChain,
+    Problem,
+    Scope,
     form_of,
 )
-from ..measures import kl_terms, safe_sqrt
-from ._chain import CircleForm
-from ._problem import CircleProblem
+from ..measures import donsker_varadhan, kl_terms, mass_and_entropy, safe_sqrt
+
+
+@storable("CircleProblem")
+class CircleProblem(Problem):
+    """X_t = <t, G> for unit vectors t, with G standard normal in the plane, and gen(w, G) = X_w.
+
+    W is the maximizer with probability `epsilon`, and otherwise is uniform.
+    """
+
+    epsilon: Values
+
+    def __init__(self, epsilon: ArrayLike) -> None:
+        self.epsilon = read64(epsilon, "epsilon", 0)
+        self._valid()
+
+    def true_gap(self, *, absolute: bool = False) -> Any:
+        """The exact E X_W, or with `absolute` the exact E abs(X_W)."""
+        blind = math.sqrt(2 / math.pi) if absolute else 0
+        return self.epsilon * math.sqrt(math.pi / 2) + (1 - self.epsilon) * blind
+
+    def _valid(self) -> Flag:
+        return require((self.epsilon >= 0) & (self.epsilon <= 1), "epsilon must lie in [0, 1]")
+
+    def _for_certificate(self) -> Self:
+        return replace(self, epsilon=np.asarray(to_numpy(self.epsilon), np.float64))
+
+
+ARCS = 64
+# Each level of the tail cuts its arc into this many. The bound is flat from about 9 to 50.
+_CUTS = 15
+# JAX keeps a constant's first conversion, so an int64 one would break once x64 is switched.
+_TURNS = np.arange(ARCS, dtype=np.int32)
+_CHORDS = 2 * np.sin(np.pi * _TURNS / ARCS)
+
+
+class CircleForm(Form[B_co, CircleProblem]):
+    assumes: ClassVar = "each increment's MGF scale is its chord; the process is continuous"
+
+    def scope(self) -> Scope:
+        return super().scope()._replace(assumptions=self.assumes)
+
+
+def tail_term() -> float:
+    """The bound for spreading a unit mass from the maximizer evenly over its arc.
+
+    Level i = 0, 1, ... spreads it from one cut of an arc of width w = 2 pi / (ARCS _CUTS^i) over
+    that arc. It moves under w / 4 on average, and its edges have divergence log(2 pi _CUTS / w).
+    The root is concave, so the mean i may stand for all.
+    """
+    series = _CUTS / (_CUTS - 1)
+    return series * math.pi / (2 * ARCS) * math.sqrt(2 * math.log(ARCS * _CUTS**series))
+
+
+@form_of(Chain, CircleProblem)
+class _Turning(Chained, CircleForm[Chain]):
+    def init(self) -> Params:
+        dtype, moves = self.problem.epsilon.dtype, self.bound.levels - 1
+        logits = -_CHORDS / np.geomspace(0.2, 1, moves)[:, None, None]
+        return {
+            "log_background": jnp.full((), 2, dtype),
+            "log_moves": jnp.broadcast_to(jnp.asarray(logits, dtype), (moves, ARCS, ARCS)),
+        }
+
+    def shares(self, params: Params) -> Array:
+        epsilon = self.problem.epsilon
+        one, even = jnp.ones_like(epsilon), jnp.full(ARCS, 1 / ARCS, epsilon.dtype)
+        chords = jnp.asarray(_CHORDS, epsilon.dtype)
+
+        def term(lengths: Array | float, masses: Array) -> Array:
+            edges = mass_and_entropy(even, ARCS * masses)
+            return donsker_varadhan(lengths * one, *edges, one).sum()
+
+        def move(law: Array, logits: Array) -> tuple[Array, Array]:
+            # masses[x, j] leaves arc x for arc x + j.
+            masses = law[:, None] * jax.nn.softmax(logits)
+            return masses[_TURNS[:, None] - _TURNS, _TURNS].sum(1), term(chords, masses)
+
+        # Masses are in units of epsilon. Part of the uniform mass moves too, which lowers the
+        # divergences. What stays in place adds nothing.
+        wanted = jnp.exp(jnp.clip(params["log_background"], -20, 20))
+        background = wanted * (1 - epsilon) / (1 - epsilon + epsilon * wanted)
+        law, costs = jax.lax.scan(move, (background * even).at[0].add(1), params["log_moves"])
+        # The last level draws a uniform point, at a mean distance of 4 / pi.
+        closing = term(4 / math.pi, law[:, None])
+        return round_up(epsilon * jnp.concatenate([tail_term() * one[None], costs, closing[None]]))
+
 
 # A series is summed until its arcs are this short, and the rest is enclosed.
 _FINEST = 2.0**-40
@@ -123,7 +217,7 @@ class _Flow(CircleForm[CircleFlow]):
 
 
 @form_of(MutualInformation, CircleProblem)
-class _Mutual(CircleForm[B_co]):
+class _Atom(CircleForm[B_co]):
     """W has an atom at the maximizer, so any positive epsilon gives infinite information."""
 
     assumes: ClassVar = "each X_t has MGF scale 1"
@@ -133,7 +227,7 @@ class _Mutual(CircleForm[B_co]):
 
 
 @form_of(Decorrelation, CircleProblem)
-class _Decorrelation(_Mutual[Decorrelation]):
+class _Decorrelation(_Atom[Decorrelation]):
     def __call__(self, params: Params) -> Array:
         # No prior has an atom at every maximizer. Without the atom, the uniform prior gives r = 1.
         one = jnp.ones_like(self.problem.epsilon)

@@ -19,9 +19,9 @@ import numpy as np
 from jaxtyping import Array
 from scipy import sparse
 
-from ..._core import Values, eps, matmul, tiny
-from ...measures import kl_terms, normalize, safe_divide
-from .._types import count_types, enumerate_types, stirling_terms, type_index, type_weights
+from .._core import Values, eps, matmul, tiny
+from ..measures import kl_terms, normalize, safe_divide
+from ._enumeration import count_types, enumerate_types, stirling_terms, type_index, type_weights
 
 
 class Layer(NamedTuple):

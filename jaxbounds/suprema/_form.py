@@ -1,17 +1,28 @@
-"""What the bounds on a metric space share."""
+"""What the bounds on a metric space share.
 
+Let Y be centred with scale 1, and g = Y / factor. Under either condition, for every c > 0::
+
+    E exp((g - offset(c)) / slope(c))  <=  moment
+
+With an Orlicz norm this is the tangent g <= slope |g|^p + offset at c, and the moment is 2. With an
+MGF scale it is the definition, for p = 2, factor = sqrt 2 and a moment of 1.
+"""
+
+import dataclasses
+import math
 from typing import Any, ClassVar, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Float, Int
 
 from .._core import (
     Labels,
     Values,
     check_law,
     check_shape,
+    is_traced,
     names_of,
     namespace,
     or_inf,
@@ -22,9 +33,37 @@ from .._core import (
     tiny,
 )
 from ..bounds import BuiltIn, Form, Params, Scope, Settings
-from ..measures import negligible, normalize
-from ._increments import Increments, increments_of
+from ..measures import farthest_first, negligible, normalize, safe_power
 from ._space import SUPREMUM, MetricSpace
+
+
+@dataclasses.dataclass(frozen=True)
+class Increments:
+    order: float
+    factor: float
+    log_moment: float
+    words: str
+
+    def tangent(self, c: Array) -> tuple[Array, Array]:
+        """The slope and the offset."""
+        return c ** (1 - self.order) / self.order, (1 - 1 / self.order) * c
+
+    def mean_of_g(self, divergence: Array) -> Array:
+        """The most that g can average under a law with this divergence from its own."""
+        return safe_power(divergence + self.log_moment, 1 / self.order)
+
+    def maximum(self, count: Array) -> Array:
+        """The most that the largest of `count` variables of scale 1 can average."""
+        return jnp.where(count > 1, self.factor * self.mean_of_g(jnp.log(count)), 0)
+
+
+def increments_of(p: float | None) -> Increments:
+    if p is None:
+        words = "a centred process with log E exp(s (X_u - X_v)) <= s^2 metric[u, v]^2 / 2"
+        return Increments(2.0, math.sqrt(2), 0.0, words)
+    words = f"a centred process with E exp((|X_u - X_v| / metric[u, v])^{p:g}) <= 2"
+    return Increments(p, 1.0, math.log(2), words)
+
 
 INCREMENTS = "a centred process whose increments obey the space's condition"
 B_co = TypeVar("B_co", bound=BuiltIn, covariant=True)
@@ -112,3 +151,29 @@ class SpaceForm(Form[B_co, MetricSpace]):
 def positive_law(logits: Params) -> Array:
     """The softmax, with no mass so small that its log is infinite."""
     return normalize(jax.nn.softmax(logits) + negligible(logits))
+
+
+def net_order(metric: Values, count: int) -> Values:
+    """The centre, then each time the point that is farthest from those before it."""
+    # Ties must break alike in both dtypes, since parameters are laid out in this order.
+    xp = namespace(metric)
+    metric = jax.lax.stop_gradient(metric) if is_traced(metric) else metric
+    narrow = xp.ldexp(metric, -xp.frexp(metric.max())[1]).astype("float32")
+    return farthest_first(lambda point: narrow[point], xp.argmin(narrow.max(0)), count)[0]
+
+
+def shortest_path(costs: Float[Array, "K K"]) -> Int[Array, " K"]:
+    """The cheapest rising path from node 0 to node K - 1, padded in front with node 0.
+
+    The step from i to j > i costs costs[j, i]. Whatever the costs are, the result is a path.
+    """
+    nodes = jnp.arange(len(costs))
+
+    def reach(totals: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
+        node, row = step
+        offers = jnp.where(nodes < node, totals + row, jnp.inf)
+        return totals.at[node].set(jnp.where(node > 0, offers.min(), 0)), jnp.argmin(offers)
+
+    costs = jax.lax.stop_gradient(costs)
+    before = jax.lax.scan(reach, jnp.zeros_like(costs[0]), (nodes, costs))[1]
+    return jax.lax.scan(lambda at, _: (before[at], at), nodes[-1], nodes, reverse=True)[1]
