@@ -1,17 +1,20 @@
 """Plots, on matplotlib (the ``plot`` extra). Each draws onto `ax` or a new axis, and returns it."""
 
-from .report import (
-    against_n,
-    against_steps,
-    comparison,
-    coupling,
-    gains,
-    history,
-    leakage,
-    prior,
-    shares,
-    tails,
-)
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Array
+
+from ._core import read, read_count
+from .bounds import EXPECTED_GAP, WithPrior
+from .certificates import Leakage
+from .finite import FiniteProblem
+from .optimize import Result
+from .report import CATALOGUE, KINDS, Comparison, Curve, Curves, over_truth, read_curves
+from .training import TrainingProblem, over_time
 
 __all__ = [
     "against_n",
@@ -25,3 +28,380 @@ __all__ = [
     "shares",
     "tails",
 ]
+
+# A matplotlib Axes. matplotlib is an extra, so it is imported only by a plot.
+Axes = Any
+
+
+def _axes(ax: Axes, height: float = 3.4, width: float = 6.0) -> Axes:
+    if ax is None:
+        import matplotlib.pyplot as plt
+
+        ax = plt.subplots(figsize=(width, height), layout="constrained")[1]
+    ax.spines[["top", "right"]].set_visible(False)
+    return ax
+
+
+def _legend_above(ax: Axes, handles: Iterable[Any], labels: Iterable[Any]) -> None:
+    above = {"loc": "lower right", "bbox_to_anchor": (1, 1), "borderaxespad": 0, "ncols": 3}
+    ax.legend(handles, map(_text, labels), frameon=False, **above)
+
+
+def _legend_beside(ax: Axes, handles: Iterable[Any], labels: Iterable[str]) -> None:
+    beside = {"loc": "center left", "bbox_to_anchor": (1, 0.5), "fontsize": "small"}
+    ax.legend(list(handles), list(labels), frameon=False, **beside)
+
+
+def _text(label: Any) -> str:
+    """A user's label, in which matplotlib will find no mathematics."""
+    return str(label).replace("$", r"\$")
+
+
+_PALETTE = (
+    *("tab:blue", "tab:orange", "yellowgreen", "goldenrod", "lightseagreen", "slategrey"),
+    *("tab:green", "tab:cyan", "tab:olive", "tab:gray", "tab:purple", "tab:red", "tab:brown"),
+    *("tab:pink", "navy", "darkgreen", "magenta", "maroon", "teal", "salmon"),
+)
+
+
+def _places() -> dict[type, int]:
+    """Each class's place in the palette. Bounds that apply to one kind of problem all differ."""
+    shared, *own = ([*dict.fromkeys(type(row.bound) for row in rows)] for rows in KINDS)
+    places = {kind: place for place, kind in enumerate(shared)}
+    for kinds in own:
+        places |= {x: i for i, x in enumerate([x for x in kinds if x not in shared], len(shared))}
+    return places
+
+
+_PLACES = _places()
+_BY_LABEL = {row.label: type(row.bound) for row in CATALOGUE} | {x.__name__: x for x in _PLACES}
+
+
+def _colours(curves: Sequence[tuple[str, Any]]) -> list[str]:
+    """A colour for each label and bound. The bound may be None.
+
+    A built-in bound has its class's colour. Any other has its label's, or the next that is free.
+    """
+    kinds = [_class_of(label, bound) for label, bound in curves]
+    taken, places = {_PLACES[kind] for kind in kinds if kind in _PLACES}, []
+    for (label, _), kind in zip(curves, kinds, strict=True):
+        first = zlib.crc32(label.encode()) % len(_PALETTE)
+        order = ((first + step) % len(_PALETTE) for step in range(len(_PALETTE)))
+        place = (
+            _PLACES[kind] if kind in _PLACES else next((x for x in order if x not in taken), first)
+        )
+        taken.add(place)
+        places.append(place)
+    return [_PALETTE[place % len(_PALETTE)] for place in places]
+
+
+def _colour_of(bound: Any) -> str:
+    return _colours([(type(bound).__name__, bound)])[0]
+
+
+def _class_of(label: str, bound: Any) -> type | None:
+    if bound is None:
+        return _BY_LABEL.get(label)
+    return type(bound.bound if isinstance(bound, WithPrior) else bound)
+
+
+# Curves of one colour, such as a bound and its per-sample view, take these in turn.
+_DASHES = ("-", ":", "-.", (0, (5, 1, 1, 1, 1, 1)))
+
+
+def comparison(table: Comparison, *, ax: Axes = None) -> Axes:
+    """A bar for each row of :func:`~jaxbounds.compare`, as a multiple of the truth if it is known.
+
+    Estimates are hatched, and have one standard error to each side.
+
+    >>> table = jb.compare(jb.examples.finite("mode-erm"), [jb.MutualInformation()])
+    >>> jb.plot.comparison(table).get_xlabel()
+    'bound / truth'
+    """
+    from matplotlib.patches import Patch
+
+    lines = table._lines()
+    if not lines:
+        raise ValueError("table has no rows to plot: its omitted says why")
+    ax = _axes(ax, 1.2 + 0.24 * len(lines), 7.0)
+    relative = all(line.ratio is not None for line in lines)
+    values = np.array([line.ratio if relative else line.value for line in lines], float)
+    shown = np.where(np.isfinite(values), values, 0)
+    several, bars = len({line.target for line in lines}) > 1, {}
+    shades = _colours([(label, result.bound) for label, result in table.items()])
+    for row, (line, value) in enumerate(zip(lines, values, strict=True)):
+        style: dict[str, Any] = {"color": shades[row], "height": 0.7, "alpha": 0.85}
+        if line.kind == "estimate":
+            error = line.standard_error or 0
+            error = table._ratio(error, line.target) if relative else error
+            style |= {"hatch": "//", "xerr": np.nan_to_num(error or 0, posinf=0)}
+            bars["estimate"] = Patch(facecolor="white", edgecolor="black", hatch="//")
+        if line.label in table.under_truth:
+            style |= {"color": "white", "edgecolor": "red"}
+            bars["under the truth"] = Patch(facecolor="white", edgecolor="red")
+        bar = ax.barh(row, shown[row], **style)
+        ax.bar_label(bar, [f"{value:#.3g}".rstrip(".")], padding=3, fontsize="small")
+    if relative:
+        bars["truth"] = ax.axvline(1, color="black", linestyle="--", linewidth=1)
+    if (least := table.best_possible) is not None:
+        place = table._ratio(least, EXPECTED_GAP) if relative else least
+        bars["best possible"] = ax.axvline(place or 0, color="black", linestyle=":", linewidth=1)
+    names = [_text(f"{x.label}: {x.target}" if several else x.label) for x in lines]
+    ax.set_yticks(range(len(lines)), names)
+    ax.set(xlabel="bound / truth" if relative else "bound", ylim=(len(lines) - 0.4, -0.6))
+    ax.set_xlim(0, 1.15 * shown.max() or 1)
+    _legend_above(ax, bars.values(), bars)
+    return ax
+
+
+def against_n(n: ArrayLike, curves: Curves, *, ax: Axes = None, ratio: bool = False) -> Axes:
+    """Bounds against the sample size, on logarithmic axes.
+
+    Estimates have one standard error to each side. :func:`~jaxbounds.tabulate` gives the table.
+
+    Args:
+        n: the sample sizes.
+        curves: for each label, the values or the results at those sizes; or what
+            :func:`~jaxbounds.sweep` returned; or a comparison for each size. A curve labelled
+            "truth" is dashed.
+        ratio: draw each bound over the truth, which shows bounds that are too tight to tell from
+            it. Results supply their problems' exact truth, unless a curve is labelled "truth".
+
+    >>> jb.plot.against_n([10, 100], {"bound": [0.3, 0.1], "truth": [0.1, 0.01]}).get_xscale()
+    'log'
+    """
+    points = read(n, "n", 1)
+    found = (over_truth if ratio else read_curves)(curves, points, "n")
+    ax = _draw_curves(ax, points, found, marker="o", markersize=3)
+    ax.set(xscale="log", xlabel="n", ylabel="bound / truth" if ratio else "bound")
+    ax.set_yscale("linear" if ratio and ax.dataLim.ymax < 5 else "log")
+    return ax
+
+
+def tails(deviations: ArrayLike, curves: Mapping[str, Any], *, ax: Axes = None) -> Axes:
+    """Tail probabilities against the deviation, on a logarithmic axis.
+
+    Args:
+        deviations: the deviations.
+        curves: for each label, the probabilities at those deviations. A curve labelled "truth" is
+            dashed.
+
+    >>> t = np.linspace(0, 3, 20)
+    >>> jb.plot.tails(t, {"Gaussian": np.exp(-t**2 / 2)}).get_yscale()
+    'log'
+    """
+    points = read(deviations, "deviations", 1)
+    ax = _draw_curves(ax, points, read_curves(curves, points, "deviations"))
+    ax.set_yscale("log", nonpositive="mask")
+    # One curve that plunges would otherwise flatten the others against the top.
+    ax.set(xlabel="deviation", ylabel="probability", ylim=(max(ax.get_ylim()[0], 1e-12), 2))
+    return ax
+
+
+def _draw_curves(ax: Axes, points: np.ndarray, curves: list[Curve], **style: Any) -> Axes:
+    ax, lines, labels = _axes(ax, 3.6, 7.6), [], []
+    named = _colours([(x.label, x.result and x.result.bound) for x in curves])
+    shades = ["black" if x.is_truth else shade for x, shade in zip(curves, named, strict=True)]
+    for place, (curve, shade) in enumerate(zip(curves, shades, strict=True)):
+        dashes = ("--", *_DASHES[1:]) if curve.is_truth else _DASHES
+        dash = dashes[shades[:place].count(shade) % len(dashes)]
+        lines += ax.plot(points, curve.values, color=shade, linestyle=dash, **style)
+        note = "" if curve.delta is None else rf" ($\delta$ = {curve.delta:g})"
+        if curve.is_estimate:
+            errors = [x.standard_error if x.kind == "estimate" else None for x in curve.claims]
+            errors = np.nan_to_num(np.array(errors, float), posinf=0)
+            ax.errorbar(points, curve.values, errors, fmt="none", color=shade)
+            note = " (estimate)"
+        labels.append(_text(curve.label) + note)
+    _legend_beside(ax, lines, labels)
+    return ax
+
+
+def history(result: Result, *, ax: Axes = None) -> Axes:
+    """The search's value against its steps, with the value that was reported.
+
+    >>> result = jb.tighten(jb.Chain(), jb.examples.finite("mode-erm").per_sample())
+    >>> jb.plot.history(result).get_xlabel()
+    'step'
+    """
+    ax = _axes(ax)
+    steps = np.linspace(0, result.steps, len(result.history))
+    ax.plot(steps, result.history, color=_colour_of(result.bound), label="search")
+    ax.axhline(result.value, color="black", linestyle=":", label=f"reported {result.kind}")
+    ax.set(xlabel="step", ylabel=_text(f"bound on {result.target}"))
+    _legend_above(ax, *ax.get_legend_handles_labels())
+    return ax
+
+
+def prior(result: Result, *, ax: Axes = None) -> Axes:
+    """The learnt prior over finitely many hypotheses, beside the marginal law where it is known.
+
+    The two often look alike, so their ratio is drawn too, against an axis on the right.
+
+    >>> result = jb.tighten(jb.Decorrelation(), jb.examples.finite("mode-erm"))
+    >>> len(jb.plot.prior(result).patches)
+    8
+    """
+    laws = {"prior": result.prior}
+    if not (isinstance(laws["prior"], np.ndarray) and laws["prior"].ndim == 1):
+        raise ValueError("result must have one prior over finitely many hypotheses")
+    if isinstance(result.problem, FiniteProblem):
+        laws["marginal"] = result.problem.weights @ result.problem.posterior
+    ax, width = _axes(ax), 0.8 / len(laws)
+    for place, (label, law) in enumerate(laws.items()):
+        ax.bar(np.arange(len(law)) + (place + 0.5) * width - 0.4, law, width, label=label)
+    ax.set(xlabel="hypothesis", ylabel="probability")
+    ax.locator_params(axis="x", integer=True)
+    handles = list(ax.containers)
+    if "marginal" in laws:
+        ratio = laws["prior"] / np.where(laws["marginal"] > 0, laws["marginal"], np.nan)
+        right = ax.twinx()
+        handles += right.plot(ratio, "k.-", linewidth=0.8, label="prior / marginal")
+        right.set_ylabel("prior / marginal")
+        right.spines["top"].set_visible(False)
+        if np.nanmax(ratio) > 10:
+            right.set_yscale("log", nonpositive="mask")
+    _legend_above(ax, handles, [handle.get_label() for handle in handles])
+    return ax
+
+
+def shares(result: Result, *, ax: Axes = None) -> Axes:
+    """Each level's part of a chain's value.
+
+    >>> result = jb.tighten(jb.Chain(), jb.examples.finite("mode-erm").per_sample())
+    >>> len(jb.plot.shares(result).patches)
+    5
+    """
+    parts = result.shares()
+    ax = _axes(ax)
+    ax.bar(np.arange(len(parts)), parts, color=_colour_of(result.bound))
+    ax.set(xlabel="level, from the posterior to the prior", ylabel="share of the bound")
+    ax.locator_params(axis="x", integer=True)
+    return ax
+
+
+def coupling(
+    result: Result, *, level: int | None = None, scenario: int | None = None, ax: Axes = None
+) -> Axes:
+    """One coupling of a finite problem, as an image.
+
+    Args:
+        result: a result that has couplings.
+        level: its index in ``result.couplings()``. By default the one with the largest share.
+        scenario: the scenario. By default the couplings are averaged over the scenarios.
+
+    >>> result = jb.tighten(jb.Chain(), jb.examples.finite("mode-erm").per_sample())
+    >>> jb.plot.coupling(result, level=0, scenario=2).get_title()
+    'level 0, scenario 2'
+    """
+    plans = result.couplings()
+    level = int(np.argmax(result.shares())) if level is None else _index(level, "level", plans)
+    plans, title = plans[level], f"level {level}"
+    if scenario is not None:
+        plan, title = plans[_index(scenario, "scenario", plans)], f"{title}, scenario {scenario}"
+    else:
+        weights = getattr(result.problem, "weights", None)
+        plan, title = np.average(plans, 0, weights), f"{title}, mean over scenarios"
+    ax = _axes(ax, 3.6, 4.4)
+    ax.figure.colorbar(ax.imshow(plan, cmap="Blues", vmin=0), ax=ax, label="probability")
+    ax.set(xlabel="to hypothesis", ylabel="from hypothesis", title=title)
+    ax.locator_params(integer=True)
+    return ax
+
+
+def _index(value: int, name: str, array: np.ndarray) -> int:
+    if (index := read_count(value, name, -len(array))) >= len(array):
+        raise ValueError(f"{name} must be less than {len(array)}, but is {index}")
+    return index
+
+
+def gains(result: Result, *, ax: Axes = None) -> Axes:
+    """A result's gains against the steps left, beside those that spread a difference evenly.
+
+    >>> problem = jb.examples.langevin(20, steps=10, batch_size=10, runs=2, swaps=2)
+    >>> jb.plot.gains(jb.tighten(jb.Chain(), problem, steps=0)).get_xlabel()
+    'steps left'
+    """
+    problem: Any = getattr(result, "problem", None)
+    if not isinstance(problem, TrainingProblem):
+        raise ValueError("result must be a result on a TrainingProblem")
+    found, even = problem.gains(result), problem.gains()
+    left = np.arange(len(found), 0, -1)
+    ax = _axes(ax)
+    ax.plot(left, found, color=_colour_of(result.bound), label="result")
+    ax.plot(left, even, color="black", linestyle=":", label="even spreading")
+    ax.set(xlabel="steps left", ylabel="gain", xscale="log")
+    # Gains can be 0 or negative, so the axis is linear under those of even spreading.
+    linear = 10 ** np.floor(np.log10(1 / len(found)))
+    ax.set_yscale("symlog", linthresh=linear)
+    ax.set_ylim(bottom=1.5 * min(0, found.min()) - linear / 10)
+    ax.invert_xaxis()
+    _legend_above(ax, *ax.get_legend_handles_labels())
+    return ax
+
+
+def against_steps(
+    source: TrainingProblem | Result,
+    steps: ArrayLike | None = None,
+    *,
+    key: Array | int | None = None,
+    ax: Axes = None,
+) -> Axes:
+    """Each bound, and the gap, had gradient descent stopped after so many steps.
+
+    The points are estimates from the problem's `runs` runs, with one standard error to each side.
+    The axes are logarithmic, so an estimate of 0 or less is not shown.
+
+    Args:
+        source: a problem, or a result whose learnt gains are reused as a function of steps left.
+        steps: where to stop. By default six points, from a hundredth of the steps to all of them.
+        key: a JAX random key or a seed.
+
+    >>> problem = jb.examples.langevin(20, steps=10, batch_size=10, runs=2, swaps=2)
+    >>> jb.plot.against_steps(problem, [5, 10]).get_xlabel()
+    'training steps'
+    """
+    stops, curves = over_time(source, steps, key)
+    points = np.array(stops)
+    ax = _draw_curves(ax, points, read_curves(curves, points, "steps"), marker="o", markersize=3)
+    ax.set(xlabel="training steps", ylabel="bound on E gen", xscale="log")
+    ax.set_yscale("log", nonpositive="mask")
+    return ax
+
+
+# Up to this many rows are named on the axis.
+_NAMED = 30
+
+
+def leakage(leak: Leakage, *, ax: Axes = None) -> Axes:
+    """Each row's bound on the advantage of a membership test, from the largest down.
+
+    The bound is ``leak.advantage``. With an accountant it is the lesser of the twins' bound and the
+    accountant's, and both of those are drawn too.
+
+    >>> learner = jb.learners.GradientDescent.from_step(
+    ...     lambda key: 0.0, lambda w, batch: batch.mean(), steps=1, noise=0.5
+    ... )
+    >>> jb.plot.leakage(jb.leakage(learner, [0.0] * 9 + [10.0])).get_ylabel()
+    'advantage of a membership test'
+    """
+    if not isinstance(leak, Leakage):
+        raise ValueError(f"leak must be what jaxbounds.leakage returned, but is {leak!r:.60}")
+    order, ax = leak._ranked(), _axes(ax)
+    places = np.arange(1, len(order) + 1)
+    ax.plot(places, leak.advantage[order], "o", markersize=4, label="confidence bound")
+    if leak.accountant:
+        twins = leak.twin_advantage[order]
+        ax.plot(places, twins, "o", color="gray", fillstyle="none", label="twins' bound")
+        most = leak.accountant.advantage
+        ax.axhline(most, color="black", linestyle=":", label="accountant")
+    ax.plot(places, leak.estimate[order], "_", color="gray", label="twins' estimate")
+    if len(order) <= _NAMED:
+        names = leak._names()
+        ax.set_xticks(places, [_text(names[i]) for i in order], rotation=90)
+    ax.set(
+        xlabel="row" if len(order) <= _NAMED else "rank", ylabel="advantage of a membership test"
+    )
+    ax.set_ylim(bottom=0)
+    _legend_above(ax, *ax.get_legend_handles_labels())
+    return ax

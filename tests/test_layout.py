@@ -53,10 +53,13 @@ def test_no_package_reaches_past_anothers_init():
         private = any(part.startswith("_") for part in parts[1:])
         return set() if private or not init.exists() else {name for _, name in imports(init)}
 
+    def is_file(parts):
+        return len(parts) == 1 and (ROOT / f"{parts[0]}.py").exists()
+
     past = [
         (str(path.relative_to(ROOT)), ".".join(parts), name)
         for path, parts, name in between_folders()
-        if name and (name.startswith("_") or name not in offered(parts))
+        if name and (name.startswith("_") or not (is_file(parts) or name in offered(parts)))
     ]
     assert past == []
 

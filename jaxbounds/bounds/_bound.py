@@ -1,33 +1,117 @@
 """The interface of a bound, the base of the built-in ones, and a bound with a user's prior."""
 
 import abc
+from collections.abc import Mapping
 from typing import Any
 
 import equinox as eqx
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from .._core import (
+    KINDS,
+    LAW_TOLERANCE,
+    Figure,
     Foreign,
     Labels,
     Values,
     cast,
+    check_law,
     first_order,
     float64,
     is_floating,
     is_traced,
     names_of,
+    namespace,
     one_trace,
+    read64,
     replace,
     storable,
     to_numpy,
     working_dtype,
 )
-from ._declaration import Declaration
-from ._form import Drawn, built_in_form, evaluate, initial, registered
-from ._given import Normal, call_family, read_family, read_prior
-from ._params import Params, read_params
+from ..measures import in_one_order
+from ._form import (
+    Declaration,
+    Drawn,
+    Form,
+    NoConfidenceError,
+    Params,
+    built_in_form,
+    evaluate,
+    initial,
+    read_params,
+    registered,
+)
 from ._problem import Problem
+
+# A Gaussian's mean and covariance.
+Normal = tuple[Values, Values]
+
+
+def read_prior(prior: Any) -> tuple[Values | None, Normal | None]:
+    """A fixed prior as logits, or as a Gaussian. A pair of numbers may be either, and is both."""
+    normal = _read_normal(prior)
+    if normal is not None and not _could_be_law(prior, normal):
+        return None, normal
+    law = read64(prior, "prior", 1)
+    xp, valid = namespace(law), check_law(law, "prior")
+    logits = xp.where(law > 0, xp.log(xp.where(law > 0, law, 1)), -xp.inf)
+    return xp.where(valid, logits, xp.nan), normal
+
+
+def read_family(family: Any) -> Any:
+    """The family with its Python floats as arrays, so that they are learnt too."""
+    return jax.tree.map(lambda x: np.asarray(x) if isinstance(x, float) else x, family)
+
+
+def call_family(family: Any) -> tuple[Array | None, Normal | None]:
+    """What a family gives now, as `read_prior` would return it."""
+    try:
+        value = family()
+        normal = _read_normal(value)
+        is_logits = normal is None or (isinstance(value, tuple) and not any(map(np.ndim, normal)))
+        return jnp.asarray(value) * 1.0 if is_logits else None, normal
+    except TypeError as error:
+        raise ValueError(
+            f"prior must return an array of logits when called with no arguments: {error}"
+        ) from error
+
+
+def check_logits(logits: Values | None, size: int, shape: tuple[int, ...] = ()) -> Values:
+    """The logits of a prior on `size` hypotheses. They may also have `shape`."""
+    if logits is None:
+        raise ValueError(
+            "the hypotheses are finitely many, so prior must be a law over them, which sums to "
+            "1, or a family that returns logits"
+        )
+    if logits.shape not in ((size,), shape or None):
+        raise ValueError(
+            f"prior must have shape {(size,)} (an entry for each hypothesis), but has "
+            f"{logits.shape}"
+        )
+    if not is_traced(logits) and not np.isfinite(np.asarray(logits).max()):
+        raise ValueError("prior must give logits with no NaN or +inf, and not all -inf")
+    return logits
+
+
+def _read_normal(prior: Any) -> Normal | None:
+    if isinstance(prior, Mapping):
+        if set(prior) != {"mean", "covariance"}:
+            raise ValueError(f'a Gaussian prior has "mean" and "covariance", not {list(prior)}')
+        prior = prior["mean"], prior["covariance"]
+    if not (isinstance(prior, tuple) and len(prior) == 2):
+        return None
+    mean, covariance = in_one_order(mean=(prior[0], 0), covariance=(prior[1], 0, 1))
+    return read64(mean, "the prior's mean"), read64(covariance, "the prior's covariance")
+
+
+def _could_be_law(prior: Any, normal: Normal) -> bool:
+    if isinstance(prior, Mapping) or any(x.ndim for x in normal):
+        return False
+    return is_traced(normal) or (min(normal) >= 0 and abs(sum(normal) - 1) <= LAW_TOLERANCE)
 
 
 class Bound(Declaration):
@@ -182,3 +266,59 @@ class WithPrior(BuiltIn):
 def check_bound(bound: Any) -> None:
     if not isinstance(bound, Bound):
         raise ValueError(f"bound must be a Bound, such as jb.Chain(), but is {bound!r:.60}")
+
+
+def bind(bound: Bound, problem: Problem) -> Form:
+    check_bound(bound)
+    return _OwnForm(bound, problem) if bound._is_own() else built_in_form(bound, problem)
+
+
+def check_report(form: Form) -> None:
+    """Raise NoConfidenceError if the form would give an estimate that was not asked for."""
+    problem: Any = form.problem
+    if isinstance(form, Drawn):
+        form.check_report()
+    elif problem._monte_carlo and problem.delta is not None:
+        raise NoConfidenceError(
+            f"{form.bound._name()} is a mean over draws that its search has seen, so it has no "
+            "confidence bound. For an estimate, build the problem with delta=None"
+        )
+
+
+def applies_to(bound: Bound, problem: Problem) -> bool:
+    """Whether the bound is defined on this kind of problem."""
+    return bound._applies_to(problem)
+
+
+class _OwnForm(Form[Bound, Problem]):
+    """A user's bound, behind the interface that `tighten` drives."""
+
+    def init(self) -> Params:
+        return self.bound.init(self.problem)
+
+    def __call__(self, params: Params) -> Array:
+        return self.bound(self.problem, params)
+
+    def certify(self, params: Params, key: Array) -> Figure:
+        kind, delta = _stated_claim(self.bound)
+        value = super().certify(params, key).value
+        return Figure(value, "estimate" if self.problem._monte_carlo else kind, None, delta)
+
+    def prior(self, params: Params) -> Any:
+        logits = params.get("prior_logits") if isinstance(params, dict) else None
+        return None if logits is None else jax.nn.softmax(logits)
+
+
+def _stated_claim(bound: Bound) -> tuple[str, float | None]:
+    # These are read by name, since a class attribute would stop a subclass's field of that name
+    # from being required.
+    delta: Any = getattr(bound, "delta", None)
+    is_number = isinstance(delta, float) or (is_floating(delta) and np.ndim(delta) == 0)
+    kind = getattr(bound, "kind", None)
+    delta = float(delta) if is_number and 0 < delta < 1 else None
+    # A field of either name that means something else states nothing.
+    if not (isinstance(kind, str) and kind in KINDS):
+        kind = "bound" if delta is None else "confidence bound"
+    if kind == "confidence bound" and delta is None:
+        raise ValueError(f"{bound._name()} is a confidence bound, so it needs a delta in (0, 1)")
+    return kind, None if kind == "bound" else delta

@@ -1,9 +1,10 @@
 """A form: one bound's implementation for one kind of problem."""
 
 import abc
-from collections.abc import Callable, Hashable
+import numbers
+from collections.abc import Callable, Hashable, Mapping
 from functools import partial
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import equinox as eqx
 import jax
@@ -11,11 +12,100 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._core import Figure, compiled, eps, is_floating, is_traced, or_inf, tiny
-from ._declaration import Declaration
-from ._params import Params, check_shapes
+from .._core import Figure, compiled, eps, is_floating, is_traced, or_inf, read, tiny
 from ._problem import Problem, check_problem
-from ._settings import Settings
+
+EXPECTED_GAP = "E gen"
+ABSOLUTE_GAP = "E|gen|"
+
+SUBGAUSSIAN_LOSS = "independent samples; each hypothesis' loss has its MGF scale"
+SUBGAUSSIAN_INCREMENTS = "independent samples; each difference of losses has its MGF scale"
+INDEPENDENT_SAMPLES = "independent samples with a known law"
+
+
+class Declaration(eqx.Module):
+    """The part of a `Bound` that its forms read."""
+
+    target: ClassVar[Any] = EXPECTED_GAP
+    assumptions: ClassVar[Any] = ""
+
+    def _name(self) -> str:
+        return type(self).__name__
+
+
+Params = Any
+
+
+def read_params(params: Params) -> Params:
+    """The parameters with numbers and lists of numbers as arrays. NaN is refused."""
+
+    def is_numbers(node: Any) -> bool:
+        leaves = jax.tree.leaves(node) if isinstance(node, list) else None
+        return leaves is not None and all(isinstance(x, numbers.Number) for x in leaves)
+
+    def read_leaf(leaf: Any) -> Any:
+        if is_traced(leaf) or (isinstance(leaf, jax.Array) and not leaf.is_fully_addressable):
+            return leaf
+        if isinstance(leaf, eqx.Module):
+            # A module's functions, sizes and integer arrays are part of its structure.
+            return jax.tree.map(lambda x: read_leaf(x) if is_floating(x) else x, leaf)
+        if callable(leaf):
+            return leaf
+        array = leaf if is_floating(leaf) else read(leaf, "params")
+        if np.isnan(np.asarray(array)).any():
+            raise ValueError("params must not hold NaN")
+        return array
+
+    return jax.tree.map(
+        read_leaf, params, is_leaf=lambda x: is_numbers(x) or isinstance(x, eqx.Module)
+    )
+
+
+def check_shapes(params: Params, wanted: Any) -> None:
+    if (given := jax.tree.map(np.shape, params)) != wanted:
+        raise ValueError(f"params must have the shapes of init, {wanted}, but has {given}")
+
+
+class Settings(NamedTuple):
+    """How a form is searched. They may depend on shapes, and never on values.
+
+    They change how tight and how quick a result is, never whether it is true.
+    """
+
+    # The default length of a search.
+    steps: int = 1000
+    # Whether `init` is already the minimizer.
+    solved: bool = False
+    # Whether `objective` uses its key, so that single values cannot rank iterates.
+    stochastic: bool = False
+
+    # The default optimizer, Adam: its peak step size, and how slowly it forgets past gradients.
+    learning_rate: float = 0.1
+    b2: float = 0.99
+    # For parameters named by their keys: factors on that step size, and rates of weight decay
+    # towards the start.
+    rates: Mapping[str, float] = {}
+    decays: Mapping[str, float] = {}
+    # Parameters that are tuples of like arrays, and that `objective` also takes as one array.
+    stacked: tuple[str, ...] = ()
+
+    # About how many numbers a search holds at once, or 0 if that is unknown.
+    memory: int = 0
+    # The steps between two looks at progress and Ctrl-C, if sizes do not show their cost.
+    piece: int | None = None
+
+    # Whether the form may be given `problem._sharded(mesh)` in place of the problem.
+    shards: bool = True
+    # The count to which `problem._padded` fills the scenarios, so that sizes share compiled code.
+    padded: int | None = None
+    # For each parameter that has an axis of scenarios, that axis. None finds them by their shapes.
+    scenario_axes: Mapping[str, int] | None = None
+
+
+def steps_within(work: int, most: int, budget: float = 4e9, least: int = 100) -> int:
+    """A search length that shrinks once `work` for each step would take it past the budget."""
+    return int(max(least, min(most, budget / work)))
+
 
 B_co = TypeVar("B_co", bound=Declaration, covariant=True)
 P_co = TypeVar("P_co", bound=Problem, covariant=True)
@@ -44,7 +134,7 @@ class Form(eqx.Module, Generic[B_co, P_co]):
     The constructor runs outside jit, on a concrete or a traced problem. It raises ValueError where
     the bound does not apply, and may prepare tables, which it keeps as array fields. Floating
     leaves are cast to the working dtype before any method runs. `certify` is called on concrete
-    float64 leaves. `_abilities.py` lists what else a form may offer.
+    float64 leaves. The protocols below list what else a form may offer.
     """
 
     bound: B_co
@@ -159,3 +249,67 @@ def initial(form: Form) -> Params:
 def judge(form: Form, params: Params, key: Any) -> float:
     """The value by which candidates are ranked."""
     return form.judge(params, key) if isinstance(form, Drawn) else form.certify(params, key).value
+
+
+class Chained(eqx.Module):
+    """A base, listed first, for a form whose value is the sum of its levels' shares."""
+
+    @abc.abstractmethod
+    def shares(self, params: Params) -> Array: ...
+
+    def __call__(self, params: Params) -> Array:
+        return self.shares(params).sum()
+
+
+@runtime_checkable
+class HasLevels(Protocol):
+    def shares(self, params: Params) -> Array:
+        """Each level's part of the value, from the posterior to the prior."""
+        ...
+
+
+@runtime_checkable
+class HasPrior(Protocol):
+    def prior(self, params: Params) -> Any:
+        """The data-independent law that the bound ends at."""
+
+
+@runtime_checkable
+class HasCouplings(Protocol):
+    def couplings(self, params: Params) -> Array:
+        """The couplings that lead from the posterior to the prior."""
+        ...
+
+
+@runtime_checkable
+class HasStarts(Protocol):
+    def starts(self) -> list[Params]:
+        """Other points than `init`, of its structure, that are worth a short trial."""
+        ...
+
+
+@runtime_checkable
+class TakesPrior(Protocol):
+    def given(self, logits: Any, normal: Any) -> Form | None:
+        """This form with a user's prior, which its parameters then leave out.
+
+        The prior comes as logits or as a Gaussian's (mean, covariance), and the other is None.
+        Without such a form, the logits replace the parameter ``prior_logits``.
+        """
+
+
+def prior_of(form: Form, params: Params) -> Any:
+    return form.prior(params) if isinstance(form, HasPrior) else None
+
+
+def shares_of(form: Form, params: Params) -> Array:
+    if not isinstance(form, HasLevels):
+        raise ValueError(f"{form.bound._name()} has no levels")
+    return form.shares(params)
+
+
+def couplings_of(form: Form, params: Params) -> Array:
+    if not isinstance(form, HasCouplings):
+        problem = type(form.problem).__name__
+        raise ValueError(f"{form.bound._name()} has no couplings on a {problem}")
+    return form.couplings(params)

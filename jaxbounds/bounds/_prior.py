@@ -7,14 +7,22 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from .._core import Figure, Foreign, is_floating, order_of, replace, working_dtype
-from ._abilities import HasStarts, TakesPrior, couplings_of, prior_of, shares_of
-from ._bind import bind
-from ._bound import WithPrior
-from ._form import Drawn, Form, Scope, form_of, judge
-from ._given import check_logits
-from ._params import Params
+from ._bound import WithPrior, bind, check_logits
+from ._form import (
+    Drawn,
+    Form,
+    HasStarts,
+    Params,
+    Scope,
+    Settings,
+    TakesPrior,
+    couplings_of,
+    form_of,
+    judge,
+    prior_of,
+    shares_of,
+)
 from ._problem import Problem
-from ._settings import Settings
 
 _LOGITS = "prior_logits"
 

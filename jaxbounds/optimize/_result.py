@@ -41,8 +41,7 @@ from ..bounds import (
     read_params,
     shares_of,
 )
-from ._device import suitable_device
-from ._placement import Placement
+from ._placement import Placement, suitable_device
 
 # The fraction by which a value may differ on another machine. Roots magnify float64's rounding.
 _ROUNDING = 1e-6

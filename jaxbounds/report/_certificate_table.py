@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 from .._core import Figure
 from ..pacbayes import Certificate, Compression, DrawnNetwork, HoldOut, RunCertificate
-from ._cells import Typeset, figure, plain, symbol
-from ._formats import Grid, Shown, cost_of_choosing
+from ._formats import Grid, Shown, Typeset, cost_of_choosing, figure, plain, symbol
 
 AnyCertificate = Certificate | Compression | DrawnNetwork | HoldOut | RunCertificate
 

@@ -30,7 +30,7 @@ from .._core.tracing import with_settings
 from ..bounds import NoConfidenceError, Problem, Row, bind, check_problem
 from ..optimize import Result, suitable_device, tighten
 from ._catalogue import Bounds, listed_for, notes_of, read_rows
-from ._table import Comparison
+from ._comparison import Comparison
 
 
 def compare(

@@ -8,7 +8,7 @@ import time
 import numpy as np
 
 import jaxbounds as jb
-from jaxbounds.examples._finite import FINITE_NAMES
+from jaxbounds.examples import FINITE_NAMES
 
 
 def other_problems():

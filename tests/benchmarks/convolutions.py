@@ -16,7 +16,7 @@ from jax.flatten_util import ravel_pytree
 from runs import NETWORKS, langevin
 
 import jaxbounds as jb
-from jaxbounds._core.tracing import _effort
+from jaxbounds._core.tracing import _compiled
 
 BATCH, TWINS, SHORT, LONG = 50, 3, 4, 24
 RNG = np.random.default_rng(0)
@@ -77,7 +77,7 @@ def seconds(job, steps, key):
 
 if __name__ == "__main__":
     # Jobs as long as these would be compiled in a hurry, and real ones are not.
-    _effort._LEVELS = ()
+    _compiled._LEVELS = ()
     found = {}
     for name, (job, count) in JOBS.items():
         long = SHORT + 8 * (LONG - SHORT) // count

@@ -9,7 +9,7 @@ import ot
 from scipy.optimize import linprog
 
 import jaxbounds as jb
-from jaxbounds.examples._finite import FINITE_NAMES
+from jaxbounds.examples import FINITE_NAMES
 
 
 def exact(problem, shifts):

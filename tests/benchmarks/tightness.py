@@ -10,7 +10,7 @@ import timing  # noqa: F401  (it turns the compilation cache off)
 
 import jaxbounds as jb
 from jaxbounds.__main__ import rows_for
-from jaxbounds.examples._finite import FINITE_NAMES
+from jaxbounds.examples import FINITE_NAMES
 from jaxbounds.report._compare import compare_rows
 
 if __name__ == "__main__":

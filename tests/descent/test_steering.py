@@ -11,7 +11,7 @@ from scipy import stats
 
 import jaxbounds as jb
 from jaxbounds._core import STOP, one_trace
-from jaxbounds._core.tracing import _effort
+from jaxbounds._core.tracing import _compiled
 from jaxbounds.descent import _run
 from jaxbounds.montecarlo import _memory
 from jaxbounds.training import _descending, _setup, _simulate, over_time
@@ -29,12 +29,12 @@ SEED = np.array([1, 2], np.uint32)
 def compared():
     """The table of the exact case, and the trials and the searches that it took."""
     trials, searches, blocks = [], [], _simulate._blocks
-    explore = jb.optimize._descent.Descent.explore
+    explore = jb.optimize._search.Descent.explore
     _memory.KEPT.clear()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_simulate, "_blocks", lambda *x: trials.append(x[1:4]) or blocks(*x))
         patch.setattr(
-            jb.optimize._descent.Descent, "explore", lambda *x: searches.append(1) or explore(*x)
+            jb.optimize._search.Descent, "explore", lambda *x: searches.append(1) or explore(*x)
         )
         return jb.compare(mean_problem(), progress=False), trials, searches
 
@@ -261,7 +261,7 @@ def tuned(settings, steps=STEPS, size=()):
 def test_the_smooth_variant_differentiates_in_rate_decay_and_noise():
     # 23 steps do not divide into equal segments.
     point = np.float32([0.2, 0.3, 0.1])
-    options = _effort.compiler_options(0)
+    options = _compiled.compiler_options(0)
     function = jax.jit(jax.value_and_grad(lambda x: tuned(x, 23)), compiler_options=options)
     value, grad = function(point)
     for axis, step in enumerate(0.002 * np.eye(3, dtype=np.float32)):
@@ -275,7 +275,7 @@ def test_the_smooth_variant_differentiates_in_rate_decay_and_noise():
 def test_a_gradients_memory_grows_as_the_root_of_the_steps():
     def memory(steps):
         grad = jax.jit(jax.grad(lambda x: tuned(x, steps, (200,))))
-        program = grad.lower(np.float32([0.2, 0.3, 0.1])).compile(_effort.compiler_options(0))
+        program = grad.lower(np.float32([0.2, 0.3, 0.1])).compile(_compiled.compiler_options(0))
         return program.memory_analysis().temp_size_in_bytes
 
     assert memory(6400) < 9 * memory(100)

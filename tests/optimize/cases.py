@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxbounds as jb
-from jaxbounds.optimize import _descent
+from jaxbounds.optimize import _search
 
 CHAIN = jb.Chain(levels=2)
 
@@ -43,4 +43,4 @@ def interrupt_at(piece, monkeypatch):
         if next(calls) == piece:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(_descent, "check_interrupt", check)
+    monkeypatch.setattr(_search, "check_interrupt", check)

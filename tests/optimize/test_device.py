@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxbounds as jb
-from jaxbounds.optimize import _device
+from jaxbounds.optimize import _placement
 
 CPU = jax.local_devices(backend="cpu")[0]
 
@@ -24,7 +24,7 @@ SMALL, LARGE = problem_of(3), problem_of(5000)
 @pytest.fixture
 def spy(monkeypatch):
     """A bound, and the default device under which it saw each number of scenarios."""
-    monkeypatch.setattr(_device, "current_device", lambda: types.SimpleNamespace(platform="gpu"))
+    monkeypatch.setattr(_placement, "current_device", lambda: types.SimpleNamespace(platform="gpu"))
     seen = set()
 
     class Spy(jb.Bound):
@@ -52,7 +52,7 @@ def test_only_a_small_problem_leaves_the_accelerator(call, spy):
 
 def test_a_problem_stays_where_the_user_placed_it(spy, monkeypatch):
     bound, seen = spy
-    monkeypatch.setattr(_device, "cpu_device", lambda: pytest.fail("it chose a device"))
+    monkeypatch.setattr(_placement, "cpu_device", lambda: pytest.fail("it chose a device"))
     with jax.default_device(CPU):
         jb.tighten(bound, SMALL)
     jb.tighten(bound, jax.device_put(LARGE, CPU))
@@ -62,11 +62,11 @@ def test_a_problem_stays_where_the_user_placed_it(spy, monkeypatch):
 
 def test_without_a_cpu_a_small_problem_runs_on_the_accelerator(spy, monkeypatch):
     bound, seen = spy
-    monkeypatch.setattr(_device, "cpu_device", lambda: None)
+    monkeypatch.setattr(_placement, "cpu_device", lambda: None)
     assert jb.tighten(bound, SMALL).value == 1 and seen == {(3, None)}
 
 
 def test_many_levels_make_a_problem_large(spy):
     for levels, device in ((5, CPU), (5000, None)):
-        with _device.suitable_device([jb.Chain(levels=levels)], [SMALL], None):
+        with _placement.suitable_device([jb.Chain(levels=levels)], [SMALL], None):
             assert jax.config.jax_default_device == device

@@ -7,7 +7,7 @@ import pytest
 
 import jaxbounds as jb
 from jaxbounds._core import _memory
-from jaxbounds.optimize import _adam, _descent, _params, _task
+from jaxbounds.optimize import _loop, _search, _tighten
 from tests.optimize.cases import CHAIN, Bowl, Tilted, interrupt_at
 from tests.shared.finite import ordinary, random_problems
 from tests.shared.programs import stack
@@ -94,7 +94,7 @@ def test_an_interrupted_search_is_certified_and_can_go_on(monkeypatch):
 def test_a_search_that_saves_memory_ends_as_low_and_survives_ctrl_c(monkeypatch):
     bound, problem = CHAIN, ordinary()
     usual = jb.tighten(bound, problem).value
-    for module, name in ((_adam, "_LARGE"), (_params, "_FEW"), (_descent, "_IN_PLACE")):
+    for module, name in ((_loop, "_LARGE"), (_loop, "_FEW"), (_search, "_IN_PLACE")):
         monkeypatch.setattr(module, name, 30)
     assert problem.true_gap() <= jb.tighten(bound, problem).value <= 1.005 * usual
     interrupt_at(2, monkeypatch)
@@ -260,7 +260,7 @@ def test_what_cannot_fit_in_memory_is_refused_with_the_estimate(monkeypatch):
 
 
 def test_without_float64_on_the_mesh_only_the_search_runs_there(monkeypatch):
-    monkeypatch.setattr(_task, "has_float64", lambda: False)
+    monkeypatch.setattr(_tighten, "has_float64", lambda: False)
     mesh = jax.sharding.Mesh(np.array(jax.devices()[:1]), ("devices",))
     result = jb.tighten(Bowl(), ordinary(), mesh=mesh, dtype="float32")
     assert result.value == result.verify() == 1 + (result.params["x"] - 2) ** 2 < 1 + 1e-6

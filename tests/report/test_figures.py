@@ -13,7 +13,7 @@ import jaxbounds as jb
 from jaxbounds._core import Figure
 from jaxbounds.certificates._accountant import Accountant
 from jaxbounds.certificates._leakage_record import Leakage
-from jaxbounds.report import _catalogue, _cells, _colours
+from jaxbounds.report import _catalogue, _formats
 
 SAVED = Path(__file__).parents[1] / "_core" / "saved" / "d2d832f"
 SIZES = [6, 12]
@@ -79,7 +79,7 @@ def test_a_table_of_different_losses_says_nothing_of_their_minimum():
     ],
 )
 def test_a_typeset_bound_is_rounded_up_and_an_estimate_to_its_error(claim, latex):
-    assert _cells.figure(claim).latex == f"${latex}$"
+    assert _formats.figure(claim).latex == f"${latex}$"
 
 
 def test_a_sweep_makes_one_table(tables):
@@ -120,7 +120,7 @@ def test_a_bound_has_one_colour_in_every_plot(tables):
 def test_the_bounds_of_one_kind_of_problem_differ_in_colour():
     for rows in _catalogue.KINDS:
         bounds = {type(row.bound): row.bound for row in (*_catalogue.KINDS[0], *rows)}
-        assert len({*map(_colours.colour_of, bounds.values())}) == len(bounds)
+        assert len({*map(jb.plot._colour_of, bounds.values())}) == len(bounds)
 
 
 def test_the_leakage_plot_draws_the_lesser_of_the_two_bounds():

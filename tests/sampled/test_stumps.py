@@ -7,7 +7,7 @@ import pytest
 from scipy import special
 
 import jaxbounds as jb
-from jaxbounds.examples._sampled import _tables
+from jaxbounds.examples import _tables
 
 
 def test_the_chain_is_below_xu_raginsky():

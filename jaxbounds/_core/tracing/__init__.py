@@ -3,11 +3,8 @@
 from jax.core import eval_context
 from jax.extend.random import threefry2x32_p
 
-from ._captured import Program, capture
-from ._compiled import PROGRAMS, compiled
-from ._degrees import Degree
+from ._compiled import LOOP_TRIPS, PROGRAMS, compiled, compiler_options, with_settings
 from ._dense import Dense, dense_layers
-from ._effort import LOOP_TRIPS, compiler_options
+from ._jaxprs import Degree
 from ._rounding import centred_with_error
-from ._settings import full_precision, with_settings
-from ._trace import Trace, trace
+from ._trace import Program, Trace, capture, full_precision, trace

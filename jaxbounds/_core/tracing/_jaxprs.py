@@ -1,21 +1,27 @@
-"""The one walker and the one interpreter of jaxprs, and copies of their constants.
+"""Walking, interpreting and rewriting jaxprs.
 
 A *body* is a jaxpr with or without its constants. Older versions of JAX have a class for each.
 """
 
+import enum
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import (
+from jax.extend.core import (  # pyright: ignore[reportPrivateImportUsage]
     ClosedJaxpr,  # pyright: ignore[reportPrivateImportUsage]
     Jaxpr,
     JaxprEqn,
     Literal,
 )
+from jax.sharding import NamedSharding
+
+from .._inputs import is_traced
+from .._precision import to_numpy
 
 Body = Any
 # The results of the equation at some position, from its operands.
@@ -153,3 +159,95 @@ def is_float(atom: Any) -> bool:
 def shapes_of(atoms: Any) -> list:
     avals = (x.aval for x in atoms)
     return [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in avals]
+
+
+def off_mesh(closed: ClosedJaxpr) -> ClosedJaxpr:
+    """The trace with the arrays that it closes over taken off their mesh.
+
+    An array that was made under `jax.set_mesh` has that mesh in its type, and so has all that is
+    computed from it. Such a trace could not run on a search's own devices.
+    """
+    if not on_mesh(closed) or is_traced(closed.consts):
+        return closed
+    try:
+        return _retraced(closed)
+    except (TypeError, ValueError, AttributeError, AssertionError):
+        # The function asks for shardings itself.
+        return closed
+
+
+def _retraced(value: Any) -> Any:
+    if isinstance(value, NamedSharding):
+        return None
+    # In newer versions of JAX these two classes are one.
+    if isinstance(value, ClosedJaxpr):
+        return ClosedJaxpr(_traced_again(value.jaxpr), to_numpy(list(value.consts)))
+    return _traced_again(value) if isinstance(value, Jaxpr) else value
+
+
+def _traced_again(jaxpr: Jaxpr) -> Jaxpr:
+    eqns = [eqn.replace(params=jax.tree.map(_retraced, eqn.params)) for eqn in jaxpr.eqns]
+    run, count = jaxpr.replace(eqns=eqns), len(jaxpr.constvars)
+    traced = jax.make_jaxpr(lambda *xs: jax.core.eval_jaxpr(run, xs[:count], *xs[count:]))(
+        *shapes_of([*jaxpr.constvars, *jaxpr.invars])
+    ).jaxpr
+    if traced.constvars:
+        raise ValueError("tracing again found new constants")
+    inputs = {"constvars": traced.invars[:count], "invars": traced.invars[count:]}
+    return traced.replace(**inputs, debug_info=jaxpr.debug_info)
+
+
+def on_mesh(closed: ClosedJaxpr) -> bool:
+    return any(not jax.typeof(x).sharding.mesh.empty for x in all_constants(closed))
+
+
+class Degree(enum.IntEnum):
+    """How a value depends on the inputs that move. What cannot be shown to be less is OTHER."""
+
+    CONSTANT = 0
+    AFFINE = 1
+    OTHER = 2
+
+
+# Linear in all their floating operands together. An index or a flag that moves is OTHER already.
+_LINEAR = {"add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "copy", "copy_p", "real", "conj"}
+_LINEAR |= {"broadcast_in_dim", "reshape", "squeeze", "expand_dims", "transpose", "rev", "tile"}
+_LINEAR |= {"concatenate", "stack", "unstack", "split", "pad", "slice", "select_n", "gather"}
+_LINEAR |= {"dynamic_slice", "dynamic_update_slice", "scatter", "scatter-add", "scatter_add"}
+_LINEAR |= {"stop_gradient", "optimization_barrier", "device_put", "sharding_constraint", "name"}
+_PRODUCTS = {"mul", "dot_general", "conv_general_dilated"}
+
+
+def degrees(body: Body, inputs: Sequence[Degree]) -> list[Degree]:
+    return interpret(body, inputs, _results, constant=lambda _: Degree.CONSTANT)
+
+
+def _results(position: int, eqn: JaxprEqn, given: list[Degree]) -> list[Degree]:
+    name = eqn.primitive.name
+    if name in CALLS or name in CUSTOM_CALLS:
+        return degrees(bodies(eqn)[0], given)
+    if name == "cond" and given[0] == Degree.CONSTANT:
+        cases = (degrees(branch, given[1:]) for branch in eqn.params["branches"])
+        return [max(found) for found in zip(*cases, strict=True)]
+    degree = max(given, default=Degree.CONSTANT)
+    if degree == Degree.AFFINE and not _keeps_affine(eqn, given):
+        degree = Degree.OTHER
+    return [degree] * len(eqn.outvars)
+
+
+def _keeps_affine(eqn: Any, given: list[Degree]) -> bool:
+    name = eqn.primitive.name
+    moving = [x for x, degree in zip(eqn.invars, given, strict=True) if degree]
+    if not all(map(is_float, (*moving, *eqn.outvars))):
+        return False
+    # Rounding to half precision is coarse enough to count as a step function.
+    bits = [jnp.finfo(x.aval.dtype).bits for x in (moving[0], eqn.outvars[0])]
+    if bits[1] < min(bits[0], 32):
+        return False
+    return (
+        name in _LINEAR
+        or name == "convert_element_type"
+        or (name in _PRODUCTS and len(moving) == 1)
+        or (name == "integer_pow" and eqn.params["y"] == 1)
+        or (name == "div" and given[1] == Degree.CONSTANT)
+    )

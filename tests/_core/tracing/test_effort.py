@@ -5,7 +5,7 @@ import pytest
 
 import jaxbounds as jb
 from jaxbounds._core import compiled
-from jaxbounds._core.tracing import _effort
+from jaxbounds._core.tracing import _compiled
 from tests.shared.finite import random_problems
 
 
@@ -13,7 +13,7 @@ from tests.shared.finite import random_problems
 def test_a_certified_value_does_not_depend_on_the_optimization_level(bound, monkeypatch):
     results = [jb.tighten(bound, problem, steps=0) for problem in random_problems()[:12]]
     for levels in ((np.inf, 1),), ():
-        monkeypatch.setattr(_effort, "_LEVELS", levels)
+        monkeypatch.setattr(_compiled, "_LEVELS", levels)
         for result in results:
             # A value that is all rounding margin moves within that margin.
             slack = 1e-8 * result.problem.metric.max()
@@ -27,8 +27,8 @@ def test_only_a_program_with_little_to_do_goes_without_optimization():
         def repeated(x):
             return jax.lax.scan(lambda x, _: (jnp.sin(x), None), x, length=trips)[0]
 
-        work = _effort.count_entries(jax.make_jaxpr(repeated)(np.ones(1000)))
-        return _effort.optimization_level(work)
+        work = _compiled.count_entries(jax.make_jaxpr(repeated)(np.ones(1000)))
+        return _compiled.optimization_level(work)
 
     # None stands for all of XLA's optimizations.
     assert level(2) == 0 and level(10**8) is None

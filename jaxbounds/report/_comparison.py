@@ -10,8 +10,18 @@ from .._core import Figure, replace, storable, storage
 from ..bounds import EXPECTED_GAP, Problem
 from ..optimize import Result
 from ._catalogue import read_rows
-from ._cells import figure, joined, level, lower_limit, plain, symbol
-from ._formats import VACUOUS, Grid, Shown, cost_of_choosing
+from ._formats import (
+    VACUOUS,
+    Grid,
+    Shown,
+    cost_of_choosing,
+    figure,
+    joined,
+    level,
+    lower_limit,
+    plain,
+    symbol,
+)
 
 # Where a row or the truth is an estimate, the row is marked this many standard errors below it.
 _ERRORS = 5
