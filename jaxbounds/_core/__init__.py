@@ -2,21 +2,39 @@
 
 from . import storage, tracing
 from ._claims import KINDS, Claim, Figure, number, statement
-from ._derivatives import first_order
-from ._first_weights import closes_over_arrays, is_constant, is_pattern, undrawn_array
+from ._devices import (
+    TooLargeError,
+    block_size,
+    flat_mesh,
+    memory,
+    outside_mesh,
+    place,
+    refuse_above,
+    refuse_memory,
+    refuse_rows,
+)
 from ._frames import (
+    Columns,
+    Labels,
+    aligned,
     as_narwhals,
     column_names,
     is_frame,
     is_numeric,
     is_pandas,
+    labels_of,
+    names_of,
+    order_of,
     take_along,
 )
 from ._html import html_table
 from ._inputs import (
+    EXACT_INTEGERS,
+    GENERATOR,
     LAW_TOLERANCE,
     Flag,
     Values,
+    as_key,
     check_delta,
     check_distances,
     check_ends,
@@ -25,7 +43,13 @@ from ._inputs import (
     check_nonnegative,
     check_positive,
     check_shape,
+    differences,
+    for_numpy,
+    generator_for,
     is_traced,
+    keeps_gaps,
+    key_like,
+    may_be_rounded,
     namespace,
     or_inf,
     read,
@@ -34,33 +58,27 @@ from ._inputs import (
     read_delta,
     read_ends,
     read_flag,
+    read_key,
     read_range,
+    refuse_missing,
     require,
+    seed_for,
     to_jax,
     under_trace,
 )
-from ._keys import GENERATOR, as_key, generator_for, key_like, read_key, seed_for
-from ._labels import Columns, Labels, aligned, labels_of, names_of, order_of
-from ._limits import TooLargeError, block_size, refuse_above, refuse_memory, refuse_rows
-from ._memory import memory
-from ._mesh import flat_mesh, outside_mesh, place
-from ._modes import (
+from ._models import (
     check_mode,
     check_untied,
+    closes_over_arrays,
     in_evaluation_mode,
+    is_constant,
+    is_pattern,
     is_torch_module,
     naming_the_mode,
     statistics_positions,
     stream_positions,
+    undrawn_array,
     with_keys,
-)
-from ._numbers import (
-    EXACT_INTEGERS,
-    differences,
-    for_numpy,
-    keeps_gaps,
-    may_be_rounded,
-    refuse_missing,
 )
 from ._precision import (
     cast,
@@ -71,14 +89,14 @@ from ._precision import (
     has_float64,
     is_floating,
     matmul,
+    replace,
     round_up,
     shown_above,
     tiny,
     to_numpy,
     working_dtype,
 )
-from ._progress import PROGRESS, progress_bar
-from ._roots import bisect, implicit_root
+from ._roots import bisect, first_order, implicit_root
 from ._rows import (
     as_numpy,
     check_lengths,
@@ -93,7 +111,6 @@ from ._rows import (
     read_labels,
     read_table,
 )
-from ._scope import STOP, check_interrupt, one_trace, shared
-from ._trees import replace
+from ._scope import PROGRESS, STOP, check_interrupt, one_trace, progress_bar, shared
 from .storage import Foreign, storable
 from .tracing import LOOP_TRIPS, compiled

@@ -103,3 +103,10 @@ def to_numpy(tree: Any) -> Any:
         return np.asarray(leaf)
 
     return jax.tree.map(fetch, tree)
+
+
+def replace(module: Any, **fields: Any) -> Any:
+    """A copy of a Module with other fields, made without its constructor's checks."""
+    copy = object.__new__(type(module))
+    vars(copy).update(vars(module), **fields)
+    return copy

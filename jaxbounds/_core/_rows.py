@@ -4,11 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from ._frames import column_names, is_pandas, take_along
-from ._inputs import is_traced, read
-from ._labels import aligned, labels_of, order_of
-from ._limits import refuse_rows
-from ._numbers import for_numpy, refuse_missing
+from ._devices import refuse_rows
+from ._frames import aligned, column_names, is_pandas, labels_of, order_of, take_along
+from ._inputs import for_numpy, is_traced, read, refuse_missing
 
 _INT32 = np.iinfo(np.int32)
 _MISSING = "y has missing labels: drop those rows"

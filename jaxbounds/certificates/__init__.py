@@ -24,4 +24,4 @@ from ._record import as_html, as_text, of_certificate, of_network
 from ._run_record import RunCertificate
 from .compression._compress import certify_compression
 from .compression._compression import Compression
-from .compression._held_fits import HeldFits
+from .compression._learner import HeldFits

@@ -1,27 +1,29 @@
 """Running users' code many times: data, blocks, faults, outputs, estimates and confidence."""
 
-from ._blocks import even_part, in_blocks
-from ._code import Opaque, check_function, entries, one_number, zero_if_finite
-from ._confidence import upper_mean, upper_mean_anytime
-from ._data import read_law
-from ._estimate import Estimate, estimate_of
-from ._faults import (
+from ._confidence import Estimate, estimate_of, upper_mean, upper_mean_anytime
+from ._form import MeanForm, MonteCarloProblem, Report
+from ._law import Law, Words, below, read_law, shuffle, take, with_example, words
+from ._outputs import EPSILONS, GAUSSIAN_DRAWS, OUTPUTS, Probabilities, density_terms
+from ._running import (
     ASYMMETRY,
     LOSS_SLACK,
     NO_COVARIANCE,
     NOT_FINITE,
     OUTPUT_FAULTS,
     Faults,
+    Opaque,
+    Range,
+    check_function,
     correlations_of,
+    entries,
+    even_part,
+    excess,
+    in_blocks,
     law_faults,
+    one_number,
+    origin_of,
     refuse,
+    remembered,
+    zero_if_finite,
 )
-from ._form import MeanForm, Report
-from ._law import Law, take, with_example
-from ._losses import Range, excess, origin_of
-from ._memory import remembered
-from ._outputs import EPSILONS, GAUSSIAN_DRAWS, OUTPUTS, Probabilities, density_terms
-from ._problem import MonteCarloProblem
-from ._random import Words, below, shuffle, words
-from ._samplers import check_sampler
-from ._sources import Drawn, Role, Stored
+from ._sources import Drawn, Role, Stored, check_sampler

@@ -1,18 +1,42 @@
-"""A form whose value is a mean over independent runs: how it is reported, and verified."""
+"""Problems that can only be sampled, and forms whose value is a mean over independent runs."""
 
 import abc
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
+import equinox as eqx
 import numpy as np
 from jaxtyping import Array
 
-from .._core import Figure, storage
-from ..bounds import B_co, Drawn, NoConfidenceError, P_co, Params
-from ._betting import betting_bound
-from ._confidence import upper_mean
-from ._estimate import estimate_of, standard_error
+from .._core import Figure, replace, storage
+from ..bounds import EXPECTED_GAP, B_co, Drawn, NoConfidenceError, P_co, Params, Problem
+from ._confidence import Estimate, betting_bound, estimate_of, standard_error, upper_mean
+
+
+class MonteCarloProblem(Problem):
+    """Its bounds hold with probability 1 - `delta`, or are estimates if that is None."""
+
+    delta: eqx.AbstractVar[float | None]
+
+    _monte_carlo: ClassVar = True
+
+    @abc.abstractmethod
+    def estimate_gap(self, *, key: Array | int = 0) -> Estimate: ...
+
+    @property
+    def _meaning(self) -> str:
+        return "under the law of the data"
+
+    def _for_estimates(self) -> Self:
+        return replace(self, delta=None)
+
+    def _truth(self, target: str, key: Any) -> tuple[float, float | None]:
+        if target != EXPECTED_GAP:
+            return super()._truth(target, key)
+        estimate = self.estimate_gap(key=key)
+        return estimate.value, estimate.standard_error
+
 
 # The share by which a mean of float32 runs may differ on another machine.
 _DRIFT = 2e-3

@@ -14,8 +14,14 @@ from jaxtyping import Array
 
 from .._core import matmul
 from ..measures import kl_terms, normalize
-from ._code import zero_if_finite
-from ._faults import NO_COVARIANCE, NO_ROOT, NOT_FINITE, correlations_of, law_faults
+from ._running import (
+    NO_COVARIANCE,
+    NO_ROOT,
+    NOT_FINITE,
+    correlations_of,
+    law_faults,
+    zero_if_finite,
+)
 
 # Draws from a Gaussian for each swap.
 GAUSSIAN_DRAWS = 16

@@ -7,8 +7,7 @@ import jax
 import pytest
 
 from jaxbounds._core import (
-    _limits,
-    _memory,
+    _devices,
     _precision,
     block_size,
     float64,
@@ -20,7 +19,7 @@ from jaxbounds._core import (
 
 def use_device(monkeypatch, platform, stats=None):
     device = SimpleNamespace(platform=platform, memory_stats=lambda: stats)
-    for module in (_limits, _memory, _precision):
+    for module in (_devices, _precision):
         monkeypatch.setattr(module, "current_device", lambda: device)
 
 
@@ -38,8 +37,8 @@ def test_a_containers_limit_is_respected(membership, files, tmp_path, monkeypatc
     for name, text in {"membership": membership, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    monkeypatch.setattr(_memory, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(_memory, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(_devices, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(_devices, "_MEMBERSHIP", tmp_path / "membership")
     refuse_memory(0.9e8, "this", "use less", on_host=True)
     with pytest.raises(ValueError, match=r"about 0\.2 GB of memory, and there are 0\.1 GB"):
         refuse_memory(2e8, "this", "use less", devices=8, on_host=True)
@@ -67,7 +66,7 @@ def test_a_device_and_its_host_have_limits_of_their_own(monkeypatch):
 
 def test_what_hosts_agreed_on_lasts_for_one_call():
     with one_trace():
-        _memory.agree_on(_memory.Memory(5, math.inf))
+        _devices.agree_on(_devices.Memory(5, math.inf))
         assert memory().host == 5
     assert memory().host > 1e6
 

@@ -19,7 +19,7 @@ from sklearn.svm import SVC
 from sklearn.tree import DecisionTreeClassifier, ExtraTreeClassifier
 
 import jaxbounds as jb
-from jaxbounds.certificates.compression._stopping import risk_bound, share_of_delta
+from jaxbounds.certificates.compression._picking import risk_bound, share_of_delta
 from jaxbounds.pacbayes import certify_compression
 
 RNG = np.random.default_rng(0)

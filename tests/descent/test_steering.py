@@ -13,7 +13,7 @@ import jaxbounds as jb
 from jaxbounds._core import STOP, one_trace
 from jaxbounds._core.tracing import _compiled
 from jaxbounds.descent import _run
-from jaxbounds.montecarlo import _memory
+from jaxbounds.montecarlo import _running
 from jaxbounds.training import _descending, _setup, _simulate, over_time
 from tests.training.cases import agrees, descent, half_square, mean_problem
 
@@ -30,7 +30,7 @@ def compared():
     """The table of the exact case, and the trials and the searches that it took."""
     trials, searches, blocks = [], [], _simulate._blocks
     explore = jb.optimize._search.Descent.explore
-    _memory.KEPT.clear()
+    _running.KEPT.clear()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_simulate, "_blocks", lambda *x: trials.append(x[1:4]) or blocks(*x))
         patch.setattr(
@@ -201,7 +201,7 @@ def test_blocks_pieces_and_a_shared_batch_change_nothing(monkeypatch):
     whole = _simulate.simulate(problem._job, _descending.Twins, SEED, gains=problem.gains())
     monkeypatch.setattr(_simulate, "plan", lambda *x: _simulate.Blocks(runs=1, swaps=4, steps=4))
     monkeypatch.setattr(_run, "_COPIED", 0)
-    _memory.KEPT.clear()
+    _running.KEPT.clear()
     parts = _simulate.simulate(problem._job, _descending.Twins, SEED, gains=problem.gains())
     for name, values in whole.items():
         np.testing.assert_allclose(parts[name], values, rtol=1e-4, atol=1e-6)

@@ -241,7 +241,7 @@ def test_a_learner_may_read_the_values_of_its_constants():
 def test_what_cannot_fit_in_memory_is_refused_at_once(monkeypatch):
     with pytest.raises(ValueError, match=r"StochasticChain needs about .* GB"):
         jb.StochasticChain(levels=10**12)(ordinary())
-    monkeypatch.setattr("jaxbounds._core._memory._container_limit", lambda: 10**8)
+    monkeypatch.setattr("jaxbounds._core._devices._container_limit", lambda: 10**8)
     with pytest.raises(ValueError, match=r"enumerating the types .* needs about 0.4\d* GB"):
         build(n=2000)
 

@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 from jaxbounds.montecarlo import estimate_of
-from jaxbounds.montecarlo._betting import betting_bound
+from jaxbounds.montecarlo._confidence import betting_bound
 
 
 @pytest.mark.parametrize(("offset", "unit"), [(0, 1), (1e4, 1), (0, 1e-200)])

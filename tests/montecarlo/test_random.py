@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from jaxbounds.montecarlo._random import below, shuffle, split, split_words
+from jaxbounds.montecarlo._law import below, shuffle, split, split_words
 
 
 def bits_of(*shape):

@@ -42,7 +42,7 @@ def refusal(mesh):
     """What this host says when only the last one is short of memory."""
     limit = 2000 if jax.process_index() == jax.process_count() - 1 else 1e12
     problem = jb.FiniteProblem(np.full(30, 1 / 30), np.eye(3)[np.arange(30) % 3], 1 - np.eye(3), 5)
-    with mock.patch("jaxbounds._core._memory._container_limit", lambda: limit):
+    with mock.patch("jaxbounds._core._devices._container_limit", lambda: limit):
         try:
             jb.tighten(jb.Chain(), problem, mesh=mesh)
         except ValueError as error:

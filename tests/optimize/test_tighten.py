@@ -6,7 +6,7 @@ import optax
 import pytest
 
 import jaxbounds as jb
-from jaxbounds._core import _memory
+from jaxbounds._core import _devices
 from jaxbounds.optimize import _loop, _search, _tighten
 from tests.optimize.cases import CHAIN, Bowl, Tilted, interrupt_at
 from tests.shared.finite import ordinary, random_problems
@@ -253,7 +253,7 @@ def test_what_cannot_fit_in_memory_is_refused_with_the_estimate(monkeypatch):
     with pytest.raises(ValueError, match=r"Chain needs about .* GB"):
         jb.Chain(levels=10**12)(ordinary())
     # One value fits in these bytes, and a search does not.
-    monkeypatch.setattr(_memory, "_container_limit", lambda: 2000)
+    monkeypatch.setattr(_devices, "_container_limit", lambda: 2000)
     assert jb.tighten(CHAIN, ordinary(), steps=0).value < np.inf
     with pytest.raises(ValueError, match=r"tightening Chain needs about .* GB"):
         jb.tighten(CHAIN, ordinary())

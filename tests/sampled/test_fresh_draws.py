@@ -9,10 +9,9 @@ import pytest
 from scipy import special, stats
 
 import jaxbounds as jb
-from jaxbounds._core._precision import cast
-from jaxbounds._core._trees import replace
+from jaxbounds._core._precision import cast, replace
 from jaxbounds.bounds import bind
-from jaxbounds.montecarlo import _blocks
+from jaxbounds.montecarlo import _running
 from tests.shared.programs import quick_jit
 
 
@@ -117,7 +116,7 @@ def test_memory_does_not_grow_with_the_draws(sampled, fitted, monkeypatch):
         held.append(sum(x.nbytes for x in jax.live_arrays()))
 
     # It is called before each block.
-    monkeypatch.setattr(_blocks, "check_interrupt", watch)
+    monkeypatch.setattr(_running, "check_interrupt", watch)
     peaks = []
     for draws in (20_000, 60_000):
         gc.collect()

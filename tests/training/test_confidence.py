@@ -12,7 +12,7 @@ from scipy import special, stats
 
 import jaxbounds as jb
 from jaxbounds._core import one_trace, replace
-from jaxbounds.montecarlo import _memory
+from jaxbounds.montecarlo import _running
 from jaxbounds.training import _simulate
 from tests.training.cases import agrees, descent
 
@@ -122,7 +122,7 @@ def test_the_default_counts_suit_a_confidence_bound():
 def test_runs_are_shared_across_calls_and_are_never_stale(monkeypatch):
     made, blocks, state = [], _simulate._blocks, {"shift": np.zeros(2000, np.float32)}
     monkeypatch.setattr(_simulate, "_blocks", lambda *x: made.append(x[3]) or blocks(*x))
-    monkeypatch.setattr(_memory, "KEPT", type(_memory.KEPT)(2**18, _memory._size))
+    monkeypatch.setattr(_running, "KEPT", type(_running.KEPT)(2**18, _running._size))
 
     def loss(weights, example):
         return weights + jnp.asarray(state["shift"])[example.astype(int)] < example
@@ -137,7 +137,7 @@ def test_runs_are_shared_across_calls_and_are_never_stale(monkeypatch):
     assert jb.tighten(jb.Chain(), build()).value < first[1] / 2
     jb.tighten(jb.Chain(), build((0.0, 1.0, 1.0, 1.0)))
     jb.tighten(jb.Chain(), build(), key=1)
-    assert made == [64, 4, 64, 64, 64] and len(_memory.KEPT) < 4
+    assert made == [64, 4, 64, 64, 64] and len(_running.KEPT) < 4
 
 
 def test_a_search_is_shared_across_calls(monkeypatch):

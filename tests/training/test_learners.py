@@ -11,7 +11,7 @@ from flax import nnx
 
 import jaxbounds as jb
 from jaxbounds.descent import _run
-from jaxbounds.montecarlo import _memory
+from jaxbounds.montecarlo import _running
 from jaxbounds.training import _descending, _setup, _simulate
 from tests.training.cases import agrees, descent
 
@@ -223,7 +223,7 @@ def test_steps_that_python_calls_give_the_terms_of_a_compiled_loop(monkeypatch):
         return jnp.sum(jnp.convolve(weights, example) ** 2) + weights @ example
 
     def divergence():
-        _memory.KEPT.clear()
+        _running.KEPT.clear()
         return problem.estimate_divergence().value
 
     problem = problem_of(vector(objective=objective, optimizer=optax.sgd(0.02), batch_size=4))

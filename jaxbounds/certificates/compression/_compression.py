@@ -24,12 +24,9 @@ from ..._core import (
 from .. import _record
 from .._independence import Copies, copies_assumptions, rows_to_keep
 from .._inequality import PRETRAINED, SAMPLE, confirm, confirm_value
-from ._fitted import Predictor
-from ._learner import Learner, Unfitted, differ, predict, quietly, read_learner
-from ._packing import check_packed, packed, unpacked
-from ._picking import Picker
-from ._rows import Rows, copied, read_like, read_rows
-from ._stopping import risk_bound, share_of_delta
+from ._learner import Learner, Predictor, Unfitted, differ, predict, quietly, read_learner
+from ._picking import Picker, risk_bound, share_of_delta
+from ._rows import Rows, check_packed, copied, packed, read_like, read_rows, unpacked
 
 
 @storable("pacbayes.Compression")

@@ -1,23 +1,53 @@
-"""Pick-to-Learn: the rounds that pick rows.
+"""Pick-to-Learn: the rounds that pick rows, and the bound at each stop.
 
 The bound needs that removing rows that were not picked changes no pick. So a round reads only the
 rows picked so far and each other row's own content: never its place, n, or how many are wrong.
 """
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import scipy.special
 
-from ._fitted import Predictor
-from ._learner import Learner, Unfitted, judge
+from ..._core import bisect
+from ._learner import Learner, Predictor, Unfitted, judge
 from ._rows import Rows
 
 # The worst rows teach most if the labels are clean. If not, they are the mislabelled ones.
 WORST, NEAREST = "worst first", "nearest to right first"
 # A learner that still fails on so many rows, and on ten for each class, is taken to be broken.
 _ENOUGH = 1000
+# The rounds after which a pass may stop early. The last comes at over a million rows.
+STOPS = range(0, 396, 4)
+
+
+def risk_bound(count: int, n: int, delta: float) -> float:
+    """Campi and Garatti's bound for a compression of n rows to `count`, rounded up.
+
+    It is the risk e at which delta P(B > count) = n e P(B = count), for B ~ Binomial(n, e).
+    """
+    if count >= n:
+        return 1.0
+    whole = math.lgamma(n + 1)
+    ways = whole - math.lgamma(count + 1) - math.lgamma(n - count + 1)
+    margin = 1e-9 + 1e-14 * whole
+
+    def is_safe(risk: Any) -> Any:
+        mass = ways + count * np.log(risk) + (n - count) * np.log1p(-risk)
+        tail = scipy.special.betainc(count + 1, n - count, risk)
+        return math.log(delta) + np.log(tail) >= np.log(n * risk) + mass + margin
+
+    return float(bisect(is_safe, unsafe=count / n, safe=1.0))
+
+
+def share_of_delta(order: str, rounds: int, ended: bool) -> float:
+    """Half for the natural end of the first pass, and the rest evenly for all other stops."""
+    if order not in (WORST, NEAREST) or not (ended or rounds in STOPS):
+        raise ValueError(f"picking {order} for {rounds} rounds is no stop that delta pays for")
+    return 1 / 2 if ended and order == WORST else 1 / (2 * (2 * len(STOPS) + 1))
 
 
 def quota(picked: int) -> int:
