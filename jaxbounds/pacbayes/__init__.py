@@ -10,7 +10,9 @@ from ..certificates import (
     run_objective,
 )
 from ..measures import kl_inverse
-from ._certify import certify
+from ._certificate import Certificate
+from ._certify import certify, certify_counts, certify_posterior
+from ._eigenbasis import correlate
 from ._formulas import (
     catoni_bound,
     decorrelation_gap_bound,
@@ -19,17 +21,13 @@ from ._formulas import (
     risk_bound,
     subgaussian_gap_bound,
 )
-from .certificates._certificate import Certificate
-from .certificates._issuing import certify_counts, certify_posterior
-from .certificates._network import DrawnNetwork
-from .inputs._convnet import ConvNet
-from .inputs._losses import BoundedLoss
-from .inputs._models import MLP, Model
-from .laws._gaussian import CorrelatedGaussian, Gaussian
-from .laws._structured import CovariancePrior, SmoothPrior
-from .search._turning import correlate
-from .tables._estimates import GapEstimates, estimate_gap
-from .tables._tables import LossTable, draw_loss_table
+from ._gap_estimates import GapEstimates, estimate_gap
+from ._gaussian import CorrelatedGaussian, Gaussian
+from ._loss_table import LossTable, draw_loss_table
+from ._losses import BoundedLoss
+from ._models import MLP, ConvNet, Model
+from ._network import DrawnNetwork
+from ._structured_priors import CovariancePrior, SmoothPrior
 
 __all__ = [
     "MLP",

@@ -11,7 +11,7 @@ import scipy.linalg
 from sklearn.datasets import load_digits
 
 from jaxbounds import pacbayes
-from jaxbounds.pacbayes.laws._gaussian import coordinates_of
+from jaxbounds.pacbayes._gaussian import coordinates_of
 
 
 @pytest.fixture(scope="session")

@@ -12,8 +12,7 @@ import scipy.sparse
 import scipy.stats
 
 from jaxbounds import pacbayes
-from jaxbounds.pacbayes.drawing import _examples
-from jaxbounds.pacbayes.search import _descent, _effort, _turning
+from jaxbounds.pacbayes import _eigenbasis, _examples, _search
 
 KEY = jax.random.key(0)
 CLIPPED = pacbayes.BoundedLoss(lambda out, y: jnp.minimum((out - y) ** 2, 4) - 1, low=-1, high=3)
@@ -228,11 +227,11 @@ def test_an_interrupted_run_keeps_its_best_posterior(
 
 def test_an_accelerator_takes_few_wide_steps_on_resident_data(certify, digits, monkeypatch):
     device = types.SimpleNamespace(platform="gpu")
-    for module in (_effort, _examples, _turning):
+    for module in (_search, _examples, _eigenbasis):
         monkeypatch.setattr(module, "current_device", lambda: device)
-    sent, waits, batch, check = [], [], _examples.Examples.batch, _descent.Search._check
+    sent, waits, batch, check = [], [], _examples.Examples.batch, _search.Search._check
     monkeypatch.setattr(_examples.Examples, "batch", lambda *a: sent.append(batch(*a)) or sent[-1])
-    monkeypatch.setattr(_descent.Search, "_check", lambda *a: waits.append(1) or check(*a))
+    monkeypatch.setattr(_search.Search, "_check", lambda *a: waits.append(1) or check(*a))
     cert = certify(*digits, steps=None, correlated=True)
     assert cert.verify(*digits) == cert.value < 0.5
     # A CPU takes 1386 steps of 128 rows, and waits for each.

@@ -12,9 +12,8 @@ import scipy.stats
 import jaxbounds as jb
 from jaxbounds import pacbayes
 from jaxbounds._core import one_trace, replace
-from jaxbounds.pacbayes import _certify
-from jaxbounds.pacbayes.laws._gaussian import coordinates_of, law_of
-from jaxbounds.pacbayes.search import _step, _turning
+from jaxbounds.pacbayes import _certify, _eigenbasis, _step
+from jaxbounds.pacbayes._gaussian import coordinates_of, law_of
 
 RNG = np.random.default_rng(0)
 # Eight equally likely cells with correlated features, whose labels are near coins.
@@ -113,7 +112,7 @@ def test_by_default_a_layer_is_correlated_if_it_can_be_and_else_diagonal(linear,
 
     assert kind(linear) is pacbayes.CorrelatedGaussian
     assert kind(pacbayes.Model(linear.init, lambda w, x: jnp.sum(w * x))) is pacbayes.Gaussian
-    monkeypatch.setattr(_turning, "_WIDEST", 7)
+    monkeypatch.setattr(_eigenbasis, "_WIDEST", 7)
     assert kind(linear) is pacbayes.Gaussian
 
 

@@ -6,10 +6,10 @@ import scipy.stats
 
 from jaxbounds import pacbayes
 from jaxbounds._core import one_trace
-from jaxbounds.pacbayes.drawing import _examples
-from jaxbounds.pacbayes.drawing._keyed_normals import normals
-from jaxbounds.pacbayes.drawing._sampler import Sampler
-from jaxbounds.pacbayes.laws._gaussian import coordinates_of
+from jaxbounds.pacbayes import _examples
+from jaxbounds.pacbayes._gaussian import coordinates_of
+from jaxbounds.pacbayes._monte_carlo import normals
+from jaxbounds.pacbayes._sampler import Sampler
 
 
 def _affine(w, b, x):

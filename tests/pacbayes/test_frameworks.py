@@ -9,9 +9,9 @@ from flax import nnx
 
 import jaxbounds as jb
 from jaxbounds import pacbayes
-from jaxbounds.pacbayes.drawing._sampler import Sampler
-from jaxbounds.pacbayes.laws._first_weights import read_start
-from jaxbounds.pacbayes.laws._gaussian import coordinates_of
+from jaxbounds.pacbayes._gaussian import coordinates_of
+from jaxbounds.pacbayes._priors import read_start
+from jaxbounds.pacbayes._sampler import Sampler
 
 KEY = jax.random.key(0)
 FLAX = flax.linen.Dense(2)

@@ -12,7 +12,7 @@ import scipy.stats
 import jaxbounds as jb
 from jaxbounds import pacbayes
 from jaxbounds._core import one_trace, replace
-from jaxbounds.pacbayes.drawing import _monte_carlo
+from jaxbounds.pacbayes import _monte_carlo
 
 CONVNET = pacbayes.ConvNet((8, 8, 1), 10)
 OPTIONS = {"key": 0, "steps": 200, "draws": 4}

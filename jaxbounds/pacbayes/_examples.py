@@ -2,17 +2,20 @@
 
 import dataclasses
 import hashlib
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.experimental import checkify
 from jax.sharding import Mesh
 
-from ..._core import (
+from .._core import (
     check_lengths,
     check_mode,
     columns_of,
     common_index,
+    compiled,
     current_device,
     encoded,
     fits_int32,
@@ -27,11 +30,75 @@ from ..._core import (
     read_labels,
     read_table,
 )
-from ...certificates import Copies, check_unscaled, rows_to_keep
-from ..inputs._losses import BoundedLoss, as_logits, needs_float64, value
-from ..laws._coordinates import Coordinates
-from . import _checks
+from ..certificates import Copies, check_unscaled, rows_to_keep
+from ._coordinates import Coordinates
+from ._losses import BoundedLoss, as_logits, needs_float64, value, values
 from ._sampler import Sampler
+
+# The deviations of the random weights that a model with one output is tried with.
+_SCALES = (1.0, 0.1, 0.01, 10.0, 1000.0)
+
+
+def check_single_logit(apply: Any, law: Coordinates, x: np.ndarray) -> None:
+    """Raise if a model's one output keeps its sign whatever the weights, as a probability does."""
+    seen = np.zeros(0)
+    for weights in _trial_weights(law):
+        found = np.asarray(compiled(_outputs, runs=1)(apply, law.parameters(weights), x), float)
+        seen = np.append(seen, found[~np.isnan(found)])
+        if (seen < 0).any() and (seen > 0).any():
+            return
+    # A step from 0 to 1 is cut rightly.
+    if not np.isin(seen, (0, 1)).all():
+        raise ValueError(
+            f"the model's one output is never {'negative' if seen.max() > 0 else 'positive'}, as "
+            "after a sigmoid, but it is read as a logit and cut at 0: leave out the last sigmoid, "
+            "or subtract your threshold from the output"
+        )
+
+
+def _trial_weights(law: Coordinates) -> Iterator[list[np.ndarray]]:
+    generator = np.random.default_rng(0)
+    yield law.weights(law.means, np)
+    for scale in _SCALES * 2:
+        drawn = [scale * generator.standard_normal(shape, np.float32) for shape in law.shapes]
+        yield [np.asarray(x, np.float32) for x in drawn]
+        yield [np.asarray(-x, np.float32) for x in drawn]
+
+
+def _outputs(apply: Any, parameters: Any, x: Any) -> Any:
+    return jax.vmap(lambda row: apply(parameters, row))(x)
+
+
+def check_zero_one(loss: BoundedLoss, output: Any, targets: np.ndarray) -> None:
+    """Raise if a loss with no stated range is other than 0 or 1 at some random outputs."""
+    generator = np.random.default_rng(0)
+
+    def trial(leaf: Any) -> np.ndarray:
+        shape = (len(targets), *leaf.shape)
+        return np.stack([x * generator.normal(size=shape) for x in _SCALES], 1).astype(leaf.dtype)
+
+    found = np.asarray(compiled(values, runs=1)(loss, jax.tree.map(trial, output), targets))
+    if not np.isin(found, (0, 1)).all():
+        raise ValueError(
+            "the loss takes values other than 0 and 1, so its range must be stated: pass "
+            "BoundedLoss(function, high=...), with high=1 if it never exceeds 1"
+        )
+
+
+def check_indices(loss: BoundedLoss, output: Any, targets: np.ndarray) -> None:
+    """Raise if the loss indexes past an array's end with a whole target. JAX would clamp that."""
+    zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), output)
+    for target in (np.asarray(targets.min(0)), np.asarray(targets.max(0))):
+        if compiled(_index_error, runs=2)(loss, zeros, target).get() is not None:
+            raise ValueError(
+                f"the loss reads outside an array for the label {target.tolist()!r:.60}: a loss of "
+                "your own gets the labels as they are, so number the classes from 0"
+            )
+
+
+def _index_error(loss: BoundedLoss, output: Any, target: Any) -> Any:
+    return checkify.checkify(loss.function, checkify.index_checks)(output, target)[0]
+
 
 # The rows that a model is tried on before any training.
 _TRIAL_ROWS = 16
@@ -201,11 +268,11 @@ def check_model(apply: Any, law: Coordinates, loss: BoundedLoss | None, examples
     check_mode(apply, law.parameters(law.weights(law.means, np)), examples.example)
     rows = np.linspace(0, len(examples) - 1, _TRIAL_ROWS).astype(int)
     if loss is None and output.size == 1:
-        _checks.check_single_logit(apply, law, examples.x[rows].astype(examples.dtype))
+        check_single_logit(apply, law, examples.x[rows].astype(examples.dtype))
     if loss is not None and examples.y.dtype.kind == "i":
-        _checks.check_indices(loss, output, examples.y)
+        check_indices(loss, output, examples.y)
     if loss is not None and not loss.is_stated:
-        _checks.check_zero_one(loss, output, examples.y[rows])
+        check_zero_one(loss, output, examples.y[rows])
 
 
 def _count_classes(output: Any) -> int:

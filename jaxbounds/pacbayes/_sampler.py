@@ -18,11 +18,38 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from ..._core import Values, is_traced, tiny
-from ..._core.tracing import Dense
-from ...measures import safe_sqrt
-from ..laws._coordinates import Coordinates
-from ._layers import Trace
+from .._core import Values, is_traced, tiny
+from .._core.tracing import Dense, dense_layers, trace
+from ..measures import safe_sqrt
+from ._coordinates import Coordinates
+
+
+class Trace:
+    """`apply` as a function of the random arrays, the fixed arrays and one example.
+
+    Attributes:
+        output: The shapes of its output.
+        layers: Its dense layers, by the position of their equation.
+        convolves: Whether it holds a convolution.
+        footprint: Roughly how many numbers one example holds.
+    """
+
+    def __init__(self, apply: Callable[[Any, Any], Any], law: Coordinates, example: Any):
+        def forward(weights: Any, fixed: Any, x: Any) -> Any:
+            return apply(law.replace(fixed=fixed).parameters(weights), x)
+
+        weights = [jax.ShapeDtypeStruct(shape, np.float32) for shape in law.shapes]
+        rest = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (law.fixed, example))
+        self._traced, self.layers = dense_layers(trace(forward, weights, *rest), len(weights))
+        self._forward, self.convolves = forward, self._traced.convolves
+        self.output, self.footprint = self._traced.output, self._traced.footprint
+
+    def __call__(self, weights: Any, fixed: Any, x: Any, override: Callable) -> Any:
+        """`override(position, operands)` gives an equation's results, or None to run it."""
+        if not self.layers:
+            return self._forward(weights, fixed, x)
+        return self._traced(weights, fixed, x, override=override)
+
 
 # How far a log deviation may lie under what the largest in its row and its column explain. Within
 # this, a term of a variance that underflows in float32 is under 1e-20 of that variance.

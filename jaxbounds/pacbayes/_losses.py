@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from ..._core import cast, compiled, float64, read_range
-from ...measures import safe_sqrt
+from .._core import cast, compiled, float64, read_range
+from ..measures import safe_sqrt
 
 # The stand-in's temperature over the logits' noise. A softmax acts as further noise, of deviation
 # 1.28 times its temperature, so this inflates the noise that the search sees by 5%.

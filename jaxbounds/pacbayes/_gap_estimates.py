@@ -9,10 +9,10 @@ import numpy as np
 import scipy.special
 from jaxtyping import PRNGKeyArray
 
-from ..._core import Figure, generator_for, html_table, number, read_count
-from ...certificates import invert
-from ...montecarlo import Estimate, estimate_of
-from ._tables import LossTable
+from .._core import Figure, generator_for, html_table, number, read_count
+from ..certificates import invert
+from ..montecarlo import Estimate, estimate_of
+from ._loss_table import LossTable
 
 # Maps weights [supersamples, runs, n] to each symbol's total weight [supersamples, n, symbols].
 Counter = Callable[[np.ndarray], np.ndarray]

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._core import Values, is_floating
+from .._core import Values, is_floating
 
 # Names of parts of the parameters, or a test of a path such as "params/Dense_0/kernel".
 Fixed = str | Collection[str] | Callable[[str], bool] | None

@@ -6,16 +6,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..._core import Foreign, as_key, in_columns, is_floating, replace, storable
-from ...certificates import SAMPLE, Copies, copies_assumptions
-from ..drawing import _monte_carlo
-from ..drawing._examples import Examples, Labels, read_examples, read_features
-from ..inputs._layout import Slot, known
-from ..inputs._losses import BoundedLoss
-from ..inputs._models import BuiltIn, read_model
-from ..laws._coordinates import Coordinates
-from ..laws._gaussian import Gaussian, around, coordinates_of
-from ..laws._prior_grid import Priors
+from .._core import Foreign, as_key, in_columns, is_floating, replace, storable
+from ..certificates import SAMPLE, Copies, copies_assumptions
+from . import _monte_carlo
+from ._coordinates import Coordinates
+from ._examples import Examples, Labels, read_examples, read_features
+from ._gaussian import Gaussian, around, coordinates_of
+from ._layout import Slot, known
+from ._losses import BoundedLoss
+from ._models import BuiltIn, read_model
+from ._priors import Priors
 
 PRIOR = "the supplied prior is independent of the data"
 _FUNCTIONS = "your functions, and any arrays that they close over, are independent of the data"

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from ..._core import (
+from .._core import (
     Flag,
     Values,
     check_finite,
@@ -24,16 +24,8 @@ from ..._core import (
     statistics_positions,
     storable,
 )
-from ..inputs._layout import (
-    Fixed,
-    Layout,
-    as_numbers,
-    known,
-    named_positions,
-    take_apart,
-)
-from ._axes import Axes, Frame
-from ._coordinates import Coordinates, divergence, log_density
+from ._coordinates import Axes, Coordinates, Frame, divergence, log_density
+from ._layout import Fixed, Layout, as_numbers, known, named_positions, take_apart
 
 
 @storable("pacbayes.Gaussian")

@@ -15,8 +15,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float
 
-from ..._core import (
+from .._core import (
+    as_key,
     block_size,
     compiled,
     current_device,
@@ -26,13 +28,30 @@ from ..._core import (
     progress_bar,
     to_numpy,
 )
-from ...certificates import check_range
-from ..inputs import _losses
-from ..inputs._losses import BoundedLoss
-from ..laws._coordinates import Coordinates
+from ..certificates import check_range, split_delta
+from . import _losses
+from ._coordinates import Coordinates
 from ._examples import Batch, Examples
-from ._keyed_normals import normals
+from ._losses import BoundedLoss
 from ._sampler import Sampler
+
+
+def normals(seed: Any, rows: Any, draws: Any, count: int) -> Float[Array, "rows draws count"]:
+    """Standard normals that depend on the seed, the row and the draw, but not on the batching.
+
+    Threefry takes the row and the draw into its key, and gives two numbers for each value of its
+    counter. It runs on flat arrays, behind barriers: XLA unrolls nested ones and compiles slowly.
+    """
+    pairs = jnp.arange((count + 1) // 2, dtype=jnp.uint32)
+    words = jnp.broadcast_arrays(seed[0] + rows[:, None, None], seed[1] + draws[:, None], pairs)
+    *key, counter = jax.lax.optimization_barrier([word.ravel() for word in words])
+    hashed = jax.random.key_data(jax.vmap(jax.random.fold_in)(as_key(jnp.stack(key, -1)), counter))
+    bits = jax.lax.optimization_barrier(jnp.stack([hashed[:, 0], hashed[:, 1]]))
+    # The 2^24 odd multiples of 2^-24 in (-1, 1), all of which float32 holds exactly.
+    uniform = ((bits.astype(jnp.int32) >> 7) | 1).astype(jnp.float32) * 2.0**-24
+    halves = jax.lax.optimization_barrier(math.sqrt(2) * jax.lax.erf_inv(uniform))
+    return jnp.concatenate(halves.reshape(2, *words[0].shape), axis=-1)[..., :count]
+
 
 # Bytes that a block of rows and draws holds on a CPU.
 _BLOCK = 2**26
@@ -76,7 +95,7 @@ class Draws(NamedTuple):
 _ONE = Draws()
 
 
-def plan_draws(examples: Examples, n: int, budget: float, delta: float, each: int | None) -> Draws:
+def plan_draws(examples: Examples, n: int, nats: float, delta: float, each: int | None) -> Draws:
     """By default, as many as make their own slack about 1% of the rest, if that is cheap.
 
     Sharing a draw loses independent terms, so a group is only as large as it must be for the
@@ -85,7 +104,7 @@ def plan_draws(examples: Examples, n: int, budget: float, delta: float, each: in
     sampler = examples.sampler
     model = sampler.trace.footprint
     group = min(n, max(1, math.ceil(sampler.whole / max(model, _AFFORDABLE / 4 / n))))
-    wanted = min(4e6, 1e4 * -math.log(delta) / budget) * group
+    wanted = min(4e6, 1e4 * -math.log(split_delta(delta)["Monte Carlo"]) / (nats / n)) * group
     # Eight passes are little beside a search, whatever they cost.
     affordable = max(8 * n, _AFFORDABLE / (sampler.normals / group + model / 8 + 1))
     return Draws(each or min(1000, math.ceil(min(wanted, affordable) / n)), group)

@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ..._core import generator_for, read_delta, storable, storage
-from ...certificates import as_html, as_share, as_text, confirm, confirm_value, in_units, of_network
-from ..drawing import _monte_carlo
-from ..laws._coordinates import Coordinates, carry, log_density
-from ..laws._gaussian import coordinates_of
+from .._core import generator_for, read_delta, storable, storage
+from ..certificates import as_html, as_share, as_text, confirm, confirm_value, in_units, of_network
+from . import _monte_carlo
+from ._coordinates import Coordinates, carry, log_density
+from ._gaussian import coordinates_of
 
 
 @storable("pacbayes.DrawnNetwork")

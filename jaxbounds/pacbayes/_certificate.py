@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from ..._core import read_count, read_delta, read_range, seed_for, storage
-from ...certificates import (
+from .._core import read_count, read_delta, read_range, seed_for, storage
+from ..certificates import (
     DEFAULT,
     HoldOut,
     Inequality,
@@ -21,13 +21,13 @@ from ...certificates import (
     of_certificate,
     split_delta,
 )
-from ..drawing import _monte_carlo
-from ..inputs._losses import range_of
-from ..laws._coordinates import Coordinates, exact_kl
-from ..laws._gaussian import Gaussian, check_comparable, coordinates_of
-from ..laws._prior_grid import STEP
+from . import _monte_carlo
+from ._coordinates import Coordinates, exact_kl
+from ._evaluation import Evaluation, counted_assumptions, restore
+from ._gaussian import Gaussian, check_comparable, coordinates_of
+from ._losses import range_of
 from ._network import DrawnNetwork, draw_network
-from ._witness import Evaluation, counted_assumptions, restore
+from ._priors import STEP
 
 RANDOM_PREDICTOR = "{}, with weights drawn from the posterior for each prediction"
 

@@ -16,7 +16,7 @@ import jax
 import numpy as np
 import scipy.fft
 
-from ..._core import (
+from .._core import (
     Values,
     aligned,
     check_finite,
@@ -30,11 +30,10 @@ from ..._core import (
     refuse_memory,
     take_along,
 )
-from ..._core.tracing import Dense
-from ._axes import Axes
-from ._coordinates import Coordinates
+from .._core.tracing import Dense
+from ._coordinates import Axes, Coordinates
 from ._gaussian import Gaussian, read_law
-from ._prior_grid import STEP
+from ._priors import STEP
 
 # The most cosines that a smooth prior keeps, and the most inputs that a covariance may have.
 _COSINES, _MOST_INPUTS = 1024, 8192

@@ -8,6 +8,7 @@ in its outputs.
 
 import dataclasses
 import math
+import warnings
 from typing import Any
 
 import jax
@@ -15,19 +16,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from ..._core import compiled, current_device, generator_for, memory, place, to_numpy
-from ..._core.tracing import Dense
-from ..drawing._examples import Batch, Examples, read_examples
-from ..drawing._monte_carlo import predictor_arithmetic, rows_at_once
-from ..drawing._sampler import Sampler
-from ..inputs import _losses
-from ..inputs._losses import BoundedLoss, read_loss
-from ..inputs._models import read_model
-from ..laws._axes import Axes
-from ..laws._coordinates import Coordinates, marginals
-from ..laws._gaussian import Gaussian, check_comparable, law_of, read_law
-from . import _warnings
-from ._normal_stock import DRAWS, Noise, noise_for, searching_outputs
+from .._core import compiled, current_device, generator_for, memory, place, to_numpy
+from .._core.tracing import Dense
+from . import _losses
+from ._coordinates import Axes, Coordinates, marginals
+from ._examples import Batch, Examples, read_examples
+from ._gaussian import Gaussian, check_comparable, law_of, read_law
+from ._losses import BoundedLoss, read_loss
+from ._models import read_model
+from ._monte_carlo import predictor_arithmetic, rows_at_once
+from ._sampler import Sampler
+from ._step import DRAWS, Noise, noise_for, searching_outputs
 
 # A side of a layer with more units than this is not turned: it would take minutes, each time.
 _WIDEST = 4096
@@ -245,7 +244,19 @@ def correlate(
         examples = read_examples(model.apply, centre.on_host(np.float32), loss, x, y, None)
         layers = layers_of(examples.sampler)
         axes, reasons = first_axes(centre.on_host(np.float32), layers)
-        _warnings.not_turned(reasons, bool(layers))
+        _warn_if_diagonal(reasons, bool(layers))
         law = along(law, axes)
         axes = better_axes(model.apply, loss, law, examples, np.arange(len(examples)), generator)
     return law_of(along(centre if posterior is None else read_law(posterior, "posterior"), axes))
+
+
+def _warn_if_diagonal(reasons: list[str], any_dense: bool) -> None:
+    if not any_dense:
+        warnings.warn(
+            "the posterior stays diagonal: the model has no dense layer, that is, no float32 "
+            "array of weights whose only use is a product with one vector",
+            stacklevel=3,
+        )
+    for reason in dict.fromkeys(reasons):
+        message = f"a dense layer's inputs stay independent in the posterior, because {reason}"
+        warnings.warn(message, stacklevel=3)

@@ -1,1 +1,0 @@
-"""Running a model on the examples, under draws of its weights."""

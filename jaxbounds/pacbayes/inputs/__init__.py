@@ -1,1 +1,0 @@
-"""What users pass: data, labels, models and losses."""

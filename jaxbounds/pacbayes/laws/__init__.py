@@ -1,1 +1,0 @@
-"""Posteriors and priors: Gaussian laws of a model's weights."""

@@ -1,1 +1,0 @@
-"""The search for a posterior, and for a prior among those allowed."""

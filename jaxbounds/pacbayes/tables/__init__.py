@@ -1,1 +1,0 @@
-"""Loss tables from training runs, and the estimates of the gap that they give."""
