@@ -3,24 +3,10 @@
 from ._certify_run import certify_run, run_objective
 from ._holdout import HoldOut, are_booleans, from_excess, holdout, stated_range
 from ._independence import Copies, check_unscaled, copies_assumptions, rows_to_keep
-from ._inequality import (
-    DEFAULT,
-    SAMPLE,
-    Inequality,
-    as_share,
-    certified_value,
-    check_range,
-    confirm,
-    confirm_value,
-    fixed_nats,
-    in_units,
-    invert,
-    read_optional,
-    split_delta,
-)
+from ._inequalities import as_share, check_range, confidence_nats, in_units, invert, one_draw_bound
 from ._leakage import leakage
 from ._leakage_record import Leakage
-from ._record import as_html, as_text, of_certificate, of_network
+from ._record import SAMPLE, Lines, RiskRecord, Summary, are_given, confirm
 from ._run_record import RunCertificate
 from .compression._compress import certify_compression
 from .compression._compression import Compression

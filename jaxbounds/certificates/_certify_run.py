@@ -43,7 +43,7 @@ from ..measures import unchecked_kl_inverse
 from ..montecarlo import Opaque, check_function, excess, one_number, read_law, take
 from ._holdout import holdout
 from ._independence import Copies, check_unscaled, features_of
-from ._inequality import DEFAULT
+from ._inequalities import confidence_nats
 from ._run_record import RunCertificate, Twin, excess_losses, kept_rows
 
 # The shares of the rows that are tried by default. Few rows pay more for confidence, and many leave
@@ -251,7 +251,7 @@ def run_objective(
         model, divergence = smooth_run(learner, rows, seeds, twins)
         losses = jax.vmap(lambda row: one_number(loss(model, row), "loss"))(take(rows, chosen))
         shares = excess(losses, (low, high)) / (high - low)
-        nats = divergence[0] + DEFAULT.confidence_nats(m, delta)
+        nats = divergence[0] + confidence_nats(m, delta)
         valid = jnp.isfinite(nats) & (jnp.abs(shares - 0.5) <= 0.5 + 1e-6).all()
         share = unchecked_kl_inverse(jnp.clip(shares.mean(), 0, 1), nats / m)
         return or_inf(valid & (learner._schedule[-1] > 0), low + (high - low) * share)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import os
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,19 +14,18 @@ from .._core import (
     read_delta,
     read_range,
     storable,
-    storage,
 )
 from ..montecarlo import upper_mean, upper_mean_anytime
-from . import _record
 from ._independence import Copies, copies_assumptions, rows_to_keep
-from ._inequality import MARGIN, SAMPLE, check_range, confirm, confirm_value, in_units
+from ._inequalities import MARGIN, check_range, in_units
+from ._record import SAMPLE, Lines, RiskRecord, Summary
 
 BINOMIAL, GAFFKE, ANYTIME = "binomial tail", "Gaffke's bound", "betting, at all n at once"
 
 
 @storable("pacbayes.HoldOut")
-@dataclasses.dataclass(frozen=True, repr=False)
-class HoldOut:
+@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
+class HoldOut(RiskRecord):
     """With probability at least 1 - delta, a fixed predictor's risk is at most ``value``.
 
     `holdout` returns one. A certificate with a learnt prior holds one too, for that prior's mean
@@ -51,21 +49,11 @@ class HoldOut:
         ('confidence bound', 'binomial tail', 1000, True)
     """
 
-    value: float
-    empirical_risk: float
-    n: int
-    delta: float
     method: str
-    loss_range: tuple[float, float]
     # The distinct losses on a scale of 0 to 1, and how often each was seen.
     _seen: Any = dataclasses.field(compare=False)
     copies: Copies = None
-    kind: ClassVar[str] = "confidence bound"
-
-    @property
-    def standard_error(self) -> None:
-        """None, since the value is a bound."""
-        return None
+    _title: ClassVar[str] = "Hold-out bound"
 
     @property
     def predictor(self) -> str:
@@ -82,28 +70,45 @@ class HoldOut:
             *copies_assumptions(self.copies),
         )
 
-    def verify(self) -> float:
-        """The value, once the losses are found to support it. Raises ValueError if they do not."""
-        delta, span = read_delta(self.delta), self.loss_range
-        shares, counts = self._seen
-        confirm("n", self.n, round(counts.sum()), abs(self.n - counts.sum()) < 1e-3)
-        risk = in_units(float(shares @ counts) / self.n, span)
-        agree = abs(risk - self.empirical_risk) <= 1e-9 * np.ptp(span) + 8 * math.ulp(span[0])
-        confirm("empirical_risk", self.empirical_risk, risk, agree)
-        confirm("method", self.method, GAFFKE, self.method != BINOMIAL or _two_valued(shares))
-        found = in_units(_bound(self.method, shares, counts, delta), span)
-        confirm_value(self, found, span)
+    def verify(self, losses: Any = None) -> float:
+        """The value, computed again from the tally of the losses that the record keeps.
+
+        Given the ``losses``, in any order, it also checks that they are those of the record.
+
+        Raises:
+            ValueError: If the record claims more than its witness shows.
+        """
+        value = super().verify()
+        if losses is not None:
+            (low, high), anytime = self.loss_range, self.method == ANYTIME
+            again = holdout(
+                losses, delta=self.delta, low=low, high=high, anytime=anytime, copies=self.copies
+            )
+            self._confirm("n", again.n)
+            self._confirm_risk(again.empirical_risk)
+            self._confirm_value(again.value, low)
+        return value
+
+    def _verified_value(self) -> float:
+        span, (shares, counts) = self.loss_range, self._seen
+        self._confirm("n", round(counts.sum()), abs(self.n - counts.sum()) < 1e-3)
+        self._confirm_risk(in_units(float(shares @ counts) / self.n, span))
+        self._confirm("method", GAFFKE, self.method != BINOMIAL or _two_valued(shares))
+        found = in_units(_bound(self.method, shares, counts, self.delta), span)
+        self._confirm_value(found, span[0])
         return max(found, self.value)
 
-    def save(self, path: str | os.PathLike) -> None:
-        """Write the record and the losses to one .npz, for ``jaxbounds.load``."""
-        storage.write(path, self)
+    def _confirm_risk(self, found: float) -> None:
+        low, high = self.loss_range
+        allowed = 1e-9 * (high - low) + 8 * math.ulp(low)
+        self._confirm("empirical_risk", found, abs(found - self.empirical_risk) <= allowed)
 
-    def __repr__(self) -> str:
-        return _record.as_text(*_record.of_holdout(self))
+    def _summary(self) -> Summary:
+        return Summary("hold-out", "fixed", f"{self.n} held out")
 
-    def _repr_html_(self) -> str:
-        return _record.as_html(*_record.of_holdout(self))
+    def _lines(self) -> Lines:
+        method = [("method", self.method)] if self.method else []
+        return [("n", str(self.n)), self._risk_line(), *method]
 
 
 def holdout(
@@ -200,7 +205,15 @@ def from_excess(
     method = ANYTIME if anytime else BINOMIAL if _two_valued(shares) else GAFFKE
     value = in_units(_bound(method, shares, counts, delta), loss_range)
     risk = low + math.fsum(excess) / len(excess)
-    return HoldOut(value, risk, len(excess), delta, method, loss_range, (shares, counts))
+    return HoldOut(
+        value=value,
+        delta=delta,
+        n=len(excess),
+        empirical_risk=risk,
+        loss_range=loss_range,
+        method=method,
+        _seen=(shares, counts),
+    )
 
 
 def _two_valued(shares: np.ndarray) -> bool:

@@ -1,107 +1,173 @@
-"""Certificates as text and as HTML."""
+"""The record that every certificate is: its claim, and how that is checked, saved and shown."""
 
+import abc
+import dataclasses
 import math
+import os
 import textwrap
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-from .._core import html_table, number, statement
+from .._core import html_table, read_delta, statement, storage
+from ._inequalities import MARGIN
 
-Rows = list[tuple[str, str]]
+SAMPLE = "the examples are independent draws from the law that the risk is taken under"
+PRETRAINED = "what the learner holds of an earlier training was made without these rows"
 
-
-def _headline(title: str, claim: Any) -> str:
-    return f"{title}: {statement(claim, 'risk', _digits(claim))} ({claim.kind})"
-
-
-def _digits(claim: Any) -> int:
-    """Four, and as many more as an offset of the loss takes up."""
-    low, high = claim.loss_range
-    return min(17, 4 + int(math.log10(max(1.0, abs(low) / (high - low)))))
+# What is printed under a headline: pairs of a name and its text.
+Lines = list[tuple[str, str]]
 
 
-def _sample(claim: Any) -> Rows:
-    (low, high), digits = claim.loss_range, _digits(claim)
-    span = f"[{low:.{digits + 2}g}, {high:.{digits + 2}g}]"
-    risk = f"{claim.empirical_risk:.{digits}g}, of a loss in {span}"
-    return [("n", str(claim.n)), ("empirical risk", risk)]
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Record(abc.ABC):
+    """A value that holds with probability 1 - delta, and a witness from which it follows.
 
+    A method adds its terms and its witness as fields, and `assumptions` as a field or a property.
+    If its call took data, it extends `verify` to take the data in the same way.
+    """
 
-def _choice(claim: Any) -> tuple[str, str]:
-    return "choice of prior", f"{math.log(claim.prior_candidates):.3g} nats"
+    value: float
+    delta: float
+    if TYPE_CHECKING:
+        assumptions: Any = dataclasses.field(init=False)
 
+    @property
+    def kind(self) -> str:
+        """The same for every certificate."""
+        return "confidence bound"
 
-def _assumptions(claim: Any) -> Rows:
-    return [("assumes", assumption) for assumption in claim.assumptions]
+    @property
+    def standard_error(self) -> None:
+        """None, since the value is a bound."""
+        return None
 
+    def verify(self) -> float:
+        """The value, computed again. Raises ValueError if it claims more than the witness shows."""
+        read_delta(self.delta)
+        return self._verified_value()
 
-def of_certificate(cert: Any) -> tuple[str, Rows]:
-    low, high = cert.loss_range
-    # A source that adds nothing still shows the rounding margin.
-    slack = {
-        source: part if part > 1e-12 * (high - low) else 0 for source, part in cert.slack.items()
-    }
-    drawn_for = "example" if cert.group_size == 1 else f"group of {cert.group_size} examples"
-    priors = cert._evaluation and cert._evaluation.priors
-    rows = [
-        ("predictor", cert.predictor),
-        *_sample(cert),
-        ("KL", f"{cert.kl:.5g} nats"),
-        *([("prior", priors.structure)] if priors and priors.structure else []),
-        _choice(cert),
-        ("draws", f"{cert.draws} for each {drawn_for}, {cert.independent_draws} independent"),
-        ("delta", " + ".join(f"{part:.4g} {source}" for source, part in cert.deltas.items())),
-        ("slack", " + ".join(f"{part:.2g} {source}" for source, part in slack.items())),
-        *_assumptions(cert),
-    ]
-    if cert.holdout is not None:
-        holdout = cert.holdout
-        verdict = ", which is better than this certificate" if holdout.value < cert.value else ""
-        text = (
-            f"the prior's mean network has risk <= {number(holdout, _digits(cert))}{verdict}. That "
-            f"is a separate guarantee with its own delta of {holdout.delta:g}: taking the better "
-            "of the two spends both deltas"
+    def save(self, path: str | os.PathLike) -> None:
+        """Write the record and its witness to one .npz, for :func:`jaxbounds.load`."""
+        storage.write(path, self._for_saving())
+
+    @abc.abstractmethod
+    def to_pandas(self) -> Any:
+        """The figures as a DataFrame. It needs pandas."""
+
+    @abc.abstractmethod
+    def _verified_value(self) -> float:
+        """The value that the witness gives, once each entry is found to agree with the witness."""
+
+    @abc.abstractmethod
+    def _headline(self) -> str:
+        """The claim, in one line."""
+
+    @abc.abstractmethod
+    def _lines(self) -> Lines:
+        """What is printed between the headline and the assumptions."""
+
+    def _for_saving(self) -> "Record":
+        """The record with each field in a form that a file can hold."""
+        return self
+
+    def _confirm(self, name: str, found: Any, supported: Any = None) -> None:
+        """Raise unless a field is `supported` by what the witness gives, or by default equal."""
+        recorded = getattr(self, name)
+        confirm(name, recorded, found, recorded == found if supported is None else supported)
+
+    def _confirm_value(self, found: float, least: float = 0.0) -> None:
+        """Raise if the value is under `found`, by more than another machine's rounding."""
+        allowed = 1e-6 * (found - least) + (MARGIN - 1) * abs(found)
+        self._confirm("value", found, found <= self.value + allowed)
+
+    def _confirm_assumptions(self, needed: tuple[str, ...]) -> None:
+        self._confirm("assumptions", needed, set(needed) <= set(self.assumptions))
+
+    def _confirm_digests(self, recorded: dict[str, str], parts: str) -> None:
+        """Raise if one of the parts that only training again could recompute was edited."""
+        for name, digest in storage.digests(self._for_saving(), parts).items():
+            if digest != recorded.get(name):
+                raise ValueError(f"{name} was edited: its witness is of the run that was made")
+
+    def _shown(self) -> tuple[str, Lines]:
+        assumed = [("assumes", text) for text in self.assumptions]
+        return f"{self._headline()} ({self.kind})", self._lines() + assumed
+
+    def __repr__(self) -> str:
+        headline, lines = self._shown()
+        filled = (
+            textwrap.fill(text, 92, initial_indent=f"  {name:<16} ", subsequent_indent=" " * 19)
+            for name, text in lines
         )
-        rows.append(("hold-out", text))
-    if cert.interrupted:
-        rows.append(("interrupted", "the bound holds; pass it as start= to certify to go on"))
-    return _headline("Certificate", cert), rows
+        return "\n".join([headline, *filled])
+
+    def _repr_html_(self) -> str:
+        headline, lines = self._shown()
+        return html_table(lines, caption=headline)
 
 
-def of_network(network: Any) -> tuple[str, Rows]:
-    ratio = (
-        "log ratio",
-        f"{network.log_ratio:.5g} nats, of the posterior's density to the prior's",
-    )
-    rows = [("predictor", network.predictor), *_sample(network), ratio, _choice(network)]
-    return _headline("Certificate", network), rows + _assumptions(network)
+class Summary(NamedTuple):
+    """A certificate in a few words, for a table of several.
+
+    `covers` says whether the predictor is "fixed" or "random", and `rows` which rows were used.
+    """
+
+    method: str
+    covers: str
+    rows: str
 
 
-def of_holdout(holdout: Any) -> tuple[str, Rows]:
-    method = [("method", holdout.method)] if holdout.method else []
-    return _headline("Hold-out bound", holdout), _sample(holdout) + method + _assumptions(holdout)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class RiskRecord(Record):
+    """A bound on a predictor's risk, from its mean loss on n rows.
+
+    A method adds `predictor`, which names it, as a field or a property.
+    """
+
+    n: int
+    empirical_risk: float
+    loss_range: tuple[float, float]
+    _title: ClassVar[str] = "Certificate"
+    if TYPE_CHECKING:
+        predictor: Any = dataclasses.field(init=False)
+
+    def to_pandas(self) -> Any:
+        """Its line of :func:`jaxbounds.compare_certificates`, as a DataFrame. It needs pandas."""
+        import pandas as pd
+
+        names = ("value", "delta", "empirical_risk", "n")
+        figures = {name: getattr(self, name) for name in names}
+        words = self._summary()._asdict() | {"predictor": self.predictor, "loss": self._loss_text()}
+        return pd.DataFrame([figures | words])
+
+    @abc.abstractmethod
+    def _summary(self) -> Summary: ...
+
+    def _loss_text(self) -> str:
+        return "in [{:.10g}, {:.10g}]".format(*self.loss_range)
+
+    def _headline(self) -> str:
+        return f"{self._title}: {statement(self, 'risk', self._digits)}"
+
+    def _risk_line(self) -> tuple[str, str]:
+        (low, high), digits = self.loss_range, self._digits
+        span = f"[{low:.{digits + 2}g}, {high:.{digits + 2}g}]"
+        return "empirical risk", f"{self.empirical_risk:.{digits}g}, of a loss in {span}"
+
+    @property
+    def _digits(self) -> int:
+        """Four, and as many more as an offset of the loss takes up."""
+        low, high = self.loss_range
+        return min(17, 4 + int(math.log10(max(1.0, abs(low) / (high - low)))))
 
 
-def of_compression(cert: Any) -> tuple[str, Rows]:
-    count = len(cert.picked)
-    picked = f"{count} rows, {cert.order}"
-    if cert.stopped_early:
-        picked += f"; {count - cert.fitted_on} of them were still wrong at an early stop"
-    rows = [("predictor", cert.predictor), *_sample(cert), ("picked", picked)]
-    if cert.tolerance is not None:
-        rows.insert(1, ("risk", f"the chance of missing by more than {cert.tolerance:g}"))
-    rows.append(("delta", f"{cert.stop_delta:.4g} for this stop, and the rest for the others"))
-    if cert.interrupted:
-        rows.append(("interrupted", "the bound holds; a whole run may give a lower one"))
-    return _headline("Certificate", cert), rows + _assumptions(cert)
+def confirm(name: str, recorded: Any, found: Any, supported: Any) -> None:
+    """Raise unless an entry of a record is `supported` by what its witness gives."""
+    if not supported:
+        raise ValueError(f"{name} is {recorded!r}, but its witness gives {found!r}")
 
 
-def as_text(headline: str, rows: Rows) -> str:
-    lines = [
-        textwrap.fill(text, 92, initial_indent=f"  {name:<17}", subsequent_indent=" " * 19)
-        for name, text in rows
-    ]
-    return "\n".join([headline, *lines])
-
-
-def as_html(headline: str, rows: Rows) -> str:
-    return html_table(rows, caption=headline)
+def are_given(x: Any, y: Any) -> bool:
+    """Whether `verify` was given the data."""
+    if (x is None) != (y is None):
+        raise ValueError("give both x and y, or neither")
+    return x is not None

@@ -2,9 +2,8 @@
 
 import dataclasses
 import math
-import os
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -19,17 +18,16 @@ from .._core import (
     compiled,
     number,
     one_trace,
-    read_delta,
     storable,
     storage,
 )
 from .._core.tracing import trace
 from ..descent import GradientDescent, first_model, read_rows
 from ..montecarlo import excess, one_number, take
-from . import _record
 from ._holdout import HoldOut
 from ._independence import Copies, copies_assumptions, features_of, rows_to_keep
-from ._inequality import DEFAULT, PRETRAINED, SAMPLE, check_range, confirm, confirm_value, in_units
+from ._inequalities import check_range, confidence_nats, in_units, one_draw_bound
+from ._record import PRETRAINED, SAMPLE, Lines, RiskRecord, Summary, confirm
 
 
 def _on_block(loss: Callable, span: tuple, weights: Any, rows: Any, places: Any) -> Any:
@@ -82,13 +80,8 @@ class Twin:
     def of(cls, excess: np.ndarray, span: tuple[float, float], ratio: Any, mean: Any) -> Self:
         return cls(len(excess), _share(excess, span), float(ratio), float(mean))
 
-    def nats(self, choices: int, delta: float) -> dict[str, float]:
-        confidence = DEFAULT.confidence_nats(self.n, delta)
-        return {"log ratio": self.log_ratio, "confidence": confidence, "choices": math.log(choices)}
-
     def bound(self, choices: int, delta: float, span: tuple[float, float]) -> float:
-        nats = math.fsum(self.nats(choices, delta).values())
-        return in_units(DEFAULT.bound(self.share, max(nats, 0) / self.n), span)
+        return in_units(one_draw_bound(self.share, self.log_ratio, self.n, choices, delta), span)
 
 
 def _share(excess: np.ndarray, span: tuple[float, float]) -> float:
@@ -97,11 +90,12 @@ def _share(excess: np.ndarray, span: tuple[float, float]) -> float:
 
 @storable("pacbayes.RunCertificate")
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class RunCertificate:
+class RunCertificate(RiskRecord):
     """With probability at least 1 - delta, the model with ``weights`` has risk at most ``value``.
 
-    `certify_run` makes one. The probability is over the data and the run's noise. On a scale where
-    the loss runs from 0 to 1::
+    `certify_run` makes one. A file holds the weights; if they are a module, load it with
+    ``like=learner``. The probability is over the data and the run's noise. On a scale where the
+    loss runs from 0 to 1::
 
         nats  = log_ratio + log(2 sqrt(n) choices / delta)
         value = kl_inverse(empirical_risk, max(nats, 0) / n)
@@ -136,17 +130,12 @@ class RunCertificate:
         (900, 3, True)
     """
 
-    value: float
-    delta: float
-    n: int
     rows: int
     certified_rows: np.ndarray
-    empirical_risk: float
     log_ratio: float
     choices: int
     settings: int
     setting: int
-    loss_range: tuple[float, float]
     steered: bool
     gains: np.ndarray
     copies: Copies
@@ -162,8 +151,6 @@ class RunCertificate:
     # For each part that only training again could recompute, a digest that shows an edit.
     _digests: dict[str, str]
     _loss: Any = None
-    kind: ClassVar[str] = "confidence bound"
-    predictor: ClassVar[str] = "the weights that the run returned"
 
     @classmethod
     def of(cls, twins: list[Twin], left_out: list, gains: list, **fields: Any) -> Self:
@@ -186,9 +173,9 @@ class RunCertificate:
         return dataclasses.replace(record, _digests=storage.digests(record, storage.RUN_PARTS))
 
     @property
-    def standard_error(self) -> None:
-        """None, since the value is a bound."""
-        return None
+    def predictor(self) -> str:
+        """Which predictor it is for."""
+        return "the weights that the run returned"
 
     @property
     def assumptions(self) -> tuple[str, ...]:
@@ -226,20 +213,7 @@ class RunCertificate:
         of weights again. A loaded record then needs `loss`. It does not train again, since training
         may magnify another machine's rounding, so the twins' terms are checked against a digest.
         """
-        twin, (low, high) = self._twin(), self.loss_range
-        choices, count = len(self._twins) * self.settings, len(np.unique(self.certified_rows))
-        confirm("choices", self.choices, choices, self.choices == choices > self.setting >= 0)
-        confirm("n", self.n, count, self.n == count <= self.rows)
-        confirm("log_ratio", self.log_ratio, twin.log_ratio, self.log_ratio == twin.log_ratio)
-        risk = low + (high - low) * twin.share
-        confirm("empirical_risk", self.empirical_risk, risk, self.empirical_risk == risk)
-        value = twin.bound(choices, read_delta(self.delta), self.loss_range)
-        confirm_value(self, value, self.loss_range)
-        if self.holdout is not None:
-            self.holdout.verify()
-        for name, digest in storage.digests(self, storage.RUN_PARTS).items():
-            if digest != self._digests.get(name):
-                raise ValueError(f"{name} was edited: its witness is of the run that was made")
+        value = super().verify()
         if data is None:
             return value
         if (loss := loss or getattr(self._loss, "value", None)) is None:
@@ -247,6 +221,8 @@ class RunCertificate:
         kept = kept_rows(data, rows := read_rows(data), self.copies)
         if len(kept) != self.rows or not np.isin(self.certified_rows, kept).all():
             raise ValueError(f"data must be what was certified: {self.rows} rows, not {len(kept)}")
+
+        low, high = self.loss_range
 
         def measured(name: str, risk: float, weights: Any, places: np.ndarray) -> float:
             losses = excess_losses(loss, self.loss_range, weights, rows, places)
@@ -256,19 +232,30 @@ class RunCertificate:
             confirm(name, risk, low + (high - low) * share, abs(share - stated) <= allowed)
             return share
 
-        share = measured("empirical_risk", risk, self.weights, self.certified_rows)
+        share = measured("empirical_risk", self.empirical_risk, self.weights, self.certified_rows)
         if self.holdout is not None and self._holdout_rows is not None:
             name, unseen = "the hold-out risk", self.holdout.empirical_risk
             measured(name, unseen, self.holdout_weights, self._holdout_rows)
-        return dataclasses.replace(twin, share=share).bound(choices, self.delta, self.loss_range)
+        twin = dataclasses.replace(self._twin(), share=share)
+        return twin.bound(self.choices, self.delta, self.loss_range)
 
-    def save(self, path: str | os.PathLike) -> None:
-        """Write the record and the weights to one .npz. A module loads with ``like=learner``."""
-        storage.write(path, self)
+    def _verified_value(self) -> float:
+        twin, (low, high) = self._twin(), self.loss_range
+        choices, count = len(self._twins) * self.settings, len(np.unique(self.certified_rows))
+        self._confirm("choices", choices, self.choices == choices > self.setting >= 0)
+        self._confirm("n", count, self.n == count <= self.rows)
+        self._confirm("log_ratio", twin.log_ratio)
+        self._confirm("empirical_risk", low + (high - low) * twin.share)
+        value = twin.bound(choices, self.delta, self.loss_range)
+        self._confirm_value(value, low)
+        if self.holdout is not None:
+            self.holdout.verify()
+        self._confirm_digests(self._digests, storage.RUN_PARTS)
+        return value
 
     def _twin(self) -> Twin:
         sizes = [twin.n for twin in self._twins]
-        confirm("n", self.n, sizes, self.n in sizes)
+        self._confirm("n", sizes, self.n in sizes)
         return self._twins[sizes.index(self.n)]
 
     @staticmethod
@@ -287,40 +274,36 @@ class RunCertificate:
             fields[name] = Foreign("model", arrays).fill(template) if parts else None
         return fields
 
-    def _rows(self) -> tuple[str, list[tuple[str, str]]]:
-        twin, digits = self._twin(), _record._digits(self)
-        nats = twin.nats(self.choices, self.delta)
+    def _summary(self) -> Summary:
+        return Summary("one run", "fixed", f"{self.n} of {self.rows} training")
+
+    def _lines(self) -> Lines:
+        twin, digits = self._twin(), self._digits
         tried = ", ".join(str(x.n) for x in self._twins)
         among = f", for each of {self.settings} learners" if self.settings > 1 else ""
-        rows = [
+        lines = [
             ("predictor", self.predictor + f", of learner {self.setting}" * (self.settings > 1)),
             ("n", f"{self.n} certified rows, of the {self.rows} that it was trained on"),
-            *_record._sample(self)[1:],
+            self._risk_line(),
             ("log ratio", f"{self.log_ratio:.5g} nats, with a mean part of {twin.divergence:.5g}"),
-            ("confidence", f"{nats['confidence']:.3g} nats"),
-            ("choices", f"{nats['choices']:.3g} nats: {tried} rows were tried{among}"),
+            ("confidence", f"{confidence_nats(self.n, self.delta):.3g} nats"),
+            ("choices", f"{math.log(self.choices):.3g} nats: {tried} rows were tried{among}"),
         ]
         if not self.steered:
             only = "this is the whole path's bound: no twin can be steered through this optimizer"
-            rows.append(("whole path", only))
+            lines.append(("whole path", only))
         elif self._whole_path is not None and self.whole_path is not None:
             value, path = number(Figure(self.whole_path), digits), self._whole_path
             text = f"would give {value}, with {path.log_ratio:.5g} nats on {path.n} rows"
-            rows.append(("whole path", text))
+            lines.append(("whole path", text))
         if self.holdout is not None:
             text = (
                 f"another model, trained without {self.holdout.n} rows, has risk <= "
                 f"{number(Figure(self.holdout.value), digits)}. That is a separate guarantee: "
                 "taking the better of the two spends both deltas"
             )
-            rows.append(("hold-out", text))
-        return _record._headline("Certificate", self), rows + _record._assumptions(self)
-
-    def __repr__(self) -> str:
-        return _record.as_text(*self._rows())
-
-    def _repr_html_(self) -> str:
-        return _record.as_html(*self._rows())
+            lines.append(("hold-out", text))
+        return lines
 
 
 def kept_rows(data: Any, rows: Any, copies: Copies) -> np.ndarray:

@@ -2,25 +2,13 @@
 
 import dataclasses
 import math
-import os
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from .._core import read_count, read_delta, read_range, seed_for, storage
-from ..certificates import (
-    DEFAULT,
-    HoldOut,
-    Inequality,
-    as_html,
-    as_text,
-    certified_value,
-    confirm,
-    confirm_value,
-    of_certificate,
-    split_delta,
-)
+from .._core import number, read_count, read_delta, read_range, seed_for, storage
+from ..certificates import HoldOut, Lines, RiskRecord, Summary, are_given, confirm
 from . import _monte_carlo
 from ._coordinates import Coordinates, exact_kl
 from ._evaluation import Evaluation, counted_assumptions, restore
@@ -28,13 +16,14 @@ from ._gaussian import Gaussian, check_comparable, coordinates_of
 from ._losses import range_of
 from ._network import DrawnNetwork, draw_network
 from ._priors import STEP
+from ._value import certified_value, split_delta
 
 RANDOM_PREDICTOR = "{}, with weights drawn from the posterior for each prediction"
 
 
 @storage.storable("pacbayes.Certificate")
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Certificate:
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Certificate(RiskRecord):
     """With probability at least 1 - delta, the true risk of ``predictor`` is at most ``value``.
 
     The probability is over the sample and the Monte Carlo draws. On a scale where the loss runs
@@ -42,6 +31,9 @@ class Certificate:
 
         risk  = kl_inverse(empirical_risk, log(1 / deltas["Monte Carlo"]) / independent_draws)
         value = kl_inverse(risk, (kl + log(2 sqrt(n) prior_candidates / deltas["sample"])) / n)
+
+    A file holds the posterior and the prior, and no code. To predict with a model of your own, load
+    it with ``like=model``; to evaluate a loss of your own again, with ``like=(model, loss)``.
 
     Attributes:
         value: The bound, in the units of the loss.
@@ -69,16 +61,11 @@ class Certificate:
         0.050 0.121 0.121
     """
 
-    value: float
     predictor: str
-    delta: float
-    n: int
     kl: float
-    empirical_risk: float
     draws: int
     independent_draws: int
     prior_candidates: int
-    loss_range: tuple[float, float]
     slack: dict[str, float]
     assumptions: tuple[str, ...]
     holdout: HoldOut | None = None
@@ -87,18 +74,11 @@ class Certificate:
     prior: Gaussian | None = None
     group_size: int = 1
     _evaluation: Evaluation | None = None
-    _inequality: Inequality = DEFAULT
-    kind: ClassVar[str] = "confidence bound"
 
     @property
     def deltas(self) -> dict[str, float]:
         """The parts of delta spent on the sample and on the Monte Carlo draws."""
         return split_delta(self.delta)
-
-    @property
-    def standard_error(self) -> None:
-        """None, since the value is a bound."""
-        return None
 
     def predict(self, x: Any, key: PRNGKeyArray | int, *, progress: bool | None = None) -> Any:
         """The certified predictor on the rows of ``x``, each with a fresh draw of the weights.
@@ -149,13 +129,8 @@ class Certificate:
         Raises:
             ValueError: If the record claims more than its witness shows.
         """
-        if (x is None) != (y is None):
-            raise ValueError("give both x and y, or neither")
-        kl = self._confirm_record()
-        value = self._value(self.empirical_risk, kl)
-        confirm_value(self, value, self.loss_range)
-        self._confirm_terms()
-        if x is None:
+        has_data, value = are_given(x, y), super().verify()
+        if not has_data:
             return value
         evaluation, posterior = self._parts()
         with _monte_carlo.predictor_arithmetic():
@@ -170,15 +145,16 @@ class Certificate:
         self._confirm_risk(
             self.empirical_risk, risk, self.independent_draws, evaluation.redraw_variance
         )
-        return self._value(risk, kl)
+        return self._value(risk, self._exact_kl())
 
-    def save(self, path: str | os.PathLike) -> None:
-        """Write the record, the posterior and the prior to one .npz, for ``jaxbounds.load``.
-
-        A file holds no code. To predict with a model of your own, load it with ``like=model``; to
-        evaluate a loss of your own again, with ``like=(model, loss)``.
-        """
-        storage.write(path, self)
+    def _verified_value(self) -> float:
+        self._confirm_record()
+        kl = self._exact_kl()
+        self._confirm("kl", kl, kl <= self.kl + 1e-6 * (1 + self.kl))
+        value = self._value(self.empirical_risk, kl)
+        self._confirm_value(value, self.loss_range[0])
+        self._confirm_terms()
+        return value
 
     def _value(self, risk: float, kl: float) -> float:
         return self._value_and_slack(risk, kl)[0]
@@ -186,11 +162,16 @@ class Certificate:
     def _value_and_slack(self, risk: float, kl: float) -> tuple[float, dict[str, float]]:
         names = ("loss_range", "independent_draws", "n", "prior_candidates", "delta")
         record = {name: getattr(self, name) for name in names}
-        return certified_value(self._inequality, empirical_risk=risk, kl=kl, **record)
+        return certified_value(empirical_risk=risk, kl=kl, **record)
 
-    def _confirm_record(self) -> float:
-        """Raise on any entry that the witness does not support, and return the KL."""
-        read_delta(self.delta)
+    def _exact_kl(self) -> float:
+        """The KL, from the posterior and the prior if the record has them."""
+        if self._evaluation is None or self.posterior is None or self.prior is None:
+            return self.kl
+        return exact_kl(coordinates_of(self.posterior), coordinates_of(self.prior))
+
+    def _confirm_record(self) -> None:
+        """Raise on any entry that the witness does not support."""
         low, high = read_range(self.loss_range, strict=True)
         for name in ("n", "draws", "group_size", "independent_draws", "prior_candidates"):
             read_count(getattr(self, name), name)
@@ -200,28 +181,24 @@ class Certificate:
         counts = (most, self.draws) if evaluation is None else (most,)
         terms = self.independent_draws
         confirm(f"with {self.draws} draws, independent_draws", terms, most, terms in counts)
-        confirm("empirical_risk", risk, self.loss_range, low <= risk <= high + 1e-12 * (high - low))
-        predictor = RANDOM_PREDICTOR.format(evaluation.name if evaluation else "your model")
-        confirm("predictor", self.predictor, predictor, self.predictor == predictor)
+        self._confirm("empirical_risk", self.loss_range, low <= risk <= high + 1e-12 * (high - low))
+        name = evaluation.name if evaluation else "your model"
+        self._confirm("predictor", RANDOM_PREDICTOR.format(name))
         if evaluation is None or self.posterior is None or self.prior is None:
-            confirm("kl", self.kl, "no negative number", self.kl >= 0)
-            return self.kl
-        confirm("n", self.n, len(evaluation.rows), self.n == len(evaluation.rows))
+            self._confirm("kl", "no negative number", self.kl >= 0)
+            return
+        self._confirm("n", len(evaluation.rows))
         if not isinstance(evaluation.loss, storage.Foreign):
             span = range_of(evaluation.loss)
-            confirm("loss_range", self.loss_range, span, (low, high) == span)
+            self._confirm("loss_range", span, (low, high) == span)
         posterior, prior = coordinates_of(self.posterior), coordinates_of(self.prior)
         check_comparable(posterior, prior)
         if (priors := evaluation.priors) is not None:
-            count = self.prior_candidates
-            confirm("prior_candidates", count, priors.count, count == priors.count)
+            self._confirm("prior_candidates", priors.count)
             on_grid = priors.at(priors.family().snap(STEP * evaluation.indices, np))
             check_comparable(prior, on_grid)
             if not exact_kl(prior, on_grid) <= 1e-6 * sum(map(np.size, prior.means)):
                 raise ValueError("the prior is not one of those that the union bound covers")
-        kl = exact_kl(posterior, prior)
-        confirm("kl", self.kl, kl, kl <= self.kl + 1e-6 * (1 + self.kl))
-        return kl
 
     def _confirm_terms(self) -> None:
         """Raise unless the entries agree with one another, and no assumption is left out."""
@@ -236,7 +213,7 @@ class Certificate:
             needed = counted_assumptions(self.prior_candidates)
         else:
             needed = evaluation.assumptions(bool(evaluation.fixed), self.prior_candidates)
-        confirm("assumptions", self.assumptions, needed, set(needed) <= set(self.assumptions))
+        self._confirm_assumptions(needed)
         if self.holdout is not None:
             self.holdout.verify()
             confirm("the hold-out's n", self.holdout.n, self.n, self.holdout.n == self.n)
@@ -255,11 +232,40 @@ class Certificate:
             raise ValueError("this certificate was made from counts, so it has no model")
         return self._evaluation, coordinates_of(self.posterior)
 
-    def __repr__(self) -> str:
-        return as_text(*of_certificate(self))
+    def _summary(self) -> Summary:
+        rows = f"{self.n} training"
+        if self.holdout is not None and self._evaluation is not None:
+            rows += f", {len(self._evaluation.certified_rows) - self.n} for the prior"
+        return Summary("PAC-Bayes", "random", rows)
 
-    def _repr_html_(self) -> str:
-        return as_html(*of_certificate(self))
+    def _lines(self) -> Lines:
+        low, high = self.loss_range
+        # A source that adds nothing still shows the rounding margin.
+        slack = {name: x if x > 1e-12 * (high - low) else 0 for name, x in self.slack.items()}
+        drawn_for = "example" if self.group_size == 1 else f"group of {self.group_size} examples"
+        priors = self._evaluation and self._evaluation.priors
+        lines = [
+            ("predictor", self.predictor),
+            ("n", str(self.n)),
+            self._risk_line(),
+            ("KL", f"{self.kl:.5g} nats"),
+            *([("prior", priors.structure)] if priors and priors.structure else []),
+            ("choice of prior", f"{math.log(self.prior_candidates):.3g} nats"),
+            ("draws", f"{self.draws} for each {drawn_for}, {self.independent_draws} independent"),
+            ("delta", " + ".join(f"{part:.4g} {source}" for source, part in self.deltas.items())),
+            ("slack", " + ".join(f"{part:.2g} {source}" for source, part in slack.items())),
+        ]
+        if (holdout := self.holdout) is not None:
+            verdict = ", which is better than this certificate" * (holdout.value < self.value)
+            text = (
+                f"the prior's mean network has risk <= {number(holdout, self._digits)}{verdict}. "
+                f"That is a separate guarantee with its own delta of {holdout.delta:g}: taking the "
+                "better of the two spends both deltas"
+            )
+            lines.append(("hold-out", text))
+        if self.interrupted:
+            lines.append(("interrupted", "the bound holds; pass it as start= to certify to go on"))
+        return lines
 
     @staticmethod
     def _restore(fields: dict[str, Any], like: Any) -> dict[str, Any]:

@@ -18,16 +18,7 @@ from .._core import (
     require,
     seed_for,
 )
-from ..certificates import (
-    DEFAULT,
-    Copies,
-    HoldOut,
-    Inequality,
-    certified_value,
-    fixed_nats,
-    from_excess,
-    read_optional,
-)
+from ..certificates import Copies, HoldOut, from_excess
 from ..optimize import read_optimizer
 from . import _monte_carlo
 from ._certificate import RANDOM_PREDICTOR, Certificate
@@ -42,10 +33,10 @@ from ._models import BuiltIn, Model, read_model
 from ._priors import Priors, count_choices, read_start
 from ._search import Candidate, Plan, Search, best, majority_class, train
 from ._structured_priors import StructuredPrior, impose
+from ._value import certified_value, fixed_nats, read_optional
 
 
 def evaluate(
-    inequality: Inequality,
     evaluation: Evaluation,
     posterior: Coordinates,
     prior: Coordinates,
@@ -60,7 +51,7 @@ def evaluate(
     """The certificate of exactly these parameters on exactly the rows that `evaluation` names."""
     check_comparable(posterior, prior)
     rows, kl = evaluation.rows, exact_kl(posterior, prior)
-    nats = kl + fixed_nats(inequality, len(rows), candidates, delta)
+    nats = kl + fixed_nats(len(rows), candidates, delta)
     plan = _monte_carlo.plan_draws(examples, len(rows), nats, delta, draws)
     task = (evaluation.apply(), evaluation.loss, posterior, examples, rows, evaluation.seed)
     risk = _monte_carlo.mean_loss(*task, draws=plan, batch_size=batch_size, progress=progress)
@@ -73,7 +64,7 @@ def evaluate(
         "prior_candidates": candidates,
         "delta": delta,
     }
-    value, slack = certified_value(inequality, **record)
+    value, slack = certified_value(**record)
     return Certificate(
         value=value,
         predictor=RANDOM_PREDICTOR.format(evaluation.name),
@@ -84,7 +75,6 @@ def evaluate(
         posterior=law_of(posterior),
         prior=law_of(prior),
         _evaluation=evaluation,
-        _inequality=inequality,
         **record,
     )
 
@@ -156,7 +146,7 @@ def certify_posterior(
         certified = np.ones(len(examples), bool)
         evaluation = Evaluation.of(model, loss, law, examples, certified, seed, copies)
         return evaluate(
-            DEFAULT, evaluation, law, centre, examples, delta=delta, progress=progress, **options
+            evaluation, law, centre, examples, delta=delta, progress=progress, **options
         )
 
 
@@ -213,7 +203,7 @@ def certify_counts(
         "prior_candidates": candidates,
         "delta": read_delta(delta),
     }
-    value, slack = certified_value(DEFAULT, **record)
+    value, slack = certified_value(**record)
     return Certificate(
         value=value,
         predictor=RANDOM_PREDICTOR.format("your model"),
@@ -334,7 +324,7 @@ def certify(
             raise ValueError("start fixes the priors: leave out prior and prior_fraction")
         else:
             evaluation, examples, plan = _go_on(start, model, x, y, key, loss, mesh, copies)
-        task = (model.apply, evaluation.loss, DEFAULT, examples.on_accelerator(), key)
+        task = (model.apply, evaluation.loss, examples.on_accelerator(), key)
         search = Search(*task, optimizer, steps, batch_size, progress)
         certified = evaluation.certified_rows
         priors, candidates, interrupted = train(search, plan, certified, delta, correlated)
@@ -422,7 +412,6 @@ def _finish(
     rows = evaluation.rows
     posterior, indices = best(search, priors, candidates, rows, delta, draws)
     cert = evaluate(
-        search.inequality,
         dataclasses.replace(evaluation, priors=priors, indices=indices),
         posterior,
         priors.at(indices),

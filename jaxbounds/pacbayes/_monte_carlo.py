@@ -28,12 +28,13 @@ from .._core import (
     progress_bar,
     to_numpy,
 )
-from ..certificates import check_range, split_delta
+from ..certificates import check_range
 from . import _losses
 from ._coordinates import Coordinates
 from ._examples import Batch, Examples
 from ._losses import BoundedLoss
 from ._sampler import Sampler
+from ._value import split_delta
 
 
 def normals(seed: Any, rows: Any, draws: Any, count: int) -> Float[Array, "rows draws count"]:

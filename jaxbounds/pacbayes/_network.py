@@ -2,25 +2,33 @@
 
 import dataclasses
 import math
-import os
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
-from .._core import generator_for, read_delta, storable, storage
-from ..certificates import as_html, as_share, as_text, confirm, confirm_value, in_units, of_network
+from .._core import generator_for, storable
+from ..certificates import (
+    Lines,
+    RiskRecord,
+    Summary,
+    are_given,
+    as_share,
+    confirm,
+    in_units,
+    one_draw_bound,
+)
 from . import _monte_carlo
 from ._coordinates import Coordinates, carry, log_density
 from ._gaussian import coordinates_of
 
 
 @storable("pacbayes.DrawnNetwork")
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class DrawnNetwork:
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class DrawnNetwork(RiskRecord):
     """With probability at least 1 - delta, the network with ``weights`` has risk at most ``value``.
 
-    `Certificate.draw` makes one. The probability is over the sample and that one draw. On a scale
-    where the loss runs from 0 to 1::
+    `Certificate.draw` makes one, and its file loads as a `Certificate`'s does. The probability is
+    over the sample and that one draw. On a scale where the loss runs from 0 to 1::
 
         nats  = log_ratio + log(2 sqrt(n) prior_candidates / delta)
         value = kl_inverse(empirical_risk, max(nats, 0) / n)
@@ -48,25 +56,14 @@ class DrawnNetwork:
         ((1,), 0.0, True)
     """
 
-    value: float
     predictor: str
-    delta: float
-    n: int
     log_ratio: float
-    empirical_risk: float
     prior_candidates: int
-    loss_range: tuple[float, float]
     assumptions: tuple[str, ...]
     _certificate: Any
     # The standard normals of the draw, and the random arrays that they give, rounded to float32.
     _normals: tuple[np.ndarray, ...]
     _weights: tuple[np.ndarray, ...]
-    kind: ClassVar[str] = "confidence bound"
-
-    @property
-    def standard_error(self) -> None:
-        """None, since the value is a bound."""
-        return None
 
     @property
     def weights(self) -> Any:
@@ -83,47 +80,50 @@ class DrawnNetwork:
         Given the data that was certified, it also evaluates the network again. Raises ValueError
         if the record claims more than they show.
         """
-        cert, delta = self._certificate, read_delta(self.delta)
-        if (x is None) != (y is None):
-            raise ValueError("give both x and y, or neither")
+        has_data, value = are_given(x, y), super().verify()
+        if not has_data:
+            return value
+        cert = self._certificate
+        risk = _risk(cert, self._law(), x, y, None)
+        cert._confirm_risk(self.empirical_risk, risk, self.n)
+        return _value(cert, risk, _realize(cert, self._normals)[1], self.delta)
+
+    def _verified_value(self) -> float:
+        cert, (low, high) = self._certificate, self.loss_range
         cert.verify()
         for name in ("n", "prior_candidates", "loss_range"):
-            ours, theirs = getattr(self, name), getattr(cert, name)
-            confirm(name, ours, theirs, ours == theirs)
-        confirm("predictor", self.predictor, _predictor(cert), self.predictor == _predictor(cert))
+            self._confirm(name, getattr(cert, name))
+        self._confirm("predictor", _predictor(cert))
         weights, ratio = _realize(cert, self._normals)
         for ours, theirs in zip(self._weights, weights, strict=True):
             rounding = 1e-12 * np.abs(theirs).max(initial=0)
             if not np.allclose(ours, theirs, rtol=3e-7, atol=rounding):
                 raise ValueError("the weights are not those that were drawn")
         allowed = 1e-6 * (1 + abs(ratio))
-        confirm("log_ratio", self.log_ratio, ratio, ratio <= self.log_ratio + allowed)
-        value = _value(cert, self.empirical_risk, ratio, delta)
-        confirm_value(self, value, self.loss_range)
-        low, high = self.loss_range
-        own = _value(cert, self.empirical_risk, self.log_ratio, delta)
+        self._confirm("log_ratio", ratio, ratio <= self.log_ratio + allowed)
+        value = _value(cert, self.empirical_risk, ratio, self.delta)
+        self._confirm_value(value, low)
+        own = _value(cert, self.empirical_risk, self.log_ratio, self.delta)
         agree = abs(own - self.value) <= 1e-9 * (high - low) + 16 * math.ulp(low)
         confirm("beside its empirical_risk, log_ratio and delta, value", self.value, own, agree)
-        needed = _assumptions(cert)
-        confirm("assumptions", self.assumptions, needed, set(needed) <= set(self.assumptions))
-        if x is None:
-            return value
-        risk = _risk(cert, self._law(), x, y, None)
-        cert._confirm_risk(self.empirical_risk, risk, self.n)
-        return _value(cert, risk, ratio, delta)
-
-    def save(self, path: str | os.PathLike) -> None:
-        """Write the weights and their witness to one .npz. It loads as a `Certificate` does."""
-        storage.write(path, self)
+        self._confirm_assumptions(_assumptions(cert))
+        return value
 
     def _law(self) -> Coordinates:
         return _point_mass(self._certificate, self._weights)
 
-    def __repr__(self) -> str:
-        return as_text(*of_network(self))
+    def _summary(self) -> Summary:
+        return Summary("PAC-Bayes, one draw", "fixed", self._certificate._summary().rows)
 
-    def _repr_html_(self) -> str:
-        return as_html(*of_network(self))
+    def _lines(self) -> Lines:
+        ratio = f"{self.log_ratio:.5g} nats, of the posterior's density to the prior's"
+        return [
+            ("predictor", self.predictor),
+            ("n", str(self.n)),
+            self._risk_line(),
+            ("log ratio", ratio),
+            ("choice of prior", f"{math.log(self.prior_candidates):.3g} nats"),
+        ]
 
 
 def draw_network(
@@ -188,6 +188,6 @@ def _risk(cert: Any, law: Coordinates, x: Any, y: Any, progress: bool | None) ->
 
 
 def _value(cert: Any, risk: float, ratio: float, delta: float) -> float:
-    nats = ratio + cert._inequality.confidence_nats(cert.n, delta) + math.log(cert.prior_candidates)
-    share = cert._inequality.bound(as_share(risk, cert.loss_range), max(nats, 0) / cert.n)
-    return in_units(share, cert.loss_range)
+    share = as_share(risk, cert.loss_range)
+    bound = one_draw_bound(share, ratio, cert.n, cert.prior_candidates, delta)
+    return in_units(bound, cert.loss_range)

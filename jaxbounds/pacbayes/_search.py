@@ -22,7 +22,7 @@ from .._core import (
     seed_for,
     to_numpy,
 )
-from ..certificates import Inequality, certified_value, check_range, fixed_nats
+from ..certificates import check_range
 from . import _losses, _monte_carlo, _step
 from ._coordinates import Coordinates, exact_kl
 from ._eigenbasis import (
@@ -39,6 +39,7 @@ from ._losses import range_of
 from ._priors import Family, Priors, position_of
 from ._step import Point, Settings, State, Tally, Task, noise_for, point_of, posterior_at
 from ._structured_priors import Gains
+from ._value import certified_value, fixed_nats
 
 # The share of the steps that are dropped which earns a warning.
 _MANY = 0.1
@@ -140,7 +141,6 @@ class Search:
 
     apply: Any
     loss: _losses.BoundedLoss | None
-    inequality: Inequality
     examples: Examples
     key: Any
     optimizer: Any
@@ -166,7 +166,7 @@ class Search:
         `turn` gives the posterior new axes.
         """
         effort = self.effort(len(rows))
-        task = Task(self.apply, self.loss, self.optimizer, self.inequality, fixed_nats is None)
+        task = Task(self.apply, self.loss, self.optimizer, fixed_nats is None)
         rate = 1.0 if self.optimizer else effort.rate
         numbers = Settings(effort.steps, rate, warm_up, len(rows), fixed_nats or 0.0)
         settings = place(jax.tree.map(np.float32, numbers), self.examples.mesh)
@@ -299,7 +299,7 @@ def train(
     start = first or pilot or Candidate(priors.at(priors.origin), priors.origin)
     if interrupted:
         return priors, candidates or [start], True
-    nats = fixed_nats(search.inequality, len(rows), priors.count, delta)
+    nats = fixed_nats(len(rows), priors.count, delta)
     warm_up = not informed and pilot is None
     last, interrupted = _train_posterior(search, priors, start, rows, nats, correlated, warm_up)
     return priors, [last, *candidates], interrupted
@@ -325,7 +325,7 @@ def _choose_structure(
     # The user's optimizer may have a schedule for the full number of steps.
     short = dataclasses.replace(search, steps=steps, optimizer=None)
     start = Progress(point_of(family.at(origin, np), family, origin), family)
-    nats = fixed_nats(search.inequality, len(rows), priors.count, delta)
+    nats = fixed_nats(len(rows), priors.count, delta)
     found = short.run("choosing the prior", start, rows, nats, warm_up=not priors.supplied)
     posterior, indices = _on_grid(found)
     position = position_of(indices)
@@ -402,14 +402,13 @@ def best(
     if len(candidates) == 1:
         return candidates[0]
     kls = [exact_kl(posterior, priors.at(indices)) for posterior, indices in candidates]
-    nats = kls[0] + fixed_nats(search.inequality, len(rows), priors.count, delta)
+    nats = kls[0] + fixed_nats(len(rows), priors.count, delta)
     plan = _monte_carlo.plan_draws(search.examples, len(rows), nats, delta, draws)
     plan = plan._replace(each=min(4, plan.each))
     seed, values = seed_for(search.key, "choosing"), []
     for (posterior, _), kl in zip(candidates, kls, strict=True):
         task = (search.apply, search.loss, posterior, search.examples, rows, seed)
         value, _ = certified_value(
-            search.inequality,
             empirical_risk=_monte_carlo.mean_loss(*task, draws=plan, progress=search.progress),
             loss_range=range_of(search.loss),
             independent_draws=plan.independent(len(rows)),

@@ -17,7 +17,7 @@ import optax
 
 from .._core import place
 from .._core.tracing import trace
-from ..certificates import Inequality
+from ..measures import unchecked_kl_inverse
 from ..optimize import scale_by_progress, transformation
 from . import _losses
 from ._coordinates import Coordinates
@@ -137,7 +137,6 @@ class Task(NamedTuple):
     apply: Any
     loss: _losses.BoundedLoss | None
     optimizer: Any
-    inequality: Inequality
     fitting: bool
 
     def rule(self, point: Point) -> Any:
@@ -199,7 +198,7 @@ def step(
     batch, point, done = batch.gathered(), state.point, state.tally.steps / settings.steps
     warmth = jnp.where(settings.warms_up, done / _WARM_UP, 1)
     power = _POWER if task.fitting else jnp.clip(warmth, _POWER, 1)
-    weight = _kl_weight(task.inequality, settings, state, warmth < 1)
+    weight = _kl_weight(settings, state, warmth < 1)
 
     def objective(point: Point) -> tuple[Any, Any]:
         if task.fitting:
@@ -224,9 +223,12 @@ def step(
     return State(point, moments, risk, _counted(state.tally, finite, losses, drawn, smooth))
 
 
-def _kl_weight(inequality: Inequality, settings: Settings, state: State, warming: Any) -> Any:
+def _kl_weight(settings: Settings, state: State, warming: Any) -> Any:
     risk = jnp.clip(state.risk, 1 / settings.n, 0.9)
-    t = inequality.risk_weight(risk, (state.point.kl + settings.fixed_nats) / settings.n)
+    # Past 2 nats for each example the bound is nearly 1, and the KL would count for nothing.
+    budget = jnp.minimum((state.point.kl + settings.fixed_nats) / settings.n, 2)
+    bound = jnp.minimum(unchecked_kl_inverse(risk, budget), 0.999)
+    t = jax.scipy.special.logit(bound) - jax.scipy.special.logit(risk)
     return 1 / (settings.n * jnp.maximum(t, jnp.where(warming, 1, 1e-3)))
 
 

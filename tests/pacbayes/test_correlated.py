@@ -1,4 +1,3 @@
-import dataclasses
 import math
 
 import jax
@@ -12,7 +11,7 @@ import scipy.stats
 import jaxbounds as jb
 from jaxbounds import pacbayes
 from jaxbounds._core import one_trace, replace
-from jaxbounds.pacbayes import _certify, _eigenbasis, _step
+from jaxbounds.pacbayes import _eigenbasis, _step
 from jaxbounds.pacbayes._gaussian import coordinates_of, law_of
 
 RNG = np.random.default_rng(0)
@@ -263,22 +262,3 @@ def test_failures_are_no_more_frequent_than_delta(linear, dense, options, repeat
         assert cert.value < 0.85
     random, fixed, optimistic = np.mean(found, 0)
     assert random <= 0.2 and fixed <= 0.2 and optimistic > 0.7
-
-
-def test_another_inequality_is_one_class(linear, monkeypatch):
-    @dataclasses.dataclass(frozen=True)
-    class Catoni:
-        def confidence_nats(self, n, delta):
-            return -math.log(delta)
-
-        def bound(self, risk, budget):
-            return math.expm1(-risk - budget) / math.expm1(-1)
-
-        def risk_weight(self, risk, budget):
-            return 1.0
-
-    monkeypatch.setattr(_certify, "DEFAULT", Catoni())
-    cert = pacbayes.certify(linear, X, Y, key=0, **QUICK)
-    risk = cert.empirical_risk + cert.slack["Monte Carlo"]
-    exact = math.expm1(-risk - (cert.kl + math.log(32 / 0.045)) / 63) / math.expm1(-1)
-    assert cert.verify() == cert.value == pytest.approx(exact)

@@ -103,8 +103,8 @@ def test_verify_raises_on_an_edited_record(data_free, name, change):
 
 def test_verify_checks_the_kind_the_hold_out_bound_and_the_draws(learnt, digits):
     holdout = dataclasses.replace(learnt.holdout, value=0.01)
-    for cert in (replace(learnt, kind="bound"), replace(learnt, holdout=holdout)):
-        with pytest.raises(ValueError, match="witness"):
-            cert.verify()
+    assert replace(learnt, kind="bound").kind == "confidence bound"
+    with pytest.raises(ValueError, match="witness"):
+        replace(learnt, holdout=holdout).verify()
     with pytest.raises(ValueError, match="empirical_risk"):
         replace(learnt, empirical_risk=learnt.empirical_risk - 0.002).verify(*digits)

@@ -4,8 +4,7 @@ import collections
 import dataclasses
 import functools
 import math
-import os
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -17,24 +16,22 @@ from ..._core import (
     paired,
     progress_bar,
     read_count,
-    read_delta,
     storable,
-    storage,
 )
-from .. import _record
 from .._independence import Copies, copies_assumptions, rows_to_keep
-from .._inequality import PRETRAINED, SAMPLE, confirm, confirm_value
+from .._record import PRETRAINED, SAMPLE, Lines, RiskRecord, Summary, are_given, confirm
 from ._learner import Learner, Predictor, Unfitted, differ, predict, quietly, read_learner
 from ._picking import Picker, risk_bound, share_of_delta
 from ._rows import Rows, check_packed, copied, packed, read_like, read_rows, unpacked
 
 
 @storable("pacbayes.Compression")
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Compression:
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Compression(RiskRecord):
     """With probability at least 1 - delta, `predict` is wrong with a chance of at most ``value``.
 
-    `certify_compression` makes one. With k rows picked and B ~ Binomial(n, value)::
+    `certify_compression` makes one. A file holds the picked rows and not the learner: load it with
+    ``like=fit``. With k rows picked and B ~ Binomial(n, value)::
 
         stop_delta * P(B > k) = n * value * P(B = k)
 
@@ -62,13 +59,9 @@ class Compression:
         ([False, True], True)
     """
 
-    value: float
-    delta: float
-    n: int
     picked: np.ndarray
     labels: Labels
     order: str
-    empirical_risk: float
     tolerance: float | None
     learner: str
     interrupted: bool
@@ -86,13 +79,7 @@ class Compression:
     _learner: Learner | None = None
     # The latest fit, and its outputs on those features.
     _latest: tuple[Predictor, np.ndarray] | None = None
-    kind: ClassVar[str] = "confidence bound"
-    loss_range: ClassVar[tuple[float, float]] = (0.0, 1.0)
-
-    @property
-    def standard_error(self) -> None:
-        """None, since the value is a bound."""
-        return None
+    loss_range: tuple[float, float] = (0.0, 1.0)
 
     @property
     def fitted_on(self) -> int:
@@ -138,25 +125,25 @@ class Compression:
         Raises:
             ValueError: If the record claims more than its witness shows.
         """
-        if (x is None) != (y is None):
-            raise ValueError("give both x and y, or neither")
-        read_delta(self.delta)
-        count, n = len(self._y), read_count(self.n, "n")
-        listed = len(np.unique(self.picked))
-        confirm("the number picked", listed, count, listed == len(self.picked) == count <= n)
-        confirm("fitted_on", self.fitted_on, count, self.fitted_on <= count)
-        value = risk_bound(count, n, self.stop_delta)
-        confirm_value(self, value, self.loss_range)
-        confirm("value", self.value, value, math.isclose(self.value, value, rel_tol=1e-6))
-        if x is not None or self._learner is not None:
+        has_data, value = are_given(x, y), super().verify()
+        if has_data or self._learner is not None:
             with quietly(), progress_bar(self.fitted_on, "verifying", progress) as bar:
                 self._replay(x, y, bar)
         return value
 
-    def save(self, path: str | os.PathLike) -> None:
-        """Write the record and the picked rows to one .npz, for ``jb.load(path, like=fit)``."""
+    def _verified_value(self) -> float:
+        count, n = len(self._y), read_count(self.n, "n")
+        listed = len(np.unique(self.picked))
+        confirm("the number picked", listed, count, listed == len(self.picked) == count <= n)
+        self._confirm("fitted_on", count, self.fitted_on <= count)
+        self._confirm("loss_range", Compression.loss_range)
+        value = risk_bound(count, n, self.stop_delta)
+        self._confirm("value", value, math.isclose(self.value, value, rel_tol=1e-6))
+        return value
+
+    def _for_saving(self) -> "Compression":
         witness = self._witness and (packed(self._witness[0]), self._witness[1])
-        storage.write(path, dataclasses.replace(self, _x=packed(self._x), _witness=witness))
+        return dataclasses.replace(self, _x=packed(self._x), _witness=witness)
 
     @functools.cached_property
     def _rows(self) -> Rows:
@@ -167,20 +154,18 @@ class Compression:
 
     def _replay(self, x: Any, y: Any, bar: Any) -> None:
         learner, own = self._given_learner(), self._rows
-        confirm("tolerance", self.tolerance, learner.tolerance, self.tolerance == learner.tolerance)
+        self._confirm("tolerance", learner.tolerance)
         if x is None:
             picker = Picker(learner, own, np.arange(len(own)))
         else:
             y = paired(x, y)
             rows = read_rows(self._read(x), as_numpy(y, "y"), True, learner.tolerance is not None)
             picker = picker_of(learner, rows, common_index(x, y), self.copies)
-            confirm("n", self.n, len(picker), self.n == len(picker))
+            self._confirm("n", len(picker))
         state = picker.replay(self.order, self._sizes, _ranks(own, picker), bar)
         risk = float(state.wrong.sum()) / self.n
         # Rounding may move a row that lies on the boundary.
-        confirm(
-            "empirical_risk", self.empirical_risk, risk, risk <= self.empirical_risk + 2 / self.n
-        )
+        self._confirm("empirical_risk", risk, risk <= self.empirical_risk + 2 / self.n)
         if not isinstance(state.predictor, Unfitted):
             self._adopt(state.predictor)
 
@@ -216,11 +201,31 @@ class Compression:
             )
         return self._learner
 
-    def __repr__(self) -> str:
-        return _record.as_text(*_record.of_compression(self))
+    def _summary(self) -> Summary:
+        return Summary("compression", "fixed", f"{self.n} training, {len(self.picked)} picked")
 
-    def _repr_html_(self) -> str:
-        return _record.as_html(*_record.of_compression(self))
+    def _loss_text(self) -> str:
+        if self.tolerance is None:
+            return super()._loss_text()
+        return f"misses by over {self.tolerance:g}"
+
+    def _lines(self) -> Lines:
+        count = len(self.picked)
+        picked = f"{count} rows, {self.order}"
+        if self.stopped_early:
+            picked += f"; {count - self.fitted_on} of them were still wrong at an early stop"
+        lines = [("predictor", self.predictor)]
+        if self.tolerance is not None:
+            lines.append(("risk", f"the chance of missing by more than {self.tolerance:g}"))
+        lines += [
+            ("n", str(self.n)),
+            self._risk_line(),
+            ("picked", picked),
+            ("delta", f"{self.stop_delta:.4g} for this stop, and the rest for the others"),
+        ]
+        if self.interrupted:
+            lines.append(("interrupted", "the bound holds; a whole run may give a lower one"))
+        return lines
 
     @staticmethod
     def _restore(fields: dict[str, Any], like: Any) -> dict[str, Any]:
