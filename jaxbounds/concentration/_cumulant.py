@@ -28,7 +28,7 @@ from .._core import (
 from .._core.tracing import centred_with_error
 from ..measures import safe_sqrt
 from ._families import LineLaw
-from ._sizes import cast_sizes, common_dtype, compiled_bound, times
+from ._sizes import call_for_number, cast_sizes, common_dtype, compiled_bound, times
 from ._source import DistanceLaw, Space
 from ._standard import width_between
 
@@ -68,7 +68,7 @@ class CumulantLaw(Space):
         0.39
     """
 
-    _code: "_Code" = eqx.field(static=True, repr=False)
+    _function: "_StaticFunction" = eqx.field(static=True, repr=False)
     _parameters: list[Values] = eqx.field(repr=False)
     # One over the distance from 0 to the domain's nearer end. Rounding it up is safe.
     _inverse_reach: Values = eqx.field(repr=False)
@@ -85,7 +85,9 @@ class CumulantLaw(Space):
             raise ValueError(f"cgf must be a function of one number, but is {cgf!r:.60}")
         leaves, structure = jax.tree.flatten(cgf)
         self._parameters = [read64(x, "cgf's parameters") for x in leaves if _is_parameter(x)]
-        self._code = _Code(structure, [None if _is_parameter(x) else x for x in leaves])
+        self._function = _StaticFunction(
+            structure, [None if _is_parameter(x) else x for x in leaves]
+        )
         low, high = read_ends(domain, "domain")
         xp = namespace(low, high)
         reach = xp.minimum(-low, high)
@@ -110,8 +112,8 @@ class CumulantLaw(Space):
         return valid & check_nonnegative(self._width, "the length of support")
 
     def _law(self) -> DistanceLaw:
-        checks, anchor, unit, offset = jax.lax.stop_gradient(_survey(jax.lax.stop_gradient(self)))
-        return _Anchored(self, anchor, jnp.where(checks.all(), unit, jnp.nan), offset)
+        checks, anchor, unit, offset = jax.lax.stop_gradient(_inspect(jax.lax.stop_gradient(self)))
+        return _AnchoredLaw(self, anchor, jnp.where(checks.all(), unit, jnp.nan), offset)
 
     def _inside(self, t: Array) -> Array:
         return round_up(t * self._inverse_reach, 4) < 1
@@ -120,8 +122,8 @@ class CumulantLaw(Space):
         """The centred cgf at two points, and bounds on its errors there."""
         # A bound evaluates it in several places, which share one trace.
         evaluate, constants = shared(
-            (self._code, points.dtype, *map(np.shape, self._parameters)),
-            lambda: self._code.trace(self._parameters, points[0]),
+            (self._function, points.dtype, *map(np.shape, self._parameters)),
+            lambda: self._function.trace(self._parameters, points[0]),
         )
         return evaluate(constants, self._parameters, points)
 
@@ -132,7 +134,7 @@ class CumulantLaw(Space):
         return values.sum(), jax.lax.stop_gradient(margin)
 
 
-class _Code:
+class _StaticFunction:
     """A user's function without its floating leaves. Equal ones share a batch in a `Product`."""
 
     def __init__(self, structure: Any, leaves: list):
@@ -144,7 +146,7 @@ class _Code:
         def cgf(parameters: list, t: Array) -> Array:
             rest = iter(parameters)
             leaves = [next(rest) if leaf is None else leaf for leaf in self.leaves]
-            return _scalar(jax.tree.unflatten(self.structure, leaves), t)
+            return call_for_number(self.structure.unflatten(leaves), "cgf", t).astype(t.dtype)
 
         evaluate, constants = centred_with_error(cgf, parameters, t)
         return jax.jit(jax.vmap(evaluate, (None, None, 0))), constants
@@ -153,19 +155,8 @@ class _Code:
         return hash(tuple(map(id, self.leaves)))
 
     def __eq__(self, other: object) -> bool:
-        same = isinstance(other, _Code) and self.structure == other.structure
+        same = isinstance(other, _StaticFunction) and self.structure == other.structure
         return same and all(a is b for a, b in zip(self.leaves, other.leaves, strict=True))  # pyright: ignore
-
-
-def _scalar(cgf: Callable[[Array], ArrayLike], t: Array) -> Array:
-    try:
-        with jax.default_matmul_precision("highest"):
-            value = jnp.asarray(cgf(t))
-    except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
-        raise ValueError("cgf must be written with jax.numpy, as for jit") from error
-    if value.size != 1 or jnp.iscomplexobj(value):
-        raise ValueError(f"cgf must return one real number, but returns {jax.typeof(value)}")
-    return value.reshape(()).astype(t.dtype)
 
 
 def _length(support: Any) -> Values:
@@ -188,11 +179,11 @@ _MESSAGES = (
 
 @compiled_bound
 def _checks(law: CumulantLaw) -> tuple[Array, ...]:
-    return tuple(_survey(law)[0])
+    return tuple(_inspect(law)[0])
 
 
-def _survey(law: CumulantLaw) -> tuple[Array, Array, Array, Array]:
-    """The checks of `_MESSAGES` and the numbers of `_Anchored`, from K at powers of sqrt(2)."""
+def _inspect(law: CumulantLaw) -> tuple[Array, Array, Array, Array]:
+    """The checks of `_MESSAGES` and the fields of `_AnchoredLaw`, from K at powers of sqrt(2)."""
     dtype = law._inverse_reach.dtype
     most = 100 if dtype == np.float32 else 500
     grid = jnp.asarray(2.0 ** (np.arange(-2 * most, 2 * most) / 2), dtype)
@@ -216,11 +207,12 @@ def _survey(law: CumulantLaw) -> tuple[Array, Array, Array, Array]:
     return jnp.stack(checks), anchor, unit, offset
 
 
-class _Anchored(LineLaw):
-    """(exp K - 1) / t**2 increases, so its value at the `anchor` bounds it at every smaller t.
+class _AnchoredLaw(LineLaw):
+    """Bounds on K(t) = cgf(t) + cgf(-t) that allow for rounding, which swamps K near t = 0.
 
-    The anchor is where that bound is least. Below it, rounding errors would swamp K. The `unit` is
-    NaN if the function failed a check, and `offset` is abs(cgf(0)).
+    (exp K - 1) / t**2 increases, so its value at one point, the `anchor`, bounds it at every
+    smaller t. The anchor is where that bound is least. The `unit` is NaN if the function failed a
+    check, and `offset` is abs(cgf(0)).
     """
 
     law: CumulantLaw

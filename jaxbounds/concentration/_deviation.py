@@ -31,19 +31,21 @@ from .._core import (
 from ..measures import in_one_order, safe_divide
 from ._scipy import read_source
 from ._sizes import (
-    as_factor,
     cast_sizes,
     common_dtype,
     compiled_bound,
-    hidden_size,
+    pad_factor,
     read_budget,
     read_n,
     read_order,
     refuse_traces,
     times,
+    underflow_limit,
 )
-from ._source import Independent, Source, probability
+from ._source import Independent, Source, check_method, probability
 
+# Methods this close are the same bound but for their rounding margins.
+_TIE = 1e-10
 # A dependent source's sample size is sought up to 2 to this power.
 _DOUBLINGS = 50
 
@@ -91,9 +93,7 @@ def tail_probability(
         >>> print(f"{c.tail_probability(c.Gaussian(), 0.4, n=100, method='subgaussian'):.3f}")
         0.037
     """
-    source, methods = choose(source, method)
-    given = {"n": n, "deviation": deviation}
-    return solve(source, methods, given, lipschitz, two_sided, p).min(0)
+    return _least(source, method, {"n": n, "deviation": deviation}, lipschitz, two_sided, p)
 
 
 def radius(
@@ -116,8 +116,7 @@ def radius(
         >>> print(f"{c.radius(c.Bernoulli(0.001), n=1000, delta=0.05, two_sided=False):.4f}")
         0.0038
     """
-    source, methods = choose(source, method)
-    return solve(source, methods, {"n": n, "delta": delta}, lipschitz, two_sided, p).min(0)
+    return _least(source, method, {"n": n, "delta": delta}, lipschitz, two_sided, p)
 
 
 def sample_size(
@@ -140,117 +139,7 @@ def sample_size(
         >>> print(c.sample_size(c.Gaussian(), 0.1, delta=0.05))
         738.0
     """
-    source, methods = choose(source, method)
-    given = {"delta": delta, "deviation": deviation}
-    return solve(source, methods, given, lipschitz, two_sided, p).min(0)
-
-
-def choose(source: Any, method: str | None) -> tuple[Source, tuple[str, ...]]:
-    """The source, and the one method or else those among which the best is."""
-    source = read_source(source)
-    if not isinstance(source, Source):
-        raise ValueError(
-            "source must be a space, a process or a frozen scipy.stats law, such as "
-            f"FiniteSpace(distances), but is a {type(source).__name__}"
-        )
-    if method is None:
-        return source, ("gaussian",) if source._has_gaussian() else source._strongest
-    if method not in methods_of(source):
-        raise ValueError(f"method must be one of {methods_of(source)}, but is {method!r}")
-    return source, (method,)
-
-
-def methods_of(source: Source) -> tuple[str, ...]:
-    return source._methods + ("gaussian",) * source._has_gaussian()
-
-
-@one_trace()
-def solve(
-    source: Source,
-    methods: tuple[str, ...],
-    named: dict[str, Any],
-    lipschitz: Any,
-    two_sided: bool,
-    p: Any,
-) -> Array:
-    """Whichever of n, delta and deviation is not `named`, for each method along the first axis."""
-    named = named | {"lipschitz": lipschitz}
-    ordered = in_one_order(**{name: (x, 0) for name, x in named.items()})
-    given = {name: read(x, name) for name, x in zip(named, ordered, strict=True)}
-    sides, dtype = 2 if two_sided else 1, common_dtype(source, given)
-    lipschitz, hidden = given.pop("lipschitz"), hidden_size(source, dtype)
-    valid = check_nonnegative(lipschitz, "lipschitz")
-    if "deviation" in given:
-        valid &= check_nonnegative(given["deviation"], "deviation")
-    if "n" in given:
-        valid &= read_n(given["n"])[0]
-        # A smaller n is safe, and an n that the cast made infinite would give a radius of 0.
-        most = given["n"].dtype.type(min(jnp.finfo(x).max for x in (dtype, given["n"].dtype)) / 8)
-        given["n"] = namespace(given["n"]).minimum(given["n"], most)
-    if "delta" in given:
-        flag, given["budget"] = read_budget(given.pop("delta"), sides, source._spent())
-        valid &= flag
-    raised = source._with_factors_raised(), as_factor(lipschitz)
-    source, given["lipschitz"] = cast_sizes(raised, dtype)
-    try:
-        np.broadcast_shapes(*(x.shape for x in given.values()))
-    except ValueError:
-        shapes = {name.replace("budget", "delta"): x.shape for name, x in given.items()}
-        raise ValueError(f"these shapes must broadcast together: {shapes}") from None
-    flag, order = read_order(p, dtype)
-    given = {name: jnp.asarray(x, dtype) for name, x in given.items()}
-    order = order if "orlicz" in methods else None
-    return _solve(source, given, order, valid & flag, methods, sides, hidden)
-
-
-@compiled_bound
-def _solve(
-    source: Source,
-    given: dict[str, Array],
-    p: Array | None,
-    valid: Flag,
-    methods: tuple[str, ...],
-    sides: int,
-    hidden: float,
-) -> Array:
-    tails = source._tails(2 if p is None else p)
-    lost = times(jax.lax.stop_gradient(source._magnification()), jnp.asarray(hidden))
-
-    def one(method: str, given: dict[str, Array]) -> Array:
-        lipschitz = given["lipschitz"]
-        if "deviation" not in given:
-            return times(lipschitz, tails(given["n"])[method].radius(given["budget"]) + lost)
-
-        def exponent(n: Array) -> Array:
-            found = tails(n)[method].exponent(safe_divide(given["deviation"], lipschitz) - lost)
-            return jnp.where(lipschitz == 0, jnp.inf, found)
-
-        if "n" in given:
-            return probability(exponent(given["n"]), sides, source._spent())
-        budget = round_up(given["budget"], 8)
-        if isinstance(source, Independent):
-            return jnp.maximum(jnp.ceil(budget / exponent(jnp.ones_like(budget))), 1)
-        return _first(lambda n: exponent(n) >= budget, budget.dtype)
-
-    shape = jnp.broadcast_shapes(*(x.shape for x in given.values()))
-    flat = {name: jnp.broadcast_to(x, shape).ravel() for name, x in given.items()}
-    values = jnp.stack([jax.vmap(partial(one, method))(flat) for method in methods])
-    return or_inf(valid & source._valid(), values.reshape(len(methods), *shape))
-
-
-def _first(enough: Callable[[Array], Array], dtype: Any) -> Array:
-    """An n that is enough while n - 1 is not: doubling, then bisection."""
-
-    def middle(low: Array, high: Array) -> Array:
-        doubled = jnp.clip(2 * low, 1, 2.0**_DOUBLINGS)
-        return jnp.where(high < jnp.inf, jnp.ceil((low + high) / 2), doubled)
-
-    start = jnp.zeros((), dtype)
-    return bisect(enough, unsafe=start, safe=start + jnp.inf, steps=2 * _DOUBLINGS, middle=middle)
-
-
-# Methods this close are the same bound but for their rounding margins.
-_TIE = 1e-10
+    return _least(source, method, {"delta": delta, "deviation": deviation}, lipschitz, two_sided, p)
 
 
 @storable("TailBound")
@@ -343,7 +232,7 @@ def best_bound(
         >>> print(best.method, f"{best.value:.3f}", best.by_method["subgaussian"])
         chernoff 0.546 inf
     """
-    source = choose(source, None)[0]
+    source = _read_any_source(source)
     refuse_traces(
         "best_bound", "radius or tail_probability", source, n, delta, deviation, lipschitz, p
     )
@@ -354,13 +243,14 @@ def best_bound(
     if len(given) != 2:
         raise ValueError("give two of n, delta and deviation: best_bound finds the third")
     (quantity,) = set(named) - set(given)
+    methods = source._methods + ("gaussian",) * source._has_gaussian()
     with float64():
         options = float(read(lipschitz, "lipschitz", ndim=0)), two_sided, p
         exact = jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), source)
-        values = solve(exact, methods_of(source), given, *options)
+        values = _by_method(exact, methods, given, *options)
         refuse_traces("best_bound", "radius or tail_probability", values)
         values = values.tolist()
-    by_method = dict(zip(methods_of(source), values, strict=True))
+    by_method = dict(zip(methods, values, strict=True))
     method = next(name for name, v in by_method.items() if v <= min(values) * (1 + _TIE))
     return TailBound(
         value=by_method[method],
@@ -371,3 +261,106 @@ def best_bound(
         two_sided=two_sided,
         **given | {quantity: by_method[method]},
     )
+
+
+def _read_any_source(source: Any) -> Source:
+    source = read_source(source)
+    if not isinstance(source, Source):
+        raise ValueError(
+            "source must be a space, a process or a frozen scipy.stats law, such as "
+            f"FiniteSpace(distances), but is a {type(source).__name__}"
+        )
+    return source
+
+
+def _least(source: Any, method: str | None, given: dict[str, Any], *options: Any) -> Array:
+    """What `_by_method` finds with the one method, or else with the best."""
+    source = _read_any_source(source)
+    check_method(method, source, source._methods)
+    strongest = ("gaussian",) if source._has_gaussian() else source._strongest
+    return _by_method(source, strongest if method is None else (method,), given, *options).min(0)
+
+
+@one_trace()
+def _by_method(
+    source: Source,
+    methods: tuple[str, ...],
+    named: dict[str, Any],
+    lipschitz: Any,
+    two_sided: bool,
+    p: Any,
+) -> Array:
+    """Whichever of n, delta and deviation is not `named`, for each method along the first axis."""
+    named = named | {"lipschitz": lipschitz}
+    ordered = in_one_order(**{name: (x, 0) for name, x in named.items()})
+    given = {name: read(x, name) for name, x in zip(named, ordered, strict=True)}
+    sides, dtype = 2 if two_sided else 1, common_dtype(source, given)
+    lipschitz, underflow = given.pop("lipschitz"), underflow_limit(source, dtype)
+    valid = check_nonnegative(lipschitz, "lipschitz")
+    if "deviation" in given:
+        valid &= check_nonnegative(given["deviation"], "deviation")
+    if "n" in given:
+        valid &= read_n(given["n"])[0]
+        # A smaller n is safe, and an n that the cast made infinite would give a radius of 0.
+        most = given["n"].dtype.type(min(jnp.finfo(x).max for x in (dtype, given["n"].dtype)) / 8)
+        given["n"] = namespace(given["n"]).minimum(given["n"], most)
+    if "delta" in given:
+        flag, given["budget"] = read_budget(given.pop("delta"), sides, source._spent())
+        valid &= flag
+    raised = source._with_padded_factors(), pad_factor(lipschitz)
+    source, given["lipschitz"] = cast_sizes(raised, dtype)
+    try:
+        np.broadcast_shapes(*(x.shape for x in given.values()))
+    except ValueError:
+        shapes = {name.replace("budget", "delta"): x.shape for name, x in given.items()}
+        raise ValueError(f"these shapes must broadcast together: {shapes}") from None
+    flag, order = read_order(p, dtype)
+    given = {name: jnp.asarray(x, dtype) for name, x in given.items()}
+    order = order if "orlicz" in methods else None
+    return _solve(source, given, order, valid & flag, methods, sides, underflow)
+
+
+@compiled_bound
+def _solve(
+    source: Source,
+    given: dict[str, Array],
+    p: Array | None,
+    valid: Flag,
+    methods: tuple[str, ...],
+    sides: int,
+    underflow: float,
+) -> Array:
+    tails = source._tails(2 if p is None else p)
+    lost = times(jax.lax.stop_gradient(source._magnification()), jnp.asarray(underflow))
+
+    def one(method: str, given: dict[str, Array]) -> Array:
+        lipschitz = given["lipschitz"]
+        if "deviation" not in given:
+            return times(lipschitz, tails(given["n"])[method].radius(given["budget"]) + lost)
+
+        def exponent(n: Array) -> Array:
+            found = tails(n)[method].exponent(safe_divide(given["deviation"], lipschitz) - lost)
+            return jnp.where(lipschitz == 0, jnp.inf, found)
+
+        if "n" in given:
+            return probability(exponent(given["n"]), sides, source._spent())
+        budget = round_up(given["budget"], 8)
+        if isinstance(source, Independent):
+            return jnp.maximum(jnp.ceil(budget / exponent(jnp.ones_like(budget))), 1)
+        return _least_n(lambda n: exponent(n) >= budget, budget.dtype)
+
+    shape = jnp.broadcast_shapes(*(x.shape for x in given.values()))
+    flat = {name: jnp.broadcast_to(x, shape).ravel() for name, x in given.items()}
+    values = jnp.stack([jax.vmap(partial(one, method))(flat) for method in methods])
+    return or_inf(valid & source._valid(), values.reshape(len(methods), *shape))
+
+
+def _least_n(enough: Callable[[Array], Array], dtype: Any) -> Array:
+    """An n that is enough while n - 1 is not: doubling, then bisection."""
+
+    def middle(low: Array, high: Array) -> Array:
+        doubled = jnp.clip(2 * low, 1, 2.0**_DOUBLINGS)
+        return jnp.where(high < jnp.inf, jnp.ceil((low + high) / 2), doubled)
+
+    start = jnp.zeros((), dtype)
+    return bisect(enough, unsafe=start, safe=start + jnp.inf, steps=2 * _DOUBLINGS, middle=middle)

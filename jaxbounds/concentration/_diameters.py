@@ -1,10 +1,11 @@
 """Subgaussian and Orlicz diameters, of a known law or from samples.
 
+The confidence bound rests on an upper band for the law of the distance between two draws.
 Let U(x) be the fraction of the pairs among 2k samples that are more than x apart. For k disjoint
 pairs, k U(x) is binomial. The fraction over all pairs is an average of such fractions, so by
 Jensen's inequality a convex function of it has no larger a mean (Hoeffding's argument for
-U-statistics). Both bands below bound a probability by the mean of a hinge function, and so hold for
-all pairs, which have no order.
+U-statistics). The binomial band and the Dvoretzky-Kiefer-Wolfowitz band both bound a probability by
+the mean of a hinge function, and so hold for all pairs, which have no order.
 """
 
 import dataclasses
@@ -49,7 +50,14 @@ from ._finite import (
     read_metric_points,
 )
 from ._scipy import read_source
-from ._sizes import cast_sizes, common_dtype, compiled_bound, hidden_size, read_order, refuse_traces
+from ._sizes import (
+    cast_sizes,
+    common_dtype,
+    compiled_bound,
+    read_order,
+    refuse_traces,
+    underflow_limit,
+)
 from ._source import Source, Space
 
 
@@ -112,12 +120,12 @@ def orlicz_diameter(
         logs = None if log_weights is None else read(log_weights, "log_weights", ndim=1)
         space, dtype = FiniteSpace(distances, log_weights), common_dtype(matrix, logs)
     valid, order = read_order(p, dtype)
-    return _diameter(cast_sizes(space, dtype), order, valid, hidden_size(space, dtype))
+    return _diameter(cast_sizes(space, dtype), order, valid, underflow_limit(space, dtype))
 
 
 @compiled_bound
-def _diameter(space: Space, p: Array | None, valid: Flag, hidden: float) -> Array:
-    return or_inf(valid & space._valid(), space._law()._diameter(2 if p is None else p) + hidden)
+def _diameter(space: Space, p: Array | None, valid: Flag, underflow: float) -> Array:
+    return or_inf(valid & space._valid(), space._law()._diameter(2 if p is None else p) + underflow)
 
 
 # Levels are this many standard deviations of a count apart, unless that makes too many.

@@ -1,9 +1,9 @@
-"""Laws on the line that are known through K(t) = log E cosh(t distance) = cgf(t) + cgf(-t).
+"""Families on the line that are known through K(t) = log E cosh(t distance) = cgf(t) + cgf(-t).
 
-They are made from concrete, checked parameters, by `read_source`.
+Each writes K in a form that cannot cancel. `read_source` makes them from concrete, checked
+parameters of SciPy's laws.
 """
 
-import abc
 import math
 
 import jax
@@ -12,8 +12,8 @@ import numpy as np
 from jaxtyping import Array
 
 from .._core import Flag, Values, check_nonnegative, eps, round_up, tiny
-from ._sizes import times, unit_of
-from ._source import DistanceLaw, Space
+from ._sizes import as_divisor, times
+from ._source import ClosedForm, DistanceLaw
 from ._standard import Bernoulli, pole
 
 # The enclosure's grid of t, in units of 1 / width. Its excess is a quarter of its squared log-step.
@@ -23,9 +23,9 @@ _GRID = 1e-3, 1e9, 4096
 class LineLaw(DistanceLaw):
     """A law whose diameters are finite only if it lies in an interval of known width."""
 
-    @abc.abstractmethod
     def _width(self) -> Array | None:
         """The length of that interval, or None."""
+        return None
 
     def _metric_diameter(self) -> Array:
         width = self._width()
@@ -35,7 +35,7 @@ class LineLaw(DistanceLaw):
         width = self._width()
         if width is None:
             return self._metric_diameter()
-        unit, order = unit_of(width), p if isinstance(p, int) else jnp.minimum(p, 2)
+        unit, order = as_divisor(width), p if isinstance(p, int) else jnp.minimum(p, 2)
         fixed = jax.lax.stop_gradient(self)
         grid = jnp.geomspace(*_GRID, dtype=unit.dtype)
         values = jax.lax.map(lambda t: fixed._log_cosh(t / unit), grid, batch_size=256)
@@ -73,7 +73,7 @@ def _enclose_ratio(grid: Array, values: Array, p: Array | int) -> tuple[Array, A
 _TERMS = 1024
 
 
-class Family(Space):
+class _Family(ClosedForm, LineLaw):
     """`mean` bounds the mean distance, and 1 / `unit` is about the t at which K reaches 1."""
 
     mean: Values
@@ -89,15 +89,7 @@ class Family(Space):
         return self.unit
 
 
-class _OnLine(Family, LineLaw):
-    def _law(self) -> DistanceLaw:
-        return self
-
-    def _width(self) -> Array | None:
-        return None
-
-
-class Gamma(_OnLine):
+class Gamma(_Family):
     """K = -shape log(1 - (scale t)**2)."""
 
     shape: Values
@@ -107,7 +99,7 @@ class Gamma(_OnLine):
         return self.shape * pole(lam * self.scale)
 
 
-class Poisson(_OnLine):
+class Poisson(_Family):
     """K = 4 rate sinh(t / 2)**2, which outgrows every power of t."""
 
     rate: Values
@@ -116,7 +108,7 @@ class Poisson(_OnLine):
         return (2 * jnp.sqrt(self.rate) * jnp.sinh(lam / 2)) ** 2
 
 
-class NegativeBinomial(_OnLine):
+class NegativeBinomial(_Family):
     """K = -count log(1 - (ratio sinh(t / 2))**2), where ratio = 2 sqrt(1 - p) / p."""
 
     count: Values
@@ -126,7 +118,7 @@ class NegativeBinomial(_OnLine):
         return self.count * pole(self.ratio * jnp.sinh(lam / 2))
 
 
-class Gumbel(_OnLine):
+class Gumbel(_Family):
     """A sum of `count` Gumbel variables: K = count log(y / sin y), at y = pi scale t."""
 
     count: Values
@@ -139,34 +131,23 @@ class Gumbel(_OnLine):
         return self.count * pole(y * jnp.sqrt(jnp.polyval(jnp.array(terms, y.dtype), y**2)))
 
 
-class Binomial(Family):
+class Binomial(_Family):
     """A sum of `count` independent coins, whose K is `count` times one coin's."""
 
     count: Values
     coin: Bernoulli
 
-    def _law(self) -> DistanceLaw:
-        return _Repeated(self.mean, self.unit, self.count, self.coin._law())
-
-
-class _Repeated(Family, DistanceLaw):
-    count: Array
-    one: DistanceLaw
-
-    def _law(self) -> DistanceLaw:
-        return self
-
-    def _metric_diameter(self) -> Array:
-        return self.count * self.one._metric_diameter()
+    def _width(self) -> Array:
+        return self.count * self.coin._law()._metric_diameter()
 
     def _log_cosh(self, lam: Array) -> Array:
-        return self.count * (self.one._log_cosh(lam) + tiny(lam))
+        return self.count * (self.coin._law()._log_cosh(lam) + tiny(lam))
 
     def _diameter(self, p: Array | int) -> Array:
-        return round_up(times(self.count ** (1 / p), self.one._diameter(p)))
+        return round_up(times(self.count ** (1 / p), self.coin._law()._diameter(p)))
 
 
-class Beta(_OnLine):
+class Beta(_Family):
     """The beta law on an interval of this `width`. With c = a + b, at a width of 1::
 
         E cosh(t distance) = 1F1(a; c; t) 1F1(a; c; -t) = sum_k g_0 ... g_(k-1) t**(2k) / k!

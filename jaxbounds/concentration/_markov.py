@@ -1,6 +1,6 @@
 """Lipschitz statistics of a finite Markov chain.
 
-tau[h, x, y] is the transport distance between the next h steps from x and from y. Each bound below
+tau[h, x, y] is the transport distance between the next h steps from x and from y. Each bound on it
 is the cost of some coupling of the two futures, under which they stay together once they have met.
 """
 
@@ -30,16 +30,19 @@ from .._core import (
 )
 from ..measures import in_one_order, normalize, safe_divide
 from ._finite import from_pairs, obeys_triangle
-from ._sizes import cast_sizes, common_dtype, compiled_bound, norm, times, unit_of
+from ._sizes import as_divisor, cast_sizes, common_dtype, compiled_bound, norm, times
 from ._source import PowerTail, Source, Tail, Tails
 from ._transport import covering_plan, plan_cost
 
+_MAX_STATES, _MAX_STATES_WITH_DISTANCES, _MAX_ENTRIES = 128, 40, 10**8
+# Diameters under the cost distance + tau are found at horizons this far apart, on a grid this fine.
+_LEVEL_RATIO, _CELLS = 1.25, 512
 # Plans are solved afresh for this many steps, and after them whenever the count has doubled.
-_EAGER_STEPS = 8
+_FRESH_STEPS = 8
 
 
-class Coupling(NamedTuple):
-    """The cost of 0, 1, ..., H steps, and the probability of not having met after H."""
+class _TauBound(NamedTuple):
+    """A coupling's cost over 0, 1, ..., H steps, and the probability of not having met after H."""
 
     costs: Array
     apart: Array
@@ -51,75 +54,6 @@ class Coupling(NamedTuple):
         # The smaller of their number and the whole geometric series.
         rounds /= jnp.maximum(rounds * (1 - again), 1)
         return self.costs[-1] + self.apart * self.costs[-1].max() * rounds
-
-
-def couplings(transition: Array, distances: Array | None, steps: int) -> list[Coupling]:
-    """The couplings to take the cheapest of. None stands for the discrete metric."""
-    maximal = _maximal(transition, steps)
-    if distances is None or len(transition) == 1:
-        return [maximal]
-    # The distances are at most 1 in value, but their largest still carries a gradient.
-    maximal = maximal._replace(costs=maximal.costs * distances.max())
-    return [maximal, _stepwise(transition, distances, steps)]
-
-
-def _maximal(transition: Array, steps: int) -> Coupling:
-    """The sum of TV(P**k[x], P**k[y]) over k, which is tau itself for the discrete metric."""
-    distinct = 1 - jnp.eye(len(transition), dtype=transition.dtype)
-
-    def step(state: tuple[Array, Array, Array], _: None) -> tuple[tuple, Array]:
-        rows, total, _apart = state
-        rows = matmul(transition, rows)
-        # Only differences of rows matter. Without their common part, rounding decays as they do.
-        rows -= rows[0]
-        apart = jnp.abs(rows[:, None] - rows).sum(-1) / 2
-        return (rows, total + apart, apart), total + apart
-
-    start = 1 - distinct, jnp.zeros_like(distinct), distinct
-    (_, _, apart), costs = jax.lax.scan(step, start, length=steps)
-    # An error made at one step is in proportion to the distance there, and lasts as long as tau.
-    memory = 1 + jax.lax.stop_gradient(costs.max((1, 2), keepdims=True))
-    error = (16 + len(transition)) * eps(transition) * memory * distinct
-    costs = jnp.concatenate([start[1][None], costs + error * memory])
-    return Coupling(costs, jnp.minimum(apart + error[-1], 1))
-
-
-def _stepwise(transition: Array, distances: Array, steps: int) -> Coupling:
-    """B[h](x, y) = the cost of a plan from P[x] to P[y] under distances + B[h - 1].
-
-    Any plan will do, so one is kept while the costs change little.
-    """
-    count = len(transition)
-    first, second = np.triu_indices(count, 1)
-    pair = np.zeros((count, count), int)
-    pair[first, second] = pair[second, first] = 1 + np.arange(len(first))
-
-    gaps = transition[first] - transition[second]
-    # The rows were cast, and divided by their sums.
-    errors = (2 + count) * eps(gaps) / 2 * (transition[first] + transition[second])
-
-    def solve(cost: Array, _: Array) -> Array:
-        return jax.vmap(covering_plan, (0, 0, None))(gaps, errors, cost)
-
-    def mean(plans: Array, cost: Array) -> Array:
-        return jnp.pad(plan_cost(plans, cost), (1, 0))[pair]
-
-    def step(state: tuple[Array, Array, Array], fresh: Array) -> tuple[tuple, Array]:
-        plans, total, apart = state
-        plans = jax.lax.cond(fresh, solve, lambda _, kept: kept, distances + total, plans)
-        total = mean(plans, distances + total)
-        return (plans, total, jnp.minimum(mean(plans, apart), 1)), total
-
-    h, zero = np.arange(1, steps + 1), jnp.zeros_like(distances)
-    start = jnp.zeros((len(first), count, count), zero.dtype), zero, zero + (pair > 0)
-    fresh = (h <= _EAGER_STEPS) | (h & (h - 1) == 0)
-    (_, _, apart), costs = jax.lax.scan(jax.checkpoint(step), start, fresh)
-    return Coupling(jnp.concatenate([zero[None], costs]), apart)
-
-
-MAX_STATES, MAX_STATES_WITH_DISTANCES, MAX_ENTRIES = 128, 40, 10**8
-# Diameters under the cost distance + tau are found at horizons this far apart, on a grid this fine.
-_LEVEL_RATIO, _CELLS = 1.25, 512
 
 
 class MarkovChain(Source):
@@ -175,11 +109,9 @@ class MarkovChain(Source):
         self.initial = None if initial is None else read64(initial, "initial", ndim=1)
         self.distances = None if distances is None else read64(distances, "distances", ndim=2)
         self.horizon = read_count(horizon, "horizon")
-        most = MAX_STATES if distances is None else MAX_STATES_WITH_DISTANCES
-        if len(self.transition) > most:
-            raise ValueError(
-                f"transition has {len(self.transition)} states, over the limit of {most}"
-            )
+        most = _MAX_STATES if distances is None else _MAX_STATES_WITH_DISTANCES
+        if (states := len(self.transition)) > most:
+            raise ValueError(f"transition has {states} states, over the limit of {most}")
         self._check_size(self.horizon, "horizon")
         self._valid()
 
@@ -196,8 +128,8 @@ class MarkovChain(Source):
 
     def _check_size(self, steps: int, name: str) -> None:
         entries = steps * self.transition.size
-        if entries > MAX_ENTRIES:
-            raise ValueError(f"{name} needs {entries} entries, over the limit of {MAX_ENTRIES}")
+        if entries > _MAX_ENTRIES:
+            raise ValueError(f"{name} needs {entries} entries, over the limit of {_MAX_ENTRIES}")
 
     def _valid(self) -> Flag:
         square = (len(self.transition),) * 2
@@ -213,14 +145,18 @@ class MarkovChain(Source):
             valid &= require(obeys_triangle(self.distances), message)
         return valid
 
-    def _couple(self, steps: int) -> tuple[Array, Array, list[Coupling]]:
-        """The unit of distance, and in that unit the distances and the couplings."""
+    def _couple(self, steps: int) -> tuple[Array, Array, list[_TauBound]]:
+        """The unit of distance, and in that unit the distances and the couplings' bounds on tau."""
         distinct = 1 - jnp.eye(len(self.transition), dtype=self.transition.dtype)
         given = distinct * (1 if self.distances is None else self.distances)
         given = jnp.maximum(given, given.T)
-        distances = given / unit_of(given.max())
-        metric = None if self.distances is None else distances
-        found = couplings(normalize(self.transition), metric, steps)
+        distances = given / as_divisor(given.max())
+        transition = normalize(self.transition)
+        found = [_maximal(transition, steps)]
+        if self.distances is not None and len(transition) > 1:
+            # The distances are at most 1 in value, but their largest still carries a gradient.
+            maximal = found[0]._replace(costs=found[0].costs * distances.max())
+            found = [maximal, _stepwise(transition, distances, steps)]
         return jax.lax.stop_gradient(given.max()), distances, found
 
     def _tails(self, p: Array | int) -> Tails:
@@ -303,3 +239,57 @@ def _combine(diameter: Array, coupled: Array, distances: Array, tau: Array) -> d
     }
     shifted = jnp.broadcast_to(diameter, coupled.shape)
     return scales | {"minimum": reduce(jnp.minimum, scales.values()), "shifted": shifted}
+
+
+def _maximal(transition: Array, steps: int) -> _TauBound:
+    """The sum of TV(P**k[x], P**k[y]) over k, which is tau itself for the discrete metric."""
+    distinct = 1 - jnp.eye(len(transition), dtype=transition.dtype)
+
+    def step(state: tuple[Array, Array, Array], _: None) -> tuple[tuple, Array]:
+        rows, total, _apart = state
+        rows = matmul(transition, rows)
+        # Only differences of rows matter. Without their common part, rounding decays as they do.
+        rows -= rows[0]
+        apart = jnp.abs(rows[:, None] - rows).sum(-1) / 2
+        return (rows, total + apart, apart), total + apart
+
+    start = 1 - distinct, jnp.zeros_like(distinct), distinct
+    (_, _, apart), costs = jax.lax.scan(step, start, length=steps)
+    # An error made at one step is in proportion to the distance there, and lasts as long as tau.
+    memory = 1 + jax.lax.stop_gradient(costs.max((1, 2), keepdims=True))
+    error = (16 + len(transition)) * eps(transition) * memory * distinct
+    costs = jnp.concatenate([start[1][None], costs + error * memory])
+    return _TauBound(costs, jnp.minimum(apart + error[-1], 1))
+
+
+def _stepwise(transition: Array, distances: Array, steps: int) -> _TauBound:
+    """B[h](x, y) = the cost of a plan from P[x] to P[y] under distances + B[h - 1].
+
+    Any plan will do, so one is kept while the costs change little.
+    """
+    count = len(transition)
+    first, second = np.triu_indices(count, 1)
+    pair = np.zeros((count, count), int)
+    pair[first, second] = pair[second, first] = 1 + np.arange(len(first))
+
+    gaps = transition[first] - transition[second]
+    # The rows were cast, and divided by their sums.
+    errors = (2 + count) * eps(gaps) / 2 * (transition[first] + transition[second])
+
+    def solve(cost: Array, _: Array) -> Array:
+        return jax.vmap(covering_plan, (0, 0, None))(gaps, errors, cost)
+
+    def mean(plans: Array, cost: Array) -> Array:
+        return jnp.pad(plan_cost(plans, cost), (1, 0))[pair]
+
+    def step(state: tuple[Array, Array, Array], fresh: Array) -> tuple[tuple, Array]:
+        plans, total, apart = state
+        plans = jax.lax.cond(fresh, solve, lambda _, kept: kept, distances + total, plans)
+        total = mean(plans, distances + total)
+        return (plans, total, jnp.minimum(mean(plans, apart), 1)), total
+
+    h, zero = np.arange(1, steps + 1), jnp.zeros_like(distances)
+    start = jnp.zeros((len(first), count, count), zero.dtype), zero, zero + (pair > 0)
+    fresh = (h <= _FRESH_STEPS) | (h & (h - 1) == 0)
+    (_, _, apart), costs = jax.lax.scan(jax.checkpoint(step), start, fresh)
+    return _TauBound(jnp.concatenate([zero[None], costs]), apart)

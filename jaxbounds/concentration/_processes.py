@@ -23,7 +23,7 @@ from .._core import (
     round_up,
 )
 from ..measures import safe_sqrt
-from ._sizes import as_factor, norm, times
+from ._sizes import norm, pad_factor, times
 from ._source import PowerTail, Source, Tail, Tails
 
 _BITS = 53
@@ -123,8 +123,8 @@ class GaussianAR1(Source):
     def _has_gaussian(self) -> bool:
         return True
 
-    def _with_factors_raised(self) -> Self:
-        scale, initial = jax.tree.map(as_factor, (self.scale, self.initial_scale))
+    def _with_padded_factors(self) -> Self:
+        scale, initial = jax.tree.map(pad_factor, (self.scale, self.initial_scale))
         return replace(self, scale=scale, initial_scale=initial)
 
     def _tails(self, p: Array | int) -> Tails:

@@ -12,9 +12,10 @@ from jaxtyping import Array
 
 from .._core import Flag, Values, check_nonnegative, namespace, read64, replace, tiny
 from ._scipy import read_source
-from ._sizes import as_factor, norm, times
+from ._sizes import norm, pad_factor, times
 from ._source import Increments, Independent
 
+# This multiple of a law's unit exceeds all of its quantiles that a float can name.
 _BEYOND_QUANTILES = 1e7
 
 
@@ -44,17 +45,17 @@ class Product(Independent):
         if not isinstance(spaces, Sequence | np.ndarray):
             spaces, lipschitz = [spaces], [1.0 if lipschitz is None else lipschitz]
         given = list(spaces)
-        read = {name: read_source(space) for name, space in {id(x): x for x in given}.items()}
-        listed = [read[id(space)] for space in given]
-        if not listed or not all(isinstance(space, Independent) for space in listed):
+        # A space that is listed twice is read once, and its delta is spent once.
+        distinct = {id(space): space for space in given}
+        distinct = {key: read_source(space) for key, space in distinct.items()}
+        if not given or not all(isinstance(space, Independent) for space in distinct.values()):
             raise ValueError("spaces must be a space or a list of them, such as [Gaussian()]")
-        shared: dict[int, list] = defaultdict(list)
-        for space, constants in zip(listed, _read_constants(lipschitz, len(listed)), strict=True):
-            shared[id(space)].append(constants)
-        distinct = {id(space): space for space in listed}
+        constants: dict[int, list] = defaultdict(list)
+        for space, own in zip(given, _read_constants(lipschitz, len(given)), strict=True):
+            constants[id(space)].append(own)
         groups: dict[Any, list] = defaultdict(list)
-        for name, space in distinct.items():
-            member = space, namespace(shared[name]).concatenate(shared[name])
+        for key, space in distinct.items():
+            member = space, namespace(constants[key]).concatenate(constants[key])
             leaves, structure = jax.tree.flatten(member)
             groups[structure, *map(np.shape, leaves)].append(member)
         batches = [jax.tree.map(lambda *x: namespace(x).stack(x), *g) for g in groups.values()]
@@ -78,9 +79,9 @@ class Product(Independent):
     def _spent(self) -> float:
         return self._delta
 
-    def _with_factors_raised(self) -> Self:
-        spaces = tuple(batch._with_factors_raised() for batch in self.spaces)
-        return replace(self, spaces=spaces, lipschitz=tuple(map(as_factor, self.lipschitz)))
+    def _with_padded_factors(self) -> Self:
+        spaces = tuple(batch._with_padded_factors() for batch in self.spaces)
+        return replace(self, spaces=spaces, lipschitz=tuple(map(pad_factor, self.lipschitz)))
 
     def _magnification(self) -> Values:
         pairs = zip(self.spaces, self.lipschitz, strict=True)
@@ -106,7 +107,7 @@ def _read_constants(lipschitz: Any, count: int) -> list[Values]:
 def _weigh(sizes: Array, units: Array, constants: Array) -> Array:
     """Each space's size times each of its constants.
 
-    A traced 0 was raised by `as_factor`, and should still switch off an infinite size. In case it
+    A traced 0 was raised by `pad_factor`, and should still switch off an infinite size. In case it
     had underflowed, a multiple of the unit stands in that exceeds every quantile of such a law.
     """
     sizes, stand_in = sizes[:, None], jax.lax.stop_gradient(_BEYOND_QUANTILES * units[:, None])
@@ -122,7 +123,6 @@ class _Sum(Increments):
 
     def _weighted(self, size: Callable[[Increments], Any]) -> Any:
         """The sizes of every coordinate, times its constant."""
-
         units = [jax.vmap(lambda law: law._unit())(batch) for batch in self.laws]
 
         def weigh(*batches: Array) -> Array:

@@ -53,15 +53,15 @@ def read_source(source: Any) -> Any:
     if not known or name not in (*_FAMILIES, *_FINITE):
         raise ValueError(
             f"the family {name} is not known here: give its cumulant generating function to "
-            f"CumulantLaw. The known families are {_known()}"
+            f"CumulantLaw. The known families are {_known_families()}"
         )
     if family is source:
         raise ValueError(f"scipy.stats.{name} must be frozen: call it with its parameters")
     shapes, scale = _parameters(source, name)
     if name in _FINITE:
-        return _finite(name, *_FINITE[name](*shapes))
+        return _finite_space(name, *_FINITE[name](*shapes))
     floats = [float(shape) for shape in shapes]
-    return _FAMILIES[name](_Standard(family, floats, scale), *floats)
+    return _FAMILIES[name](_ScipyFamily(family, floats, scale), *floats)
 
 
 def _frozen(law: Any, stats: Any, scale: Any = 1.0) -> Any:
@@ -89,11 +89,11 @@ def _frozen(law: Any, stats: Any, scale: Any = 1.0) -> Any:
     raise ValueError(
         f"the random variable {law} is not known here: give its cumulant generating function to "
         "CumulantLaw. The known ones are Normal, Uniform, Logistic, Binomial, make_distribution of "
-        f"one of {_known()}, and their shifts and multiples"
+        f"one of {_known_families()}, and their shifts and multiples"
     )
 
 
-def _known() -> str:
+def _known_families() -> str:
     return ", ".join(sorted([*_FAMILIES, *_FINITE]))
 
 
@@ -119,14 +119,14 @@ def _parameters(law: Any, family: str) -> tuple[list[Fraction], float]:
     return exact, numbers.get("scale", 1.0)
 
 
-def _finite(family: str, count: Fraction, log_ratio: Callable[[int], float]) -> Space:
+def _finite_space(family: str, count: Fraction, log_ratio: Callable[[int], float]) -> Space:
     what = f"the values of scipy.stats.{family}"
     refuse_above(int(count), _MAX_VALUES, what, "use CumulantLaw")
     log_weights = np.cumsum([0, *map(log_ratio, range(int(count) - 1))])
     return FiniteSpace.from_points(np.arange(len(log_weights)), log_weights)
 
 
-class _Standard:
+class _ScipyFamily:
     """A family at its shape parameters, with no location, which could only lose digits."""
 
     def __init__(self, family: Any, shapes: list[float], scale: float):
@@ -160,15 +160,15 @@ class _Standard:
         return np.fmin(integral, math.sqrt(2) * deviation) * (1 + 1e-9)
 
 
-def _gamma(law: _Standard, shape: float, factor: float = 1) -> Space:
+def _gamma(law: _ScipyFamily, shape: float, factor: float = 1) -> Space:
     return law.build(Gamma, factor, shape, factor * law.scale)
 
 
-def _negative_binomial(law: _Standard, count: float, p: float, q: float) -> Space:
+def _negative_binomial(law: _ScipyFamily, count: float, p: float, q: float) -> Space:
     return law.build(NegativeBinomial, 1 / p, count, 2 * math.sqrt(q) / p)
 
 
-def _gumbel(law: _Standard, count: float = 1) -> Space:
+def _gumbel(law: _ScipyFamily, count: float = 1) -> Space:
     return law.build(Gumbel, 1, count, law.scale)
 
 

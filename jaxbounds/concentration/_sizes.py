@@ -1,6 +1,11 @@
-"""Reading, casting and multiplying sizes, so that underflow cannot lower a bound."""
+"""Reading, casting and multiplying sizes, so that underflow cannot lower a bound.
+
+A size is a number in [0, inf], such as a distance, a scale or a Lipschitz constant. The gradients
+of this arithmetic stay finite beside 0 and inf.
+"""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -40,7 +45,7 @@ def times(left: Array, right: Array) -> Array:
     return jnp.where(infinite, jnp.inf, product)
 
 
-def unit_of(size: Array) -> Array:
+def as_divisor(size: Array) -> Array:
     """A constant to divide by: the size itself, or 1 for 0."""
     return jax.lax.stop_gradient(jnp.where(size > 0, size, 1))
 
@@ -48,7 +53,7 @@ def unit_of(size: Array) -> Array:
 def norm(sizes: Array, p: Array | int = 2) -> Array:
     """The p-norm of all entries, in any unit."""
     finite = finite_part(sizes)
-    unit = unit_of(finite.max())
+    unit = as_divisor(finite.max())
     total = unit * safe_power(safe_power(finite / unit, p).sum(), 1 / p)
     return jnp.where(jnp.isinf(sizes).any(), jnp.inf, total)
 
@@ -59,48 +64,33 @@ def common_dtype(*trees: Any) -> Any:
     return jnp.result_type(*typed, 0.0)
 
 
-def least_size(dtype: Any) -> float:
+def _least_size(dtype: Any) -> float:
     """The size below which a rounding error would underflow."""
     return float(jnp.finfo(dtype).tiny / jnp.finfo(dtype).eps)
 
 
-def hidden_size(tree: Any, dtype: Any) -> float:
+def underflow_limit(tree: Any, dtype: Any) -> float:
     """How large a size in the tree can be if it reads as 0.
 
     A concrete one is exactly 0. A traced one may have underflowed before it came here.
     """
     traced = [leaf.dtype for leaf in jax.tree.leaves(tree) if is_traced(leaf)]
-    return max(map(least_size, [dtype, *traced])) if traced else 0.0
+    return max(map(_least_size, [dtype, *traced])) if traced else 0.0
 
 
-def as_factor(constant: Values) -> Values:
+def pad_factor(constant: Values) -> Values:
     """A constant that will multiply a size. A traced one is raised by what underflow can take."""
     return constant + 2 * tiny(constant) if is_traced(constant) else constant
 
 
-def product(left: Values, right: Values) -> Values:
-    """The product of two concrete or traced constants, which underflow cannot lower."""
-    if not is_traced(left, right):
-        return np.maximum(left * right, np.finfo(float).tiny * ((left > 0) & (right > 0)))
-    return times(*cast_sizes((as_factor(left), as_factor(right)), common_dtype(left, right)))
-
-
-def quotient(left: Values, right: Values) -> Values:
-    """`left` over a positive `right`, as safe as `product`."""
-    if is_traced(left, right):
-        return product(left, 1 / right)
-    return np.maximum(left / right, np.finfo(float).tiny * (left > 0))
-
-
 def cast_sizes(tree: Any, dtype: Any) -> Any:
     """The tree in `dtype`. A positive size that the cast would flush to 0 is raised instead."""
-    least = least_size(dtype)
+    least = _least_size(dtype)
 
     def convert(leaf: Any) -> Array:
         if is_traced(leaf):
-            return raise_subnormal(leaf, max(tiny(leaf), float(jnp.finfo(dtype).tiny))).astype(
-                dtype
-            )
+            normal = max(tiny(leaf), float(jnp.finfo(dtype).tiny))
+            return raise_subnormal(leaf, normal).astype(dtype)
         leaf, most = np.asarray(leaf), jnp.finfo(dtype).max
         if np.any((leaf > 0) & (leaf < least)):
             leaf = np.where(leaf > 0, np.maximum(leaf, least), leaf)
@@ -139,12 +129,23 @@ def read_order(p: Any, dtype: Any) -> tuple[Flag, Array | None]:
         return valid, None
     # Diameters jump to infinity at 2, so the cast must not land on it; nor on 1.
     near = np.asarray(order, dtype)
-    near = (
-        np.nextafter(near, near + np.sign(order - near).astype(dtype)) if near in (1, 2) else near
-    )
+    if near in (1, 2):
+        near = np.nextafter(near, near + np.sign(order - near).astype(dtype))
     return valid, jnp.asarray(near, dtype)
 
 
 def refuse_traces(function: str, instead: str, *arguments: Any) -> None:
     if is_traced(arguments):
         raise ValueError(f"{function} returns Python floats: under jit, vmap or grad use {instead}")
+
+
+def call_for_number(function: Callable[..., Any], name: str, *arguments: Array) -> Array:
+    """The one number that a user's function returns, even in an array of shape [1]."""
+    try:
+        with jax.default_matmul_precision("highest"):
+            value = jnp.asarray(function(*arguments))
+    except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
+        raise ValueError(f"{name} must be written with jax.numpy, as for jit") from error
+    if value.size != 1 or jnp.iscomplexobj(value):
+        raise ValueError(f"{name} must return one real number, but returns {jax.typeof(value)}")
+    return value.reshape(())

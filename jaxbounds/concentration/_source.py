@@ -1,8 +1,7 @@
 """What a source of data tells the tail bounds: a bound on its log-MGF, and the tail that follows.
 
-`exponent(t)` is an E with P(statistic > t) <= exp(-E), and `radius(E)` is a t for a given E.
-
-Throughout, the statistic is 1/n-Lipschitz in each of n draws, as their mean is.
+A tail has two methods. `exponent(t)` is an E with P(statistic > t) <= exp(-E), and `radius(E)`
+is a t for a given E. Throughout, the statistic is 1/n-Lipschitz in each of n draws, as a mean is.
 """
 
 import abc
@@ -16,7 +15,7 @@ from jaxtyping import Array
 
 from .._core import Flag, Values, eps, round_up, tiny
 from ..measures import safe_divide, safe_power
-from ._sizes import finite_part, times, unit_of
+from ._sizes import as_divisor, finite_part, times
 
 # Errors in a scale, or in the argument of a log-MGF, amount to a change of unit.
 _UNIT_ULPS = 64
@@ -28,7 +27,7 @@ _HUGE = 1e12
 _GRID_POINTS, _GRID_STEP, _HALVINGS = 416, 0.125, 20
 
 
-def _beyond(deviation: Array, shift: Array | float, unit: Array, most: Array | float) -> Array:
+def _excess(deviation: Array, shift: Array | float, unit: Array, most: Array | float) -> Array:
     """(deviation - shift) / unit, from below, and within [0, most]."""
     margin = _UNIT_ULPS * eps(deviation)
     deviation = jnp.minimum(deviation, jnp.finfo(deviation.dtype).max)
@@ -46,7 +45,7 @@ class PowerTail(NamedTuple):
 
     def exponent(self, deviation: Array) -> Array:
         q = self.p / (self.p - 1)
-        ratio = _beyond(deviation, self.shift, finite_part(self.scale), _HUGE ** (1 / q))
+        ratio = _excess(deviation, self.shift, finite_part(self.scale), _HUGE ** (1 / q))
         return jnp.where(jnp.isinf(self.scale), 0, safe_power(ratio, q) / q)
 
     def radius(self, exponent: Array) -> Array:
@@ -68,7 +67,7 @@ class ChernoffTail(NamedTuple):
     shift: Array | float = 0.0
 
     def exponent(self, deviation: Array) -> Array:
-        ratio = _beyond(deviation, self.shift, jax.lax.stop_gradient(self.unit), _HUGE)
+        ratio = _excess(deviation, self.shift, jax.lax.stop_gradient(self.unit), _HUGE)
         least = self._minimize(lambda u, k, ratio: k - u * ratio, ratio)
         return self.n * jnp.maximum(-least, 0)
 
@@ -78,7 +77,7 @@ class ChernoffTail(NamedTuple):
         return radius * (1 + _UNIT_ULPS * eps(radius))
 
     def _minimize(self, objective: Callable[[Array, Array, Array], Array], given: Array) -> Array:
-        unit = unit_of(self.unit)
+        unit = as_divisor(self.unit)
         log_mgf, fixed = jax.lax.stop_gradient((self.log_mgf, given))
 
         def score(u: Array, k: Array) -> Array:
@@ -94,10 +93,8 @@ class ChernoffTail(NamedTuple):
             near = best[0] * jnp.exp(jnp.stack([-step, step]))
             met = score(near, jax.vmap(log_mgf)(near / unit))
             u = jnp.where(met[0] < met[1], near[0], near[1])
-            return (
-                jnp.where(met.min() < best[1], u, best[0]),
-                jnp.minimum(met.min(), best[1]),
-            ), None
+            u = jnp.where(met.min() < best[1], u, best[0])
+            return (u, jnp.minimum(met.min(), best[1])), None
 
         steps = _GRID_STEP / 2 ** jnp.arange(1, _HALVINGS + 1, dtype=unit.dtype)
         u = jax.lax.scan(halve, (grid[jnp.argmin(scores)], scores.min()), steps)[0][0]
@@ -140,8 +137,8 @@ class Source(eqx.Module):
         """The probability that this description of the data is wrong."""
         return 0.0
 
-    def _with_factors_raised(self) -> Self:
-        """The source with `as_factor` applied to each number that multiplies a size."""
+    def _with_padded_factors(self) -> Self:
+        """The source with `pad_factor` applied to each number that multiplies a size."""
         return self
 
     def _magnification(self) -> Values:
@@ -238,3 +235,17 @@ class Space(Independent):
 
     @abc.abstractmethod
     def _law(self) -> DistanceLaw: ...
+
+
+class ClosedForm(Space, DistanceLaw):
+    """A space that has formulas for the law of its own distance."""
+
+    def _law(self) -> DistanceLaw:
+        return self
+
+
+def check_method(method: str | None, source: Source, methods: tuple[str, ...]) -> None:
+    """Raise unless `method` is None, one of `methods`, or "gaussian" on a source that has it."""
+    known = methods + ("gaussian",) * source._has_gaussian()
+    if method is not None and method not in known:
+        raise ValueError(f"method must be one of {known}, but is {method!r}")

@@ -15,6 +15,7 @@ from .._core import (
     Values,
     check_nonnegative,
     check_positive,
+    is_traced,
     namespace,
     one_trace,
     or_inf,
@@ -25,24 +26,31 @@ from .._core import (
 )
 from ._scipy import read_source
 from ._sizes import (
-    as_factor,
+    as_divisor,
     cast_sizes,
     common_dtype,
     compiled_bound,
-    hidden_size,
-    product,
-    quotient,
+    pad_factor,
     read_budget,
     read_n,
     times,
-    unit_of,
+    underflow_limit,
 )
-from ._source import ChernoffTail, Increments, Independent, PowerTail, Tail, probability
+from ._source import (
+    ChernoffTail,
+    Increments,
+    Independent,
+    PowerTail,
+    Tail,
+    check_method,
+    probability,
+)
 
-METHODS = ("test_point", "subgaussian", "chernoff")
+_CONSTANTS = ("train_lipschitz", "test_lipschitz", "train_offset", "test_offset")
+_METHODS = ("test_point", "subgaussian", "chernoff")
 
 
-class Constants(NamedTuple):
+class _Constants(NamedTuple):
     """The attributes of a `Stability` that have the same names."""
 
     n: Array
@@ -52,88 +60,6 @@ class Constants(NamedTuple):
     test_offset: Array
     gap_lipschitz: Array
     gap_offset: Array
-
-
-def _biases(constants: Constants, law: Increments) -> tuple[Array, Array]:
-    """The bound from the test point alone, and the better of it and the exchange argument's."""
-    # A weight made from its log is off by as many ulps as the log is large.
-    mean = round_up(law._mean_distance(), 256)
-    from_test = constants.test_offset + times(constants.test_lipschitz, mean)
-    from_train = constants.train_offset + times(constants.train_lipschitz, mean)
-    return from_test, jnp.minimum(from_test, from_train)
-
-
-def _lost(constants: Constants, space: Independent, hidden: float) -> Array:
-    """What a bound can lack if the space's sizes read as 0 up to `hidden`."""
-    slope = constants.test_lipschitz + 3 * constants.train_lipschitz * jnp.sqrt(constants.n)
-    return jax.lax.stop_gradient(times(times(jnp.asarray(hidden), space._magnification()), slope))
-
-
-@compiled_bound
-def bias_bound(constants: Constants, space: Independent, valid: Flag, hidden: float) -> Array:
-    bias = round_up(_biases(constants, space._law())[1], 8)
-    return or_inf(valid & space._valid(), bias + _lost(constants, space, hidden))
-
-
-def _split_log_mgf(
-    law: Increments, bounded: Array, slope: Array, guess: Array, lam: Array
-) -> Array:
-    """For a sum of a function of range 2 `bounded` and a `slope`-Lipschitz one, by Hoelder.
-
-    Any positive `guess` at the law's scale gives valid exponents. The true scale gives the best
-    subgaussian bound, in which the two scales add.
-    """
-    part = times(slope, guess)
-    total = bounded + part
-    share = part / jnp.where(total > 0, total, 1)
-    lipschitz_part = times(share, law._log_mgf(lam * total / guess))
-    return (lam * bounded) * (lam * total) / 2 + lipschitz_part
-
-
-def _tails(constants: Constants, law: Increments) -> dict[str, Tail]:
-    n, scale = constants.n, law._scales(2)["minimum"]
-    from_test, bias = _biases(constants, law)
-    # In these units the gap moves as a mean of n terms does.
-    bounded, slope = n * constants.gap_offset / 2, n * constants.gap_lipschitz
-    guess = jnp.where(jnp.isinf(scale), law._mean_distance(), scale)
-    guess = jnp.where(guess > 0, guess, unit_of(guess))
-    log_mgf = jax.tree_util.Partial(_split_log_mgf, law, bounded, slope, guess)
-    root = n**-0.5
-    return {
-        "test_point": PowerTail(
-            times(root, times(constants.test_lipschitz, scale)), shift=from_test
-        ),
-        "subgaussian": PowerTail(times(root, bounded + times(slope, scale)), shift=bias),
-        "chernoff": ChernoffTail(log_mgf, bounded + times(slope, law._unit()), n, bias),
-    }
-
-
-@compiled_bound
-def gap_bound(
-    constants: Constants,
-    space: Independent,
-    given: Array,
-    method: str | None,
-    inverse: bool,
-    hidden: float,
-) -> tuple[Array, Flag]:
-    """The probability for each gap, or the radius for each exponent; and `_is_metric`."""
-    law, methods = space._law(), (method,) if method in METHODS else METHODS
-    if space._has_gaussian() and method not in METHODS:
-        law = law._concentrated()
-    tails, lost = _tails(constants, law), _lost(constants, space, hidden)
-
-    def one(given: Array) -> Array:
-        if inverse:
-            return jnp.stack([tails[name].radius(given) for name in methods]).min() + lost
-        exponent = jnp.stack([tails[name].exponent(given - lost) for name in methods]).max()
-        return probability(exponent, 1, space._spent())
-
-    values = jax.vmap(one)(given.ravel()).reshape(given.shape)
-    return or_inf(space._valid(), values), space._is_metric()
-
-
-_CONSTANTS = ("train_lipschitz", "test_lipschitz", "train_offset", "test_offset")
 
 
 class Stability(eqx.Module):
@@ -183,7 +109,9 @@ class Stability(eqx.Module):
     def sample_mean(cls, *, n: ArrayLike, lipschitz: ArrayLike = 1.0) -> "Stability":
         """The sample mean w, under a loss that is a `lipschitz`-Lipschitz function of w - z."""
         lipschitz = _constant(lipschitz, "lipschitz")
-        return cls(n=n, train_lipschitz=quotient(lipschitz, read_n(n)[1]), test_lipschitz=lipschitz)
+        return cls(
+            n=n, train_lipschitz=_quotient(lipschitz, read_n(n)[1]), test_lipschitz=lipschitz
+        )
 
     @classmethod
     def regularized_erm(
@@ -211,13 +139,13 @@ class Stability(eqx.Module):
         """
         penalty, bound = read64(penalty, "penalty", 0), _constant(gradient_bound, "gradient_bound")
         penalty = namespace(penalty).where(check_positive(penalty, "penalty"), penalty, np.nan)
-        ball = quotient(bound, penalty)
-        step, smooth = quotient(ball, read_n(n)[1]), gradient_lipschitz is not None
+        ball = _quotient(bound, penalty)
+        step, smooth = _quotient(ball, read_n(n)[1]), gradient_lipschitz is not None
         slope = _constant(gradient_lipschitz, "gradient_lipschitz") if smooth else 0.0
         return cls(
             n=n,
-            train_lipschitz=product(slope, step) if smooth else 0.0,
-            train_offset=0.0 if smooth else 2 * product(bound, step),
+            train_lipschitz=_product(slope, step) if smooth else 0.0,
+            train_offset=0.0 if smooth else 2 * _product(bound, step),
             test_lipschitz=test_lipschitz(ball) if callable(test_lipschitz) else test_lipschitz,
             test_offset=test_offset(ball) if callable(test_offset) else test_offset,
         )
@@ -229,12 +157,12 @@ class Stability(eqx.Module):
         Moving a training point by d moves the gap by at most gap_offset + gap_lipschitz d. This is
         Kontorovich (2014), Lemma 3, with (2 + 1 / n) beta for its 3 beta.
         """
-        return 2 * self.train_lipschitz + quotient(self.test_lipschitz, self.n)
+        return 2 * self.train_lipschitz + _quotient(self.test_lipschitz, self.n)
 
     @property
     def gap_offset(self) -> Values:
         """2 train_offset + test_offset / n."""
-        return 2 * self.train_offset + quotient(self.test_offset, self.n)
+        return 2 * self.train_offset + _quotient(self.test_offset, self.n)
 
     @one_trace()
     def expected_gap(self, space: Any) -> Array:
@@ -245,9 +173,7 @@ class Stability(eqx.Module):
         confidence.
         """
         space = _read_space(space)
-        dtype = common_dtype(self, space)
-        constants, cast = cast_sizes((self._constants(), space._with_factors_raised()), dtype)
-        return bias_bound(constants, cast, self._valid(), hidden_size(space, dtype))
+        return _expected_gap(*self._cast(space, common_dtype(self, space)), self._valid())
 
     def radius(self, space: Any, *, delta: ArrayLike, method: str | None = None) -> Array:
         """A value that the gap exceeds with probability at most `delta`, which may be an array.
@@ -272,8 +198,11 @@ class Stability(eqx.Module):
         valid = check_nonnegative(gap, "gap")
         return self._bound(_read_space(space), gap, gap, valid, method, inverse=False)
 
-    def _constants(self) -> Constants:
-        return Constants(*(as_factor(getattr(self, name)) for name in Constants._fields))
+    def _cast(self, space: Independent, dtype: Any) -> tuple[_Constants, Independent, float]:
+        """The constants and the space in `dtype`, and the space's `underflow_limit`."""
+        constants = _Constants(*(pad_factor(getattr(self, name)) for name in _Constants._fields))
+        constants, cast = cast_sizes((constants, space._with_padded_factors()), dtype)
+        return constants, cast, underflow_limit(space, dtype)
 
     def _valid(self) -> Flag:
         valid = read_n(self.n)[0]
@@ -285,13 +214,10 @@ class Stability(eqx.Module):
     def _bound(
         self, space: Any, given: Values, like: Values, valid: Flag, method: Any, inverse: bool
     ) -> Array:
-        methods = METHODS + ("gaussian",) * space._has_gaussian()
-        if method is not None and method not in methods:
-            raise ValueError(f"method must be one of {methods}, but is {method!r}")
+        check_method(method, space, _METHODS)
         dtype = common_dtype(self, space, like)
-        hidden, given = hidden_size(space, dtype), jnp.asarray(given, dtype)
-        constants, space = cast_sizes((self._constants(), space._with_factors_raised()), dtype)
-        value, metric = gap_bound(constants, space, given, method, inverse, hidden)
+        given = jnp.asarray(given, dtype)
+        value, metric = _gap_bound(*self._cast(space, dtype), given, method, inverse)
         valid &= self._valid()
         valid &= require(metric, "the space's distances must obey the triangle inequality")
         return or_inf(valid, value)
@@ -307,3 +233,98 @@ def _read_space(space: Any) -> Independent:
     if not isinstance(space, Independent):
         raise ValueError(f"space must give iid draws, as Gaussian() does: {type(space).__name__}")
     return space
+
+
+def _product(left: Values, right: Values) -> Values:
+    """The product of two concrete or traced constants, which underflow cannot lower."""
+    if not is_traced(left, right):
+        return np.maximum(left * right, np.finfo(float).tiny * ((left > 0) & (right > 0)))
+    return times(*cast_sizes((pad_factor(left), pad_factor(right)), common_dtype(left, right)))
+
+
+def _quotient(left: Values, right: Values) -> Values:
+    """`left` over a positive `right`, as safe as `_product`."""
+    if is_traced(left, right):
+        return _product(left, 1 / right)
+    return np.maximum(left / right, np.finfo(float).tiny * (left > 0))
+
+
+def _biases(constants: _Constants, law: Increments) -> tuple[Array, Array]:
+    """The bound from the test point alone, and the better of it and the exchange argument's."""
+    # A weight made from its log is off by as many ulps as the log is large.
+    mean = round_up(law._mean_distance(), 256)
+    from_test = constants.test_offset + times(constants.test_lipschitz, mean)
+    from_train = constants.train_offset + times(constants.train_lipschitz, mean)
+    return from_test, jnp.minimum(from_test, from_train)
+
+
+def _underflow_margin(constants: _Constants, space: Independent, underflow: float) -> Array:
+    """What a bound can lack if the space's sizes read as 0 up to `underflow`."""
+    slope = constants.test_lipschitz + 3 * constants.train_lipschitz * jnp.sqrt(constants.n)
+    return jax.lax.stop_gradient(
+        times(times(jnp.asarray(underflow), space._magnification()), slope)
+    )
+
+
+@compiled_bound
+def _expected_gap(
+    constants: _Constants, space: Independent, underflow: float, valid: Flag
+) -> Array:
+    bias = round_up(_biases(constants, space._law())[1], 8)
+    return or_inf(valid & space._valid(), bias + _underflow_margin(constants, space, underflow))
+
+
+def _split_log_mgf(
+    law: Increments, bounded: Array, slope: Array, guess: Array, lam: Array
+) -> Array:
+    """For a sum of a function of range 2 `bounded` and a `slope`-Lipschitz one, by Hoelder.
+
+    Any positive `guess` at the law's scale gives valid exponents. The true scale gives the best
+    subgaussian bound, in which the two scales add.
+    """
+    part = times(slope, guess)
+    total = bounded + part
+    share = part / jnp.where(total > 0, total, 1)
+    lipschitz_part = times(share, law._log_mgf(lam * total / guess))
+    return (lam * bounded) * (lam * total) / 2 + lipschitz_part
+
+
+def _tails(constants: _Constants, law: Increments) -> dict[str, Tail]:
+    n, scale = constants.n, law._scales(2)["minimum"]
+    from_test, bias = _biases(constants, law)
+    # In these units the gap moves as a mean of n terms does.
+    bounded, slope = n * constants.gap_offset / 2, n * constants.gap_lipschitz
+    guess = jnp.where(jnp.isinf(scale), law._mean_distance(), scale)
+    guess = jnp.where(guess > 0, guess, as_divisor(guess))
+    log_mgf = jax.tree_util.Partial(_split_log_mgf, law, bounded, slope, guess)
+    root, test_scale = n**-0.5, times(constants.test_lipschitz, scale)
+    return {
+        "test_point": PowerTail(times(root, test_scale), shift=from_test),
+        "subgaussian": PowerTail(times(root, bounded + times(slope, scale)), shift=bias),
+        "chernoff": ChernoffTail(log_mgf, bounded + times(slope, law._unit()), n, bias),
+    }
+
+
+@compiled_bound
+def _gap_bound(
+    constants: _Constants,
+    space: Independent,
+    underflow: float,
+    given: Array,
+    method: str | None,
+    inverse: bool,
+) -> tuple[Array, Flag]:
+    """The probability for each gap, or the radius for each exponent; and `_is_metric`."""
+    law, methods = space._law(), (method,) if method in _METHODS else _METHODS
+    if space._has_gaussian() and method not in _METHODS:
+        law = law._concentrated()
+    tails, lost = _tails(constants, law), _underflow_margin(constants, space, underflow)
+
+    def one(given: Array) -> Array:
+        if inverse:
+            return jnp.stack([tails[name].radius(given) for name in methods]).min() + lost
+        exponent = jnp.stack([tails[name].exponent(given - lost) for name in methods]).max()
+        return probability(exponent, 1, space._spent())
+
+    values = jax.vmap(one)(given.ravel()).reshape(given.shape)
+    return or_inf(space._valid(), values), space._is_metric()

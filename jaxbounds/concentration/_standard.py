@@ -26,13 +26,13 @@ from .._core import (
 )
 from ..measures import in_one_order, raise_subnormal, safe_divide, safe_sqrt
 from ._finite import Atoms, from_pairs
-from ._sizes import norm, times, unit_of
-from ._source import DistanceLaw, Increments, PowerTail, Space, Tail
+from ._sizes import as_divisor, norm, times
+from ._source import ClosedForm, Increments, PowerTail, Space, Tail
 
 _UNIFORM_CELLS = 1024
 
 
-class ScaleFamily(Space, DistanceLaw):
+class _ScaleFamily(ClosedForm):
     """A law on an unbounded space that one scale fixes."""
 
     scale: Values
@@ -43,9 +43,6 @@ class ScaleFamily(Space, DistanceLaw):
 
     def _valid(self) -> Flag:
         return check_nonnegative(self.scale, "scale")
-
-    def _law(self) -> DistanceLaw:
-        return self
 
     def _unit(self) -> Array:
         return self.scale
@@ -60,7 +57,7 @@ class ScaleFamily(Space, DistanceLaw):
         return self._infinite()
 
 
-class Exponential(ScaleFamily):
+class Exponential(_ScaleFamily):
     """The exponential law with mean `scale`. Its diameters are infinite; "chernoff" applies.
 
     >>> print(jb.concentration.subgaussian_diameter(jb.concentration.Exponential()))
@@ -74,7 +71,7 @@ class Exponential(ScaleFamily):
         return pole(lam * self.scale)
 
 
-class Laplace(ScaleFamily):
+class Laplace(_ScaleFamily):
     """The density exp(-abs(x) / scale) / (2 scale). Of the methods, only "chernoff" applies.
 
     >>> jb.concentration.best_bound(jb.concentration.Laplace(), n=100, delta=0.05).method
@@ -95,7 +92,7 @@ def pole(x: Array) -> Array:
     return jnp.where(x < 1, tiny(x) - jnp.log1p(-(inside**2)), jnp.inf)
 
 
-class Uniform(Space, DistanceLaw):
+class Uniform(ClosedForm):
     """The uniform law on [low, high], whose subgaussian diameter is (high - low) / sqrt(6).
 
     >>> print(f"{jb.concentration.subgaussian_diameter(jb.concentration.Uniform()):.3f}")
@@ -110,9 +107,6 @@ class Uniform(Space, DistanceLaw):
 
     def _valid(self) -> Flag:
         return check_nonnegative(self.width, "high - low")
-
-    def _law(self) -> DistanceLaw:
-        return self
 
     def _unit(self) -> Array:
         return self.width
@@ -196,7 +190,7 @@ class Bernoulli(Space):
         return from_pairs(1 - jnp.eye(2, dtype=dtype), log_weights)
 
 
-class Gaussian(ScaleFamily):
+class Gaussian(_ScaleFamily):
     """A Gaussian law, whose subgaussian diameter is sqrt(2 trace covariance).
 
     That is Kontorovich (2014), equation 9. The method "gaussian" does better: its scale is the root
@@ -285,7 +279,7 @@ def _read_covariance(covariance: ArrayLike) -> tuple[Flag, Values, Values]:
     if xp is jnp:
         # A traced variance may have underflowed, though its root would not.
         matrix += 2 * len(matrix) * tiny(matrix) * jnp.eye(len(matrix), dtype=matrix.dtype)
-    unit = unit_of(xp.abs(matrix).max()) if xp is jnp else np.abs(matrix).max() or 1
+    unit = as_divisor(xp.abs(matrix).max()) if xp is jnp else np.abs(matrix).max() or 1
     spectrum = xp.linalg.eigvalsh((matrix / unit + matrix.T / unit) / 2)
     valid &= require(spectrum >= -1e-5 * len(matrix), "covariance must be positive semidefinite")
     root = safe_sqrt if xp is jnp else lambda x: np.sqrt(np.maximum(x, 0))
