@@ -1,15 +1,7 @@
 """Chains on sampled posteriors over finitely many hypotheses.
 
-A reference law goes through the learnt kernels, and its flow gives each edge's reference mass. A
-draw's law is sent, by a few Sinkhorn steps, towards where the reference goes. The plan's rows are
-then scaled to the law exactly, and the next level starts from wherever the plan arrives, so the
-chain is valid however far Sinkhorn is from converging. The last level moves what is left.
-
-A plan is A[u] kernel[u, v] B[v], and references and slopes factor likewise, so a term takes a few
-matrix products and no [B, W, W] array is formed.
-
-The couplings come from a rule: steps by the learnt kernels, then a rounded Sinkhorn plan to the
-prior.
+`Chain` keeps each draw's couplings as factors. `Coupling` and `OrliczChain` form them in full.
+`StochasticChain` and `PartitionChain` take steps that ignore the data.
 """
 
 import math
@@ -52,26 +44,32 @@ from ..measures import (
 )
 from ..transport import scaled_coupling, sinkhorn_scalings
 from ._form import (
-    EdgeForm,
     Edges,
-    SampledForm,
+    FiniteForm,
+    edge_bound_of,
     entropies,
-    law_of,
     log_slope,
     positive,
-    slopes_of,
-    stochastic_edge,
+    register,
+    smoothed_law,
     tangent,
 )
 from ._gaussian import gaussian_chain
 from ._problem import SampledProblem
 
-_SINKHORN_STEPS = 2
+# The steps at each level of `Chain`, and those of a dense plan that ends at the prior.
+_SINKHORN_STEPS, _CLOSING_SINKHORN_STEPS = 2, 10
 # The share of the reference that Sinkhorn's source is mixed with, which keeps tilts moderate.
 _BLEND = 1e-3
 
 
 class _Level(NamedTuple):
+    """One level of `Chain`, whose plan for a draw is A[u] kernel[u, v] B[v].
+
+    References and slopes factor likewise, so a term takes a few matrix products and no [B, W, W]
+    array is formed.
+    """
+
     kernel: Array
     # The reference law that the level starts from, and the power of Sinkhorn's scaling.
     start: Array
@@ -109,14 +107,21 @@ class _Level(NamedTuple):
         return matmul(rows, self.kernel) * columns, entropy + linear
 
 
-class _Finite(EdgeForm[Chain]):
+class _Chain(FiniteForm[Chain]):
+    """A reference law goes through the learnt kernels, and its flow gives the reference masses.
+
+    A draw's law is sent, by a few Sinkhorn steps, towards where the reference goes. The plan's rows
+    are then scaled to the law exactly, and the next level starts from wherever the plan arrives, so
+    the chain is valid however far Sinkhorn is from converging. The last level moves what is left.
+    """
+
     def scope(self) -> Scope:
-        return super().scope()._replace(assumptions=self.increments())
+        return super().scope()._replace(assumptions=self.chain_assumptions())
 
     def refuse(self) -> None:
         self.refuse_kernels(self.bound.levels)
 
-    def usual_steps(self) -> int:
+    def default_steps(self) -> int:
         return steps_within(self.bound.levels * self.problem._layout.size**2, 1000, 1e8)
 
     def init(self) -> Params:
@@ -141,7 +146,7 @@ class _Finite(EdgeForm[Chain]):
         kernels = normalize(kernels + 1e-9 / len(metric))
         end, starts = jax.lax.scan(
             lambda law, kernel: (matmul(law, kernel), law),
-            law_of(params["reference_logits"]),
+            smoothed_law(params["reference_logits"]),
             kernels,
         )
         references = positive(params["log_references"]).at[:, 0].multiply(starts)
@@ -172,15 +177,9 @@ class _Finite(EdgeForm[Chain]):
         return self.cut(closing.scales, [moving, closing])
 
 
-@form_of(Chain, SampledProblem)
-def _chain(bound: Any, problem: SampledProblem) -> SampledForm:
-    return (gaussian_chain if problem._layout.gaussian else _Finite)(bound, problem)
+class _Dense(FiniteForm[B_co]):
+    """Steps by the learnt kernels, then a rounded Sinkhorn plan to the prior."""
 
-
-_CLOSING_SINKHORN_STEPS = 10
-
-
-class _Dense(EdgeForm[B_co]):
     def refuse(self) -> None:
         hint = "lower batch_size, or use Chain(), which does not form them"
         refuse_above(self._entries(), MAX_DENSE, "the entries of a batch's couplings", hint)
@@ -188,7 +187,7 @@ class _Dense(EdgeForm[B_co]):
     def _entries(self) -> int:
         return self.levels() * self.problem.batch_size * self.problem._layout.size**2
 
-    def usual_steps(self) -> int:
+    def default_steps(self) -> int:
         return steps_within(self._entries(), 500, 2e8, 50)
 
     def init(self) -> Params:
@@ -202,7 +201,7 @@ class _Dense(EdgeForm[B_co]):
     def plans(self, params: Params, posteriors: Array) -> Float[Array, "B K W W"]:
         logs, prior = log_kernels(params, self.metric()), self.prior(params)
 
-        def rule(source: Array) -> Array:
+        def plans_from(source: Array) -> Array:
             plans = []
             for kernel in row_kernels(logs[:-1]):
                 plans.append(source[:, None] * kernel)
@@ -211,13 +210,13 @@ class _Dense(EdgeForm[B_co]):
                 [*plans, scaled_coupling(source, prior, logs[-1], _CLOSING_SINKHORN_STEPS)]
             )
 
-        return jax.vmap(rule)(normalize(posteriors))
+        return jax.vmap(plans_from)(normalize(posteriors))
 
     def references(self, params: Params) -> Float[Array, "K W W"]:
         # They follow the prior's own plans, so they keep up as the kernels are learnt.
         prior = self.prior(params)
-        usual = self.plans(params, prior[None])[0] + 1e-7 * jnp.outer(prior, prior)
-        return usual * positive(params["log_references"])
+        reference = self.plans(params, prior[None])[0] + 1e-7 * jnp.outer(prior, prior)
+        return reference * positive(params["log_references"])
 
 
 class _Coupling(_Dense[Coupling]):
@@ -260,17 +259,9 @@ class _Orlicz(_Dense[OrliczChain]):
         return round_up(most, 1024), jnp.zeros_like(most)
 
 
-@form_of(Coupling, SampledProblem)
-def _coupling(bound: Any, problem: SampledProblem) -> SampledForm:
-    return (gaussian_chain if problem._layout.gaussian else _Coupling)(bound, problem)
+class _Markov(FiniteForm[B_co]):
+    """Steps that ignore the data: by learnt kernels, or along nets."""
 
-
-@form_of(OrliczChain, SampledProblem)
-def _orlicz(bound: Any, problem: SampledProblem) -> SampledForm:
-    return (gaussian_chain if problem._layout.gaussian else _Orlicz)(bound, problem)
-
-
-class _Markov(EdgeForm[B_co]):
     def ceiling(self, params: Params) -> tuple[Array, Array]:
         # The terms are convex in the posterior, so they are largest at a point mass.
         points = jnp.eye(self.problem._layout.size, dtype=self.problem.n.dtype)
@@ -282,7 +273,7 @@ class _Stochastic(_Markov[StochasticChain]):
     def refuse(self) -> None:
         self.refuse_kernels(self.bound.levels)
 
-    def usual_steps(self) -> int:
+    def default_steps(self) -> int:
         return steps_within(self.bound.levels * self.problem._layout.size**2, 500, 5e7)
 
     def init(self) -> Params:
@@ -297,33 +288,28 @@ class _Stochastic(_Markov[StochasticChain]):
         }
 
     def terms(self, params: Params, posteriors: Array) -> Array:
-        metric, edge = self.metric(), stochastic_edge(self.bound)
+        metric, edge = self.metric(), edge_bound_of(self.bound)
         closing = jnp.broadcast_to(self.prior(params), (1, *metric.shape))
         kernels = jnp.concatenate([row_kernels(log_kernels(params, metric)), closing])
         lengths = metric / unit_of(metric)
 
         def move(carry: tuple, level: tuple) -> tuple[tuple, Array]:
-            (laws, usual), (kernel, weights, slopes) = carry, level
-            entropy = entropies(laws, usual * weights + tiny(usual))
+            (laws, reference), (kernel, weights, slopes) = carry, level
+            entropy = entropies(laws, reference * weights + tiny(reference))
             if self.bound.relaxed:
                 squares = (kernel * lengths**2).sum(1)
                 # Any positive size is valid, and the floor keeps the ratio finite.
-                size = safe_sqrt(matmul(usual, squares)) + 1e-9
+                size = safe_sqrt(matmul(reference, squares)) + 1e-9
                 ratio = safe_divide(matmul(laws, squares), size**2)
                 cost = size * tangent(edge, entropy.sum(1), 1, ratio, slopes[0])
             else:
                 cost = matmul(tangent(edge, entropy, laws, laws, slopes), (kernel * lengths).sum(1))
-            return (matmul(laws, kernel), matmul(usual, kernel)), cost
+            return (matmul(laws, kernel), matmul(reference, kernel)), cost
 
-        start = normalize(posteriors), law_of(params["reference_logits"])
-        free = positive(params["log_references"]), slopes_of(edge, params["log_slopes"])
+        start = normalize(posteriors), smoothed_law(params["reference_logits"])
+        free = positive(params["log_references"]), self.slopes(params)
         costs = jax.lax.scan(move, start, (kernels, *free))[1]
         return round_up(costs.T * unit_of(metric) / jnp.sqrt(self.problem.n))
-
-
-@form_of(StochasticChain, SampledProblem)
-def _stochastic(bound: Any, problem: SampledProblem) -> SampledForm:
-    return (gaussian_chain if problem._layout.gaussian else _Stochastic)(bound, problem)
 
 
 @form_of(PartitionChain, SampledProblem)
@@ -335,7 +321,7 @@ class _Partition(_Markov[PartitionChain]):
     def given(self, logits: Any, normal: Any) -> Any:
         raise ValueError("PartitionChain ends at its metric's centre, so with_prior does not apply")
 
-    def usual_steps(self) -> int:
+    def default_steps(self) -> int:
         return steps_within(self.problem._layout.size**2, 300, 2e7)
 
     def init(self) -> Params:
@@ -356,7 +342,7 @@ class _Partition(_Markov[PartitionChain]):
             return (merged, coarser), (link, entropies(laws[1:], laws[0]).sum(1))
 
         # The reference law is merged along with the posteriors, as their first row.
-        laws = jnp.vstack([law_of(params["reference_logits"]), normalize(posteriors)])
+        laws = jnp.vstack([smoothed_law(params["reference_logits"]), normalize(posteriors)])
         links, divergences = jax.lax.scan(coarsen, (laws, reach > -1), radii)[1]
         return links, divergences.T
 
@@ -368,3 +354,9 @@ class _Partition(_Markov[PartitionChain]):
     def prior(self, params: Params) -> Array:
         metric = self.metric()
         return jax.nn.one_hot(jnp.argmin(metric.max(1)), len(metric), dtype=metric.dtype)
+
+
+register(Chain, finite=_Chain, gaussian=gaussian_chain)
+register(Coupling, finite=_Coupling, gaussian=gaussian_chain)
+register(OrliczChain, finite=_Orlicz, gaussian=gaussian_chain)
+register(StochasticChain, finite=_Stochastic, gaussian=gaussian_chain)

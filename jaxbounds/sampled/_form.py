@@ -1,19 +1,20 @@
 """What the forms on sampled problems share: a bound that is the mean of one term for each draw.
 
-A root is the least of its tangents: sqrt(2 a b) = min over t of a / t + t b / 2. With the slope t
-fixed in advance, the mean of the tangent over the draws is a plain expectation, and still a bound.
+A theorem bounds an edge by a root of means. A root is the least of its tangents, as
+sqrt(2 a b) = min over t of a / t + t b / 2. With the slope t fixed in advance, the tangent is
+linear in what a draw determines, so its mean is a plain expectation, and still a bound.
 
-An edge of scale d that carries the mass F(S) adds at most, in units of 1 / sqrt(n)::
+Among finitely many hypotheses, an edge of scale d that carries the mass F(S) so adds at most::
 
-    E d (kl(F, rho) / t + t F / 2),     kl(x, y) = x log(x / y) - x + y
+    E d (kl(F, rho) / t + t F / 2) / sqrt(n),     kl(x, y) = x log(x / y) - x + y
 
 to the gap, for any reference mass rho and slope t that ignore the data. The best are rho = E F and
 t = sqrt(2 D), with D the edge's divergence, and they give the finite problems' d E F sqrt(2 D).
 """
 
 import math
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -36,10 +37,12 @@ from ..bounds import (
     SUBGAUSSIAN_INCREMENTS,
     B_co,
     Chained,
+    OrliczChain,
     Params,
     Settings,
     StochasticChain,
     check_logits,
+    form_of,
 )
 from ..finite import MAX_DENSE
 from ..gaussian import DONSKER_VARADHAN, EdgeBound, orlicz_edge
@@ -54,6 +57,14 @@ _JUDGE_DRAWS = 1024
 _CALL_DRAWS = 1024
 # How often a search goes through stored rows, by default. More would fit their noise.
 _PASSES = 64
+# The mass that a reference spreads evenly, so that every divergence is finite.
+_SPREAD = 1e-7
+# A bound on the chance that any hypothesis' gap is past the ceiling.
+_RARE = 1e-4
+# Free logs are clipped here, so that nothing overflows in float32.
+_LOG_LIMIT = 9.0
+# An absolute value at most doubles the moment generating function.
+_ABSOLUTE = EdgeBound(math.sqrt(2), math.log(2))
 
 
 class SampledForm(Chained, MeanForm[B_co, SampledProblem]):
@@ -62,10 +73,12 @@ class SampledForm(Chained, MeanForm[B_co, SampledProblem]):
     # Posteriors of fitting draws, from which `init` is chosen.
     pilot: Posteriors = None
     # The user's prior, which the parameters then leave out.
-    fixed: Any = None
+    given_prior: Any = None
+
+    learning_rate: ClassVar[float] = 0.1
 
     def __init__(self, bound: B_co, problem: SampledProblem) -> None:
-        self.bound, self.problem, self.pilot, self.fixed = bound, problem, None, None
+        self.bound, self.problem, self.pilot, self.given_prior = bound, problem, None, None
         self.refuse()
         blocks = self._blocks(Role.FIT, read_key(0), PILOT_BATCHES * problem.batch_size)
         parts = [block.fetch(block.values) for block in blocks]
@@ -74,8 +87,8 @@ class SampledForm(Chained, MeanForm[B_co, SampledProblem]):
     def refuse(self) -> None:
         """Raise ValueError if the problem lacks what the bound needs."""
 
-    def increments(self) -> str:
-        """The assumptions of a chain that may end at a loss of 0."""
+    def chain_assumptions(self) -> str:
+        """Those of a chain that may end at a loss of 0."""
         own = "" if self.problem.scales is None else ", as has each loss"
         return SUBGAUSSIAN_INCREMENTS + own
 
@@ -90,14 +103,18 @@ class SampledForm(Chained, MeanForm[B_co, SampledProblem]):
         """Where a draw's total may be cut off (+inf if nowhere), and the remainder for the cut."""
         raise NotImplementedError
 
-    def usual_steps(self) -> int:
+    def slopes(self, params: Params) -> Array:
+        """Slopes of the shape that the best ones have, sqrt(2 D + 2 shift)."""
+        return jnp.sqrt(positive(params["log_slopes"]) ** 2 + 2 * edge_bound_of(self.bound).shift)
+
+    def default_steps(self) -> int:
         return 500
 
     def settings(self) -> Settings:
-        source, steps = self.problem.source, self.usual_steps()
+        source, steps = self.problem.source, self.default_steps()
         if isinstance(source, Stored):
             steps = min(steps, _PASSES * source.count(Role.FIT, 0) // self.problem.batch_size + 50)
-        return super().settings()._replace(steps=steps)
+        return super().settings()._replace(steps=steps, learning_rate=self.learning_rate)
 
     def objective(self, params: Params, key: Array) -> Array:
         # The cut is left out: a draw above it would have no gradient to bring it down.
@@ -181,6 +198,14 @@ def _totals(form: SampledForm, params: Params, block: Posteriors, count: Values)
     return over_batches(batch, count, jax.tree.leaves(block)[0].shape), (ceiling, remainder)
 
 
+def register(bound: type, *, finite: Callable, gaussian: Callable) -> None:
+    """Give a bound its form for each of the two kinds of posterior."""
+
+    @form_of(bound, SampledProblem)
+    def form(bound: Any, problem: SampledProblem) -> SampledForm:
+        return (gaussian if problem._layout.gaussian else finite)(bound, problem)
+
+
 def need(problem: SampledProblem, name: str) -> Values:
     if getattr(problem, name) is None:
         option = "scales= or loss_range=" if name == "scales" else f"{name}="
@@ -188,16 +213,15 @@ def need(problem: SampledProblem, name: str) -> Values:
     return getattr(problem, name)
 
 
-# Free logs are clipped here, so that nothing overflows in float32.
-_LOG_LIMIT = 9.0
-# An absolute value at most doubles the moment generating function.
-ABSOLUTE = EdgeBound(math.sqrt(2), math.log(2))
-
-
-def stochastic_edge(bound: StochasticChain) -> EdgeBound:
-    if bound.sharp:
+def edge_bound_of(bound: Any) -> EdgeBound:
+    """How the bound's theorem bounds one edge. None is below Donsker-Varadhan's on any draw."""
+    if isinstance(bound, StochasticChain) and bound.sharp:
         return orlicz_edge(True, math.log(2), 0)
-    return orlicz_edge(False, 0, 2 if bound.relaxed else 1)
+    if isinstance(bound, StochasticChain):
+        return orlicz_edge(False, 0, 2 if bound.relaxed else 1)
+    if isinstance(bound, OrliczChain):
+        return orlicz_edge(bound.sharp, math.log(2), 1)
+    return _ABSOLUTE if getattr(bound, "absolute", False) else DONSKER_VARADHAN
 
 
 def tangent(
@@ -212,11 +236,6 @@ def tangent(
     return edge.factor * (root + edge.constant * (mass + square) / 2)
 
 
-def slopes_of(edge: EdgeBound, logs: Array) -> Array:
-    """Slopes of the shape that the best ones have, sqrt(2 D + 2 shift)."""
-    return jnp.sqrt(positive(logs) ** 2 + 2 * edge.shift)
-
-
 def positive(logs: Array) -> Array:
     return jnp.exp(jnp.clip(logs, -_LOG_LIMIT, _LOG_LIMIT))
 
@@ -224,12 +243,6 @@ def positive(logs: Array) -> Array:
 def log_slope(divergence: Array) -> Array:
     """The log of the best slope for a divergence."""
     return jnp.log(2 * jnp.maximum(divergence, 0) + math.exp(1 - 2 * _LOG_LIMIT)) / 2
-
-
-# The mass that a reference spreads evenly, so that every divergence is finite.
-_SPREAD = 1e-7
-# A bound on the chance that any hypothesis' gap is past the ceiling.
-_RARE = 1e-4
 
 
 class Edges(NamedTuple):
@@ -247,7 +260,7 @@ class Edges(NamedTuple):
         return terms.reshape(len(masses), -1).sum(1)
 
 
-class EdgeForm(SampledForm[B_co]):
+class FiniteForm(SampledForm[B_co]):
     """A form for posteriors over finitely many hypotheses."""
 
     def refuse(self) -> None:
@@ -269,14 +282,16 @@ class EdgeForm(SampledForm[B_co]):
         size = self.problem._layout.size
         dtype = working_dtype(self.problem.n)
         law = jax.nn.softmax(check_logits(logits, size).astype(dtype))
-        return replace(self, fixed=normalize(jnp.maximum(law, _SPREAD / size)))
+        return replace(self, given_prior=normalize(jnp.maximum(law, _SPREAD / size)))
 
     def free_prior(self, marginal: Array) -> Params:
         """The prior's parameters, if it has any."""
-        return {"prior_logits": jnp.log(marginal)} if self.fixed is None else {}
+        return {"prior_logits": jnp.log(marginal)} if self.given_prior is None else {}
 
     def prior(self, params: Params) -> Array:
-        return law_of(params["prior_logits"]) if self.fixed is None else self.fixed
+        return (
+            smoothed_law(params["prior_logits"]) if self.given_prior is None else self.given_prior
+        )
 
     def metric(self) -> Array:
         if self.problem.metric is not None:
@@ -298,7 +313,7 @@ class EdgeForm(SampledForm[B_co]):
         return ceiling, ceiling * _RARE / deviations**2
 
 
-def law_of(logits: Array) -> Array:
+def smoothed_law(logits: Array) -> Array:
     return (1 - _SPREAD) * jax.nn.softmax(logits) + _SPREAD / len(logits)
 
 

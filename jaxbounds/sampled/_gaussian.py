@@ -1,6 +1,6 @@
 """Sampled Gaussian posteriors, seen from a learnt Gaussian reference.
 
-In coordinates x where a learnt reference is standard normal, level k of the chain is the hypothesis
+In coordinates x where that reference is standard normal, level k of a chain is the hypothesis
 x plus noise of variance v_k, shrunk by 1 / (1 + v_k). The noise grows from level to level, and the
 last level is the reference's mean. The edge that leaves level k adds at most::
 
@@ -15,7 +15,7 @@ all keep the reference of level 0, so that only the determinant in D grows.
 """
 
 import math
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -26,19 +26,20 @@ from ..bounds import (
     SUBGAUSSIAN_LOSS,
     B_co,
     Bound,
-    OrliczChain,
     Params,
     Scope,
-    Settings,
-    StochasticChain,
 )
-from ..gaussian import DONSKER_VARADHAN, EdgeBound, Normal, orlicz_edge, read_normal
+from ..gaussian import Normal, read_normal
 from ..measures import safe_sqrt, unit_of
-from ._form import SampledForm, log_slope, need, positive, slopes_of, stochastic_edge, tangent
+from ._form import SampledForm, edge_bound_of, log_slope, need, positive, tangent
 from ._problem import SampledProblem
 
+# q, and the least v_0: below that a factorization would see the covariance's rounding errors.
+_TAIL_RATIO = 0.01
+_LEAST_NOISE = 1e-7
 
-class _Standard(NamedTuple):
+
+class _Standardized(NamedTuple):
     """Posteriors in the reference's coordinates."""
 
     means: Array
@@ -64,21 +65,17 @@ class _Standard(NamedTuple):
             return matmul(self.means**2 + self.covariances, metric**2)
         shifts = jnp.square(matmul(self.means, metric.T)).sum(1)
         if self.covariances.ndim == 2:
-            return shifts + matmul(self.covariances, column_squares(metric))
+            return shifts + matmul(self.covariances, _column_squares(metric))
         return shifts + (self.covariances * matmul(metric.T, metric)).sum((1, 2))
 
 
-class GaussianInformation(SampledForm[B_co]):
+class GaussianForm(SampledForm[B_co]):
     """One edge from the hypothesis to a loss of 0."""
 
-    def settings(self) -> Settings:
-        return super().settings()._replace(learning_rate=0.05)
+    learning_rate: ClassVar = 0.05
 
     def refuse(self) -> None:
         need(self.problem, "scales")
-
-    def edge_bound(self) -> EdgeBound:
-        return DONSKER_VARADHAN
 
     def levels(self) -> int:
         return 1
@@ -87,7 +84,7 @@ class GaussianInformation(SampledForm[B_co]):
         prior = read_normal(normal, self.problem._layout.size, definite=True)
         if self.problem._layout.full_covariance:
             prior = Normal(prior.mean, prior.matrix())
-        return replace(self, fixed=cast(prior, working_dtype(self.problem.n)))
+        return replace(self, given_prior=cast(prior, working_dtype(self.problem.n)))
 
     def init(self) -> Params:
         params = self.reference()
@@ -97,19 +94,16 @@ class GaussianInformation(SampledForm[B_co]):
         return self.standardize(params, posteriors).divergence(jnp.zeros_like(posteriors[0][0]))
 
     def terms(self, params: Params, posteriors: tuple) -> Array:
-        slopes = slopes_of(self.edge_bound(), params["log_slopes"])
-        costs = tangent(
-            self.edge_bound(), self.divergence(params, posteriors)[:, None], 1, 1, slopes
-        )
+        divergences = self.divergence(params, posteriors)[:, None]
+        costs = tangent(edge_bound_of(self.bound), divergences, 1, 1, self.slopes(params))
         return round_up(need(self.problem, "scales") * costs / jnp.sqrt(self.problem.n))
 
     def ceiling(self, params: Params) -> tuple[Array, Array]:
-        slopes = slopes_of(self.edge_bound(), params["log_slopes"])
-        return self.cut(1, need(self.problem, "scales") / slopes)
+        return self.cut(1, need(self.problem, "scales") / self.slopes(params))
 
     def prior(self, params: Params) -> tuple[Array, Array]:
-        if self.fixed is not None:
-            return tuple(self.fixed)
+        if self.given_prior is not None:
+            return tuple(self.given_prior)
         mean, root = self.frame(params)
         return self.origin() + mean, root**2 if root.ndim == 1 else matmul(root, root.T)
 
@@ -126,7 +120,7 @@ class GaussianInformation(SampledForm[B_co]):
 
     def reference(self) -> Params:
         """The pilot's moments as a fixed frame, so that the parameters that move have no unit."""
-        if self.fixed is not None:
+        if self.given_prior is not None:
             return {}
         means, covariances = self.pilot
         (rows, size), middle = means.shape, means[0] + (means - means[0]).mean(0)
@@ -141,15 +135,15 @@ class GaussianInformation(SampledForm[B_co]):
         params = {"centre": centre, "basis": unit, "shift": rest, "log_deviations": 0 * unit}
         if not full:
             return params
-        scaled, doubt = (means - middle) / unit, size / (size + rows)
+        scaled, shrinkage = (means - middle) / unit, size / (size + rows)
         between = matmul(scaled.T, scaled) / rows
-        between = (1 - doubt) * between + doubt * jnp.diag(jnp.diag(between))
+        between = (1 - shrinkage) * between + shrinkage * jnp.diag(jnp.diag(between))
         total = between + within / jnp.outer(unit, unit) + 1e-5 * jnp.eye(size, dtype=unit.dtype)
-        basis = self._turned(unit[:, None] * jnp.linalg.cholesky(total))
+        basis = self._along_metric_axes(unit[:, None] * jnp.linalg.cholesky(total))
         shift = jnp.linalg.solve(basis / unit[:, None], rest)
         return params | {"basis": basis, "shift": shift, "shear": jnp.zeros_like(basis)}
 
-    def _turned(self, root: Array) -> Array:
+    def _along_metric_axes(self, root: Array) -> Array:
         """A root of the same covariance along the metric's axes, each with its own noise."""
         if self.problem.metric is None or root.ndim == 1:
             return root
@@ -158,8 +152,10 @@ class GaussianInformation(SampledForm[B_co]):
 
     def frame(self, params: Params) -> tuple[Array, Array]:
         """The reference's mean less the origin, and a root of its covariance or of its diagonal."""
-        if self.fixed is not None:
-            return self.fixed.mean - self.origin(), self._turned(self.fixed.factor())
+        if self.given_prior is not None:
+            return self.given_prior.mean - self.origin(), self._along_metric_axes(
+                self.given_prior.factor()
+            )
         centre, basis = jax.lax.stop_gradient((params["centre"], params["basis"]))
         centre, deviations = centre - self.origin(), positive(params["log_deviations"])
         if basis.ndim == 1:
@@ -168,17 +164,17 @@ class GaussianInformation(SampledForm[B_co]):
         root = (basis + matmul(basis, shear)) * deviations
         return centre + matmul(basis, params["shift"]), root
 
-    def standardize(self, params: Params, posteriors: tuple) -> _Standard:
+    def standardize(self, params: Params, posteriors: tuple) -> _Standardized:
         (means, covariances), (mean, root) = posteriors, self.frame(params)
         if root.ndim == 1:
-            return _Standard((means - mean) / root, covariances / root / root)
+            return _Standardized((means - mean) / root, covariances / root / root)
         if covariances.ndim == 2:
             covariances = jax.vmap(jnp.diag)(covariances)
         elif self.allows_singular():
             covariances = _semidefinite(covariances)
         inverse = jnp.linalg.inv(root)
         covariances = matmul(matmul(inverse, covariances), inverse.T)
-        return _Standard(matmul(means - mean, inverse.T), covariances)
+        return _Standardized(matmul(means - mean, inverse.T), covariances)
 
     def metric_in(self, root: Array) -> tuple[Array, Array]:
         """The metric on standard coordinates, in a unit at which its squares cannot underflow."""
@@ -205,13 +201,8 @@ def _semidefinite(covariances: Array) -> Array:
     return covariances + jax.vmap(jnp.diag)(jnp.maximum(-least, 0) * variances)
 
 
-def column_squares(metric: Array) -> Array:
+def _column_squares(metric: Array) -> Array:
     return metric**2 if metric.ndim == 1 else (metric**2).sum(0)
-
-
-# q, and the least v_0: below that a factorization would see the covariance's rounding errors.
-_TAIL_RATIO = 0.01
-_LEAST_NOISE = 1e-7
 
 
 class _Steps(NamedTuple):
@@ -224,31 +215,22 @@ class _Steps(NamedTuple):
 
 
 def gaussian_chain(bound: Any, problem: SampledProblem) -> SampledForm:
-    return (_OneEdge if problem.metric is None else _Chain)(bound, problem)
+    return (_OneEdge if problem.metric is None else _NoisyChain)(bound, problem)
 
 
-class _OneEdge(GaussianInformation[Bound]):
+class _OneEdge(GaussianForm[Bound]):
     """Without a metric a short step adds as much as a long one, so the chain takes only one."""
 
     def scope(self) -> Scope:
         return super().scope()._replace(assumptions=SUBGAUSSIAN_LOSS)
 
-    def edge_bound(self) -> EdgeBound:
-        # Each is at least the sharp bound on every draw, so the same ceiling serves.
-        if isinstance(self.bound, StochasticChain):
-            return stochastic_edge(self.bound)
-        if isinstance(self.bound, OrliczChain):
-            return orlicz_edge(self.bound.sharp, math.log(2), 1)
-        return DONSKER_VARADHAN
 
-
-class _Chain(_OneEdge):
-    def settings(self) -> Settings:
-        return super().settings()._replace(learning_rate=0.1)
+class _NoisyChain(_OneEdge):
+    learning_rate: ClassVar = 0.1
 
     def scope(self) -> Scope:
         extra = "; the loss is continuous in the hypothesis" if self.problem.continuous else ""
-        return super().scope()._replace(assumptions=self.increments() + extra)
+        return super().scope()._replace(assumptions=self.chain_assumptions() + extra)
 
     def refuse(self) -> None:
         """The metric is there, and the scales are optional."""
@@ -259,7 +241,7 @@ class _Chain(_OneEdge):
     def allows_singular(self) -> bool:
         return self.problem.continuous
 
-    def usual_steps(self) -> int:
+    def default_steps(self) -> int:
         return 1000
 
     def init(self) -> Params:
@@ -277,15 +259,14 @@ class _Chain(_OneEdge):
         ratios = jax.vmap(standard.mean_square)(steps.moves) + steps.added[:, None]
         if self.problem.continuous:
             ratios = jnp.concatenate([jnp.ones_like(ratios[:1]), ratios])
-        slopes = slopes_of(self.edge_bound(), params["log_slopes"])[:, None]
-        terms = steps.sizes[:, None] * tangent(self.edge_bound(), divergences, 1, ratios, slopes)
+        edge, slopes = edge_bound_of(self.bound), self.slopes(params)[:, None]
+        terms = steps.sizes[:, None] * tangent(edge, divergences, 1, ratios, slopes)
         if self.problem.continuous:
             terms = terms[1:].at[0].add(terms[0])
         return round_up(terms.T / jnp.sqrt(self.problem.n), 256)
 
     def ceiling(self, params: Params) -> tuple[Array, Array]:
-        slopes = slopes_of(self.edge_bound(), params["log_slopes"])
-        return self.cut(2, self._steps(params).sizes / slopes)
+        return self.cut(2, self._steps(params).sizes / self.slopes(params))
 
     def _noise(self, params: Params) -> Array:
         """The variance that has been added by each level, [K, D]."""
@@ -304,7 +285,7 @@ class _Chain(_OneEdge):
     def _steps(self, params: Params) -> _Steps:
         noise, (metric, unit) = self._noise(params), self.metric_in(self.frame(params)[1])
         gains = jnp.pad(1 / (1 + noise[1:]), ((1, 1), (0, 0)), constant_values=((1, 0), (0, 0)))
-        drops, costs = gains[:-1] - gains[1:], column_squares(metric)
+        drops, costs = gains[:-1] - gains[1:], _column_squares(metric)
         fresh = gains[1:] ** 2 * jnp.diff(noise, axis=0, append=noise[-1:])
         added = matmul(drops**2 * noise + fresh, costs)
         lengths = safe_sqrt(added + matmul(drops**2, costs))

@@ -1,42 +1,31 @@
 """The bounds on sampled posteriors that need no metric."""
 
 import math
-from typing import Any
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from .._core import round_up
-from ..bounds import (
-    B_co,
-    Decorrelation,
-    HypothesisInformation,
-    MutualInformation,
-    Params,
-    Settings,
-    form_of,
-)
-from ..gaussian import DONSKER_VARADHAN, EdgeBound
+from ..bounds import B_co, Decorrelation, HypothesisInformation, MutualInformation, Params
 from ..measures import ORLICZ_PER_SCALE, kl_terms, normalize, psi_terms, summation_margin
 from ._form import (
-    ABSOLUTE,
-    EdgeForm,
     Edges,
+    FiniteForm,
     SampledForm,
+    edge_bound_of,
     entropies,
     log_slope,
     need,
     positive,
-    slopes_of,
+    register,
 )
-from ._gaussian import GaussianInformation
-from ._problem import SampledProblem
+from ._gaussian import GaussianForm
 
 
-class _ScaledForm(EdgeForm[B_co]):
-    def settings(self) -> Settings:
-        return super().settings()._replace(learning_rate=0.05)
+class _ScaledForm(FiniteForm[B_co]):
+    learning_rate: ClassVar = 0.05
 
     def refuse(self) -> None:
         need(self.problem, "scales")
@@ -44,9 +33,6 @@ class _ScaledForm(EdgeForm[B_co]):
 
 class _Mutual(_ScaledForm[B_co]):
     """One edge from each hypothesis to a loss of 0, all with one scale and one slope."""
-
-    def edge_bound(self) -> EdgeBound:
-        return DONSKER_VARADHAN
 
     def scales(self) -> Array:
         return jnp.full_like(scales := need(self.problem, "scales"), scales.max())
@@ -58,15 +44,16 @@ class _Mutual(_ScaledForm[B_co]):
     def from_prior(self) -> tuple[Array, Array]:
         """The pilot's marginal, and each mass's entropy relative to the first prior."""
         marginal, entropy = self.pilot_statistics()
-        return marginal, entropy if self.fixed is None else kl_terms(self.pilot, self.fixed).mean(0)
+        if self.given_prior is not None:
+            entropy = kl_terms(self.pilot, self.given_prior).mean(0)
+        return marginal, entropy
 
     def edges(self, params: Params) -> Edges:
         # With an absolute value the slopes are above 1, which the ceiling relies on.
-        slopes = slopes_of(self.edge_bound(), params["log_slopes"])
-        return Edges(self.scales(), self.prior(params), slopes)
+        return Edges(self.scales(), self.prior(params), self.slopes(params))
 
     def terms(self, params: Params, posteriors: Array) -> Array:
-        costs = self.edges(params).terms(normalize(posteriors), self.edge_bound())
+        costs = self.edges(params).terms(normalize(posteriors), edge_bound_of(self.bound))
         return costs[:, None] / jnp.sqrt(self.problem.n)
 
     def ceiling(self, params: Params) -> tuple[Array, Array]:
@@ -74,9 +61,6 @@ class _Mutual(_ScaledForm[B_co]):
 
 
 class _PerHypothesis(_Mutual[HypothesisInformation]):
-    def edge_bound(self) -> EdgeBound:
-        return ABSOLUTE if self.bound.absolute else DONSKER_VARADHAN
-
     def scales(self) -> Array:
         return need(self.problem, "scales")
 
@@ -88,17 +72,12 @@ class _PerHypothesis(_Mutual[HypothesisInformation]):
         return self.free_prior(marginal) | {"log_slopes": slopes}
 
 
-class _GaussianPerHypothesis(GaussianInformation[HypothesisInformation]):
-    """All hypotheses share a slope, which by Jensen's inequality can only raise the bound."""
-
-    def edge_bound(self) -> EdgeBound:
-        return ABSOLUTE if self.bound.absolute else DONSKER_VARADHAN
-
-
 class _Decorrelation(_ScaledForm[Decorrelation]):
     def init(self) -> Params:
         marginal = self.pilot_statistics()[0]
-        mean = self._integrands(self.pilot, marginal if self.fixed is None else self.fixed).mean()
+        mean = self._integrands(
+            self.pilot, marginal if self.given_prior is None else self.given_prior
+        ).mean()
         return self.free_prior(marginal) | {"log_tangent": jnp.log(mean + 1e-3)}
 
     def _integrands(self, posteriors: Array, prior: Array) -> Array:
@@ -119,7 +98,7 @@ class _Decorrelation(_ScaledForm[Decorrelation]):
         return round_up(most, 1024), jnp.zeros_like(most)
 
 
-class _GaussianDecorrelation(GaussianInformation[Decorrelation]):
+class _GaussianDecorrelation(GaussianForm[Decorrelation]):
     """Each draw's psi term is at most sqrt(D + log 2)."""
 
     def init(self) -> Params:
@@ -144,16 +123,7 @@ def _combined(form: SampledForm[Decorrelation], params: Params, integrands: Arra
     return (value + slope * (integrands - point)) * (1 + 4 * summation_margin(scales.ravel()))
 
 
-@form_of(MutualInformation, SampledProblem)
-def _mutual(bound: Any, problem: SampledProblem) -> SampledForm:
-    return (GaussianInformation if problem._layout.gaussian else _Mutual)(bound, problem)
-
-
-@form_of(HypothesisInformation, SampledProblem)
-def _per_hypothesis(bound: Any, problem: SampledProblem) -> SampledForm:
-    return (_GaussianPerHypothesis if problem._layout.gaussian else _PerHypothesis)(bound, problem)
-
-
-@form_of(Decorrelation, SampledProblem)
-def _decorrelation(bound: Any, problem: SampledProblem) -> SampledForm:
-    return (_GaussianDecorrelation if problem._layout.gaussian else _Decorrelation)(bound, problem)
+register(MutualInformation, finite=_Mutual, gaussian=GaussianForm)
+# Gaussian hypotheses share one slope, which by Jensen's inequality can only raise the bound.
+register(HypothesisInformation, finite=_PerHypothesis, gaussian=GaussianForm)
+register(Decorrelation, finite=_Decorrelation, gaussian=_GaussianDecorrelation)

@@ -33,12 +33,12 @@ from ..measures import in_one_order, refuse_copies
 from ..montecarlo import Drawn, Stored, check_sampler, refuse
 from ._posteriors import GapChecks, Layout, Losses, find_faults, layout_of, read_posteriors
 
-MIN_ROWS = 16
+_MIN_ROWS = 16
 _TABLE = "the losses that sample returns"
 
 
-def match_rows(posteriors: Any, gaps: Any, metric: Any, scales: Any) -> tuple:
-    """The four, with labelled arguments in the order of the posteriors' rows and columns."""
+def align_posteriors(posteriors: Any, gaps: Any, metric: Any, scales: Any) -> tuple:
+    """The arguments, with labelled ones in the order of the posteriors' rows and columns."""
     gaussian = isinstance(posteriors, tuple) and len(posteriors) == 2
     first, spread = posteriors if gaussian else (posteriors, None)
     _, spread, gaps = in_one_order(posteriors=(first, 0), covariance=(spread, 0), gaps=(gaps, 0))
@@ -51,8 +51,8 @@ def match_rows(posteriors: Any, gaps: Any, metric: Any, scales: Any) -> tuple:
     return (first, spread) if gaussian else first, gaps, metric, scales
 
 
-def match_learner(learner: Any, metric: Any, scales: Any) -> tuple:
-    """The three in one order, which is taken to be that of the learner's output."""
+def align_learner(learner: Any, metric: Any, scales: Any) -> tuple:
+    """The arguments in one order, which is taken to be that of the learner's output."""
     # A Gaussian learner's metric has rows that are not hypotheses.
     rows, columns = labels_of(metric), labels_of(metric, 1)
     square = rows is not None and columns is not None and set(rows) == set(columns)
@@ -132,8 +132,8 @@ def read_stored_posteriors(posteriors: Any, continuous: bool) -> tuple[Stored, L
     rows = read_posteriors(posteriors, "posteriors", batched=True)
     layout = layout_of(rows)
     source = Stored(jax.tree.map(lambda x: read64(x, "posteriors"), rows))
-    if len(source) < MIN_ROWS:
-        raise ValueError(f"posteriors must have at least {MIN_ROWS} rows, but has {len(source)}")
+    if len(source) < _MIN_ROWS:
+        raise ValueError(f"posteriors must have at least {_MIN_ROWS} rows, but has {len(source)}")
     refuse(find_faults(source.rows, layout, continuous), "row {} of posteriors".format)
     refuse_copies(jax.tree.leaves(source.rows)[0], "the rows of posteriors")
     return source, layout
@@ -161,7 +161,7 @@ def read_gaps(gaps: Any, rows: int, loss_range: Any) -> Stored | None:
     return Stored(read64(known, "gaps"))
 
 
-def read_process(layout: Layout, n: Any, metric: Any, scales: Any, loss_range: Any) -> tuple:
+def read_scales(layout: Layout, n: Any, metric: Any, scales: Any, loss_range: Any) -> tuple:
     """n, the metric, the scales and the loss's range, as arrays."""
     if metric is None and scales is None and loss_range is None:
         raise ValueError("give metric=, scales= or loss_range=: draws cannot show a loss's scale")
@@ -182,11 +182,11 @@ def read_process(layout: Layout, n: Any, metric: Any, scales: Any, loss_range: A
             check_shape(metric, wanted, "metric", "a column for each coordinate")
         else:
             check_shape(metric, (size, size), "metric", "hypotheses by hypotheses")
-    check_process(layout, n, metric, scales, loss_range)
+    check_scales(layout, n, metric, scales, loss_range)
     return n, metric, scales, loss_range
 
 
-def check_process(layout: Layout, n: Any, metric: Any, scales: Any, loss_range: Any) -> Flag:
+def check_scales(layout: Layout, n: Any, metric: Any, scales: Any, loss_range: Any) -> Flag:
     valid = check_positive(n, "n")
     if loss_range is not None:
         valid &= check_ends(loss_range)

@@ -1,6 +1,5 @@
 """The two kinds of posterior that a sampled learner may return, and the checks of a draw."""
 
-import abc
 import collections
 from typing import Any, ClassVar, NamedTuple
 
@@ -23,6 +22,15 @@ from ..montecarlo import (
 # Probabilities [B, W], or means [B, D] with variances [B, D] or covariances [B, D, D].
 Posteriors = Any
 
+_SINGULAR = (
+    "has a singular covariance, and so infinite information: add noise to the learner, or use "
+    "Chain() with metric= and continuous=True if the loss is continuous in the hypothesis"
+)
+# The share of the range's length by which a computed gap may pass it.
+_GAP_SLACK = 1e-4
+# Two independent copies differ by this many MGF scales with a chance under 2 exp(-14^2 / 4).
+_IMPOSSIBLE = 14
+
 
 class Layout(NamedTuple):
     """What all of a problem's posteriors have in common."""
@@ -34,6 +42,10 @@ class Layout(NamedTuple):
     # The machine epsilon of the learner's own arithmetic.
     resolution: float
 
+    def entries(self) -> int:
+        """The numbers in one posterior."""
+        return self.size * (1 + self.size if self.full_covariance else 1 + self.gaussian)
+
 
 def read_posteriors(value: Any, name: str, batched: bool) -> Posteriors:
     """One posterior, or a batch, with a covariance that is one number spread over the diagonal."""
@@ -44,10 +56,8 @@ def read_posteriors(value: Any, name: str, batched: bool) -> Posteriors:
         raise ValueError(
             f"{name} must be an array or a pair (mean, covariance), not a longer tuple"
         )
-    mean, spread = (
-        read(value[0], f"the mean in {name}", ndim),
-        read(value[1], f"{name}'s covariance"),
-    )
+    mean = read(value[0], f"the mean in {name}", ndim)
+    spread = read(value[1], f"{name}'s covariance")
     if spread.shape in ((), mean.shape[:-1]):
         return mean, namespace(spread).broadcast_to(spread[..., None], mean.shape)
     if spread.shape not in (mean.shape, full := (*mean.shape, mean.shape[-1])):
@@ -65,16 +75,6 @@ def layout_of(posteriors: Posteriors) -> Layout:
     return Layout(len(leaves) == 2, first.shape[-1], last.ndim > first.ndim, resolution)
 
 
-SINGULAR = (
-    "has a singular covariance, and so infinite information: add noise to the learner, or use "
-    "Chain() with metric= and continuous=True if the loss is continuous in the hypothesis"
-)
-# The share of the range's length by which a computed gap may pass it.
-_GAP_SLACK = 1e-4
-# Two independent copies differ by this many MGF scales with a chance under 2 exp(-14^2 / 4).
-_IMPOSSIBLE = 14
-
-
 class Losses(NamedTuple):
     """What the checks need of a table of losses. The extremes keep the table's dtype."""
 
@@ -83,18 +83,9 @@ class Losses(NamedTuple):
     risks: Array
 
 
-class Checks(eqx.Module):
-    name: ClassVar[str]
+class PosteriorChecks(eqx.Module):
+    """Finds the faults of a batch of posteriors, and of the losses that they came from."""
 
-    @abc.abstractmethod
-    def __call__(self, values: Any, losses: Losses | None) -> Faults: ...
-
-    def entries(self) -> int:
-        """The numbers in one draw."""
-        return 1
-
-
-class PosteriorChecks(Checks):
     layout: Layout = eqx.field(static=True)
     allow_singular: Values
     n: Values
@@ -128,12 +119,10 @@ class PosteriorChecks(Checks):
             faults[message.format("metric")] = far.any(1)
         return faults
 
-    def entries(self) -> int:
-        gaussian, size, full, _ = self.layout
-        return size * (1 + size if full else 1 + gaussian)
 
+class GapChecks(eqx.Module):
+    """Finds the faults of a batch of gaps."""
 
-class GapChecks(Checks):
     loss_range: Values | None
     # Whether a gap that is not finite is a fault too.
     finite: Values
@@ -164,4 +153,4 @@ def find_faults(posteriors: Posteriors, layout: Layout, allow_singular: Any) -> 
         invalid |= skew | (least < -ASYMMETRY)
         singular |= least <= 4 * layout.size * layout.resolution
     singular &= xp.logical_not(allow_singular)
-    return {NOT_FINITE: broken, NO_COVARIANCE: invalid, SINGULAR: singular}
+    return {NOT_FINITE: broken, NO_COVARIANCE: invalid, _SINGULAR: singular}

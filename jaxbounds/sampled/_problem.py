@@ -29,17 +29,17 @@ from ..finite import RiskLearner
 from ..measures import row_hashes, share_rows
 from ..montecarlo import Estimate, MonteCarloProblem, Role, Stored, estimate_of
 from ._inputs import (
+    align_learner,
+    align_posteriors,
     centre_means,
-    check_process,
-    match_learner,
-    match_rows,
+    check_scales,
     read_gaps,
-    read_process,
+    read_scales,
     read_stored_posteriors,
     trace_learner,
 )
-from ._posteriors import Checks, GapChecks, Layout, PosteriorChecks
-from ._stream import Block, Source, stream
+from ._posteriors import GapChecks, Layout, PosteriorChecks
+from ._stream import Block, Checks, Draws, stream
 
 # The batches that choose a search's start, and those whose gaps the constructor checks.
 PILOT_BATCHES = 4
@@ -101,8 +101,8 @@ class SampledProblem(MonteCarloProblem):
     0.02 estimate
     """
 
-    source: Source = eqx.field(repr=False)
-    gaps: Source | None = eqx.field(repr=False)
+    source: Draws = eqx.field(repr=False)
+    gaps: Draws | None = eqx.field(repr=False)
     n: Values
     metric: Values | None
     scales: Values | None
@@ -138,20 +138,18 @@ class SampledProblem(MonteCarloProblem):
         batch_size: int = 64,
         delta: float | None = 0.05,
     ) -> None:
-        learner, metric, scales = match_learner(learner, metric, scales)
+        learner, metric, scales = align_learner(learner, metric, scales)
         self.batch_size = read_count(batch_size, "batch_size")
         self.source, self.gaps, layout = trace_learner(sample, learner, gap, n, self.batch_size)
-        process = read_process(layout, n, metric, scales, loss_range)
-        self.n, self.metric, self.scales, self.loss_range = process
+        stated = read_scales(layout, n, metric, scales, loss_range)
+        self.n, self.metric, self.scales, self.loss_range = stated
         self.continuous, self.delta = bool(continuous), None if delta is None else read_delta(delta)
         self.draws = read_count(draws, "draws", 8)
         refuse_memory(_DRAW_BYTES * self.draws, "keeping each term", "lower draws", on_host=True)
         self.shape, self.mesh, self._origin = tuple(layout), None, None
-        if self.gaps is not None and loss_range is not None and not under_trace(self.gaps, process):
+        if self.gaps is not None and loss_range is not None and not under_trace(self.gaps, stated):
             # No bound reads the gaps, and they alone show the range of a learner's own losses.
-            checks, count = GapChecks(self.loss_range, np.False_), PILOT_BATCHES * self.batch_size
-            with outside_mesh(), float64():
-                list(self._stream(self.gaps, checks, Role.FIT, read_key(0), count))
+            self._draw_gaps(self.gaps, Role.FIT, 0, PILOT_BATCHES * self.batch_size)
 
     @classmethod
     def from_posteriors(
@@ -185,15 +183,18 @@ class SampledProblem(MonteCarloProblem):
         >>> jb.SampledProblem.from_posteriors(runs, n=50, loss_range=(0, 1)).draws
         200
         """
-        posteriors, gaps, metric, scales = match_rows(posteriors, gaps, metric, scales)
+        posteriors, gaps, metric, scales = align_posteriors(posteriors, gaps, metric, scales)
         source, layout = read_stored_posteriors(posteriors, bool(continuous))
         source, origin = centre_means(source) if layout.gaussian else (source, None)
-        process = read_process(layout, n, metric, scales, loss_range)
+        n, metric, scales, loss_range = read_scales(layout, n, metric, scales, loss_range)
         return replace(
             object.__new__(cls),
-            **dict(zip(("n", "metric", "scales", "loss_range"), process, strict=True)),
+            n=n,
+            metric=metric,
+            scales=scales,
+            loss_range=loss_range,
             source=source,
-            gaps=read_gaps(gaps, len(source), process[-1]),
+            gaps=read_gaps(gaps, len(source), loss_range),
             continuous=bool(continuous),
             draws=source.count(Role.REPORT, 0),
             batch_size=read_count(batch_size, "batch_size"),
@@ -212,13 +213,15 @@ class SampledProblem(MonteCarloProblem):
         if isinstance(self.gaps, Stored):
             found = self.gaps.rows
         else:
-            checks = GapChecks(self.loss_range, np.True_)
-            with outside_mesh(), float64():
-                blocks = self._stream(
-                    self.gaps.now(), checks, Role.REPORT, read_key(key), self.draws
-                )
-                found = np.concatenate([np.array(block.fetch(block.values)) for block in blocks])
+            found = self._draw_gaps(self.gaps.now(), Role.REPORT, key, self.draws)
         return estimate_of(found, "E gen", self._loss_width)
+
+    def _draw_gaps(self, gaps: Draws, role: Role, key: Array | int, count: int) -> np.ndarray:
+        """The gaps of so many draws. Those that report must also be finite."""
+        checks = GapChecks(self.loss_range, np.bool_(role == Role.REPORT))
+        with outside_mesh(), float64():
+            blocks = self._stream(gaps, checks, role, read_key(key), count)
+            return np.concatenate([np.array(block.fetch(block.values)) for block in blocks])
 
     @property
     def _loss_width(self) -> float:
@@ -252,13 +255,13 @@ class SampledProblem(MonteCarloProblem):
         rows = jax.tree.leaves(self.source)[0][int(reporting) :: 2]
         return row_hashes(rows if self._origin is None else rows + self._origin)
 
-    def _checks(self, allow_singular: bool) -> Checks:
+    def _checks(self, allow_singular: bool) -> PosteriorChecks:
         has_losses = not isinstance(self.source, Stored) and self.source.has_losses
         known = (self.metric, self.scales, self.loss_range) if has_losses else (None,) * 3
         return PosteriorChecks(self._layout, np.bool_(allow_singular), self.n, *known)
 
     def _stream(
-        self, source: Source, checks: Checks, role: Role, key: Array, count: int
+        self, source: Draws, checks: Checks, role: Role, key: Array, count: int
     ) -> Iterator[Block]:
         options = {"batch_size": self.batch_size, "mesh": self.mesh, "runs": self._runs}
         return stream(source, checks, role, key, count, **options)
@@ -277,7 +280,7 @@ class SampledProblem(MonteCarloProblem):
             )
         if isinstance(self.source, Stored) and self.draws != self.source.count(Role.REPORT, 0):
             raise ValueError(f"draws is {self.draws}, but that is not half of the stored rows")
-        return check_process(self._layout, self.n, self.metric, self.scales, self.loss_range)
+        return check_scales(self._layout, self.n, self.metric, self.scales, self.loss_range)
 
     def _for_certificate(self) -> Self:
         self._valid()

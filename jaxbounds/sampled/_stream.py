@@ -11,9 +11,10 @@ from jaxtyping import Array
 
 from .._core import block_size, compiled, is_traced, place, to_numpy
 from ..montecarlo import Drawn, Faults, Role, Stored, in_blocks
-from ._posteriors import Checks
+from ._posteriors import GapChecks, PosteriorChecks
 
-Source = Drawn | Stored
+Draws = Drawn | Stored
+Checks = PosteriorChecks | GapChecks
 
 # Ctrl-C is seen between blocks, and the time that a learner takes is not known.
 _CPU_BATCHES, _MOST_BATCHES = 16, 256
@@ -32,7 +33,7 @@ class Block(NamedTuple):
 
 
 @compiled
-def take(source: Source, role: Array, key: Array, numbers: Array, mesh: Mesh | None) -> Any:
+def take(source: Draws, role: Array, key: Array, numbers: Array, mesh: Mesh | None) -> Any:
     """The numbered draws of a role, and their losses. One compilation serves all roles."""
     return source.take(role, key, numbers if mesh is None else place(numbers, mesh, True))
 
@@ -50,7 +51,7 @@ def over_batches(run: Callable[[Array], Any], count: Array, shape: tuple[int, ..
 
 
 def _draw(
-    source: Source, checks: Checks, key: Array, span: Any, shape: tuple, mesh: Mesh | None
+    source: Draws, checks: Checks, key: Array, span: Any, shape: tuple, mesh: Mesh | None
 ) -> Any:
     # The loop has no fixed length, and so no gradient.
     source, checks = jax.lax.stop_gradient((source, checks))
@@ -65,7 +66,7 @@ def _draw(
 
 
 def stream(
-    source: Source,
+    source: Draws,
     checks: Checks,
     role: Role,
     key: Array,
@@ -79,7 +80,7 @@ def stream(
 
     A concrete draw that is wrong raises ValueError, which says how to get that draw again.
     """
-    each = 8 * batch_size * checks.entries()
+    each = 8 * batch_size * (checks.layout.entries() if isinstance(checks, PosteriorChecks) else 1)
     batches = min(block_size(each, on_cpu=min(_CPU_BATCHES * each, _CPU_BYTES)), _MOST_BATCHES)
     if count > batches * batch_size and mesh is None:
         source, checks = place((source, checks), None)

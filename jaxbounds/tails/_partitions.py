@@ -27,7 +27,7 @@ from ..bounds import Params, form_of
 from ..measures import farthest_first, in_one_order, safe_sqrt
 from ._base import ObservedForm, relative_entropy
 from ._problem import ObservedProblem
-from ._transductive import LevelledForm, Points, TransductiveBound
+from ._transductive import Spreads, TransductiveBound, TransductiveForm
 
 
 @storable("tails.AudibertBousquet")
@@ -66,7 +66,7 @@ class AudibertBousquet(TransductiveBound):
         super().__post_init__()
         if self.representatives is not None:
             self.representatives = _read_representatives(self.representatives)
-        self._settle_levels(self.representatives, "representatives", 2)
+        self._read_levels(self.representatives, "representatives", 2)
 
     def _valid(self) -> Flag:
         # A file's table has not been through the constructor.
@@ -131,7 +131,7 @@ def nested_nets(distances_from: Callable[[Any], np.ndarray], root: Any, levels: 
 
 
 @form_of(AudibertBousquet, ObservedProblem)
-class _Tree(LevelledForm[AudibertBousquet]):
+class _Tree(TransductiveForm[AudibertBousquet]):
     # The hypotheses, then their representatives at each level, [K + 1, W].
     stages: Values
 
@@ -142,9 +142,9 @@ class _Tree(LevelledForm[AudibertBousquet]):
             table = nested_nets(lambda w: abs(indices - w), self.size // 2, bound.levels)
         check_shape(table, (bound.levels, self.size), "representatives", "levels by hypotheses")
         xp = namespace(problem, table)
-        points = Points(problem, bound.sharp and bound.paired, xp)
+        spreads = Spreads(problem, bound.sharp and bound.paired, xp)
         self.stages = xp.concatenate([indices[None], table])
-        self.spreads = xp.stack([points.to(row) for row in table])
+        self.spreads = xp.stack([spreads.to(row) for row in table])
 
     def prior(self, params: Params) -> Array:
         return jax.nn.one_hot(self.stages[-1, 0], self.size, dtype=self.spreads.dtype)

@@ -1,7 +1,4 @@
-"""What a user with one data set has.
-
-Each check is a test that honest data fail with a negligible chance. Passing it proves nothing.
-"""
+"""The problem of a user with one data set, and the tests of its assumptions."""
 
 import math
 from typing import Any, Self
@@ -38,53 +35,6 @@ from .._core import (
 from ..bounds import Problem
 from ..measures import in_one_order, normalize, refuse_copies
 
-# Minus the log of that chance.
-_SURPRISE = 20.0
-
-
-def check_scale(table: Values, scale: Values, name: str) -> Flag:
-    """Whether every hypothesis' losses could have this MGF scale.
-
-    With that scale, the variance of n losses exceeds v scale**2 with a chance of at most
-    exp(-n (v - 1 - log v) / 2), as it does for Gaussians.
-    """
-    hypotheses, n = table.shape
-    exponent = (_SURPRISE + math.log(hypotheses)) / n
-    most = math.sqrt(1 + 2 * math.sqrt(exponent) + 2 * exponent)
-    centred, unit = _centred(table)
-    deviation = unit * (centred**2).mean(1).max() ** 0.5
-    return require(
-        deviation <= most * scale,
-        f"{name} vary too much for this scale, which must be at least each hypothesis' standard "
-        "deviation: pass a larger one, or loss_range=",
-    )
-
-
-def check_pairing(losses: Values, ghost: Values) -> Flag:
-    """Whether the columns of the two tables are no more alike than chance makes them.
-
-    The limit is Bernstein's, for the sum of the columns' inner products under a random pairing.
-    """
-    (left, _), (right, _), n = _centred(losses), _centred(ghost), losses.shape[1]
-    first, second = (left**2).sum(0), (right**2).sum(0)
-    deviation = (first.sum() * second.sum() / max(n - 1, 1)) ** 0.5
-    largest = (first.max() * second.max()) ** 0.5
-    return require(
-        (left * right).sum() <= math.sqrt(2 * _SURPRISE) * deviation + 2 * _SURPRISE / 3 * largest,
-        "the columns of ghost_losses follow those of losses, as if both were sorted or one were a "
-        "copy: shuffle the columns of an independent ghost sample, or pass paired=False",
-    )
-
-
-def _centred(table: Values) -> tuple[Values, Values]:
-    """Each row less its mean, in a unit that keeps the squares in range; and that unit."""
-    # This makes a constant row exactly 0.
-    table = table - table[:, :1]
-    unit = abs(table).max()
-    table = table / namespace(unit).where(unit > 0, unit, 1)
-    return table - table.mean(1, keepdims=True), unit
-
-
 POSTERIOR_MEAN = "posterior mean |gen|"
 ONE_DRAW = "|gen| of one draw"
 TRANSDUCTIVE_GAP = "transductive gap"
@@ -96,6 +46,8 @@ _HINTS = {
 }
 # The share of the range's length by which a computed loss may pass its ends.
 _SLACK = 1e-4
+# Data that meet an assumption fail its test with a chance of exp(-_NATS). A pass proves nothing.
+_NATS = 20.0
 
 
 @storable("tails.ObservedProblem")
@@ -177,7 +129,7 @@ class ObservedProblem(Problem):
         self.losses, self.ghost_losses = (
             None if table is None else read64(table, name) for name, table in given.items()
         )
-        self._dropped = _dropped(self.losses, self.ghost_losses)
+        self._dropped = _float32_errors(self.losses, self.ghost_losses)
 
         self._has_range = loss_range is not None
         if loss_range is not None:
@@ -188,7 +140,7 @@ class ObservedProblem(Problem):
             valid &= check_nonnegative(self.scale, "scale")
         if self.scale is not None and loss_range is None:
             for name, table in tables.items():
-                valid &= check_scale(table, self.scale, name)
+                valid &= _check_scale(table, self.scale, name)
 
         self.draw = None if draw is None else read64(draw, "draw", 0)
         if self.draw is not None:
@@ -228,13 +180,13 @@ class ObservedProblem(Problem):
 
         def of(name: str) -> Values:
             table = self._need(name)
-            table, rest = namespace(table).asarray(table), self._restored(name)
+            table, rest = namespace(table).asarray(table), self._dropped_from(name)
             return (table - table[0]) + (rest - rest[0])
 
         ghost = of("ghost_losses")
         return of("losses"), ghost
 
-    def _restored(self, name: str) -> Values:
+    def _dropped_from(self, name: str) -> Values:
         """What must be added to a table to undo its narrowing to float32."""
         table, xp = self._need(name), namespace(self._need(name), self._dropped)
         if table.dtype != np.float32 or self._dropped is None:
@@ -249,7 +201,7 @@ class ObservedProblem(Problem):
             return self
         fields = {name: getattr(self, name) for name in ("posterior", *TABLES)}
         fields = jax.tree.map(lambda x: x[order], fields)
-        dropped = _dropped(fields["losses"], fields["ghost_losses"])
+        dropped = _float32_errors(fields["losses"], fields["ghost_losses"])
         return replace(self, **fields, draw=None, _dropped=dropped, _labels=labels)
 
     def _need(self, name: str) -> Values:
@@ -276,17 +228,17 @@ class ObservedProblem(Problem):
     def _for_certificate(self) -> Self:
         wide = jax.tree.map(lambda x: np.asarray(x, np.float64), to_numpy(self))
         if self.ghost_losses is not None:
-            wide = replace(wide, **{x: getattr(wide, x) + self._restored(x) for x in TABLES})
+            wide = replace(wide, **{x: getattr(wide, x) + self._dropped_from(x) for x in TABLES})
         if self.scale is None or self.scale.dtype == np.float64:
             return wide
         return replace(wide, scale=np.asarray(wide.scale * (1 + 16 * eps(self.scale))))
 
     @staticmethod
     def _restore(fields: dict[str, Any], like: Any) -> dict[str, Any]:
-        return fields | {"_dropped": _dropped(fields["losses"], fields["ghost_losses"])}
+        return fields | {"_dropped": _float32_errors(fields["losses"], fields["ghost_losses"])}
 
 
-def _dropped(losses: Values | None, ghost_losses: Values | None) -> Values | None:
+def _float32_errors(losses: Values | None, ghost_losses: Values | None) -> Values | None:
     def of(table: Values) -> Values:
         xp = namespace(table)
         if table.dtype == np.float32:
@@ -319,3 +271,46 @@ def _half_range(loss_range: Any, tables: dict[str, Values]) -> tuple[Flag, Value
         length = length + xp.where(least < low, low - least, 0)
         length = length + xp.where(greatest > high, greatest - high, 0)
     return valid, length / 2
+
+
+def _check_scale(table: Values, scale: Values, name: str) -> Flag:
+    """Whether every hypothesis' losses could have this MGF scale.
+
+    With that scale, the variance of n losses exceeds v scale**2 with a chance of at most
+    exp(-n (v - 1 - log v) / 2), as it does for Gaussians.
+    """
+    hypotheses, n = table.shape
+    exponent = (_NATS + math.log(hypotheses)) / n
+    most = math.sqrt(1 + 2 * math.sqrt(exponent) + 2 * exponent)
+    centred, unit = _centred(table)
+    deviation = unit * (centred**2).mean(1).max() ** 0.5
+    return require(
+        deviation <= most * scale,
+        f"{name} vary too much for this scale, which must be at least each hypothesis' standard "
+        "deviation: pass a larger one, or loss_range=",
+    )
+
+
+def check_pairing(losses: Values, ghost: Values) -> Flag:
+    """Whether the columns of the two tables are no more alike than chance makes them.
+
+    The limit is Bernstein's, for the sum of the columns' inner products under a random pairing.
+    """
+    (left, _), (right, _), n = _centred(losses), _centred(ghost), losses.shape[1]
+    first, second = (left**2).sum(0), (right**2).sum(0)
+    deviation = (first.sum() * second.sum() / max(n - 1, 1)) ** 0.5
+    largest = (first.max() * second.max()) ** 0.5
+    return require(
+        (left * right).sum() <= math.sqrt(2 * _NATS) * deviation + 2 * _NATS / 3 * largest,
+        "the columns of ghost_losses follow those of losses, as if both were sorted or one were a "
+        "copy: shuffle the columns of an independent ghost sample, or pass paired=False",
+    )
+
+
+def _centred(table: Values) -> tuple[Values, Values]:
+    """Each row less its mean, in a unit that keeps the squares in range; and that unit."""
+    # This makes a constant row exactly 0.
+    table = table - table[:, :1]
+    unit = abs(table).max()
+    table = table / namespace(unit).where(unit > 0, unit, 1)
+    return table - table.mean(1, keepdims=True), unit

@@ -14,7 +14,7 @@ from ._base import ObservedBound, ObservedForm, relative_entropy
 from ._problem import ONE_DRAW, POSTERIOR_MEAN, ObservedProblem
 
 
-class SubgaussianBound(ObservedBound):
+class _SubgaussianBound(ObservedBound):
     prior: Values | None = eqx.field(default=None, kw_only=True)
 
     assumptions: ClassVar = (
@@ -24,7 +24,7 @@ class SubgaussianBound(ObservedBound):
 
 
 @storable("tails.RelativeEntropy")
-class RelativeEntropy(SubgaussianBound):
+class RelativeEntropy(_SubgaussianBound):
     """The sharp form of Chu and Raginsky (2023), Theorem 6.
 
     With probability 1 - delta, for all posteriors P at once::
@@ -51,7 +51,7 @@ class RelativeEntropy(SubgaussianBound):
 
 
 @storable("tails.Decorrelation")
-class Decorrelation(SubgaussianBound):
+class Decorrelation(_SubgaussianBound):
     """Chu and Raginsky (2023), Theorem 6.
 
     With probability 1 - delta, for all posteriors P at once, with r = dP / dQ::
@@ -78,7 +78,7 @@ class Decorrelation(SubgaussianBound):
 
 
 @storable("tails.SingleDraw")
-class SingleDraw(SubgaussianBound):
+class SingleDraw(_SubgaussianBound):
     """Chu and Raginsky (2023), Section 7.
 
     With probability 1 - delta over the sample and one draw W from the posterior::
@@ -107,7 +107,7 @@ class SingleDraw(SubgaussianBound):
     _fixed: ClassVar = {"prior": 1, "theta": 0}
 
 
-_Bound = TypeVar("_Bound", bound=SubgaussianBound, covariant=True)
+_Bound = TypeVar("_Bound", bound=_SubgaussianBound, covariant=True)
 
 
 class _Subgaussian(ObservedForm[_Bound]):

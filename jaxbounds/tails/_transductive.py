@@ -60,7 +60,7 @@ class TransductiveBound(ObservedBound):
     def _samples(self, problem: ObservedProblem) -> tuple:
         return problem.losses, problem.ghost_losses
 
-    def _settle_levels(self, stack: Values | None, name: str, default: int) -> None:
+    def _read_levels(self, stack: Values | None, name: str, default: int) -> None:
         """Take the number of levels from whichever argument gives it, and check the others."""
         thetas = self.theta if getattr(self.theta, "ndim", 0) else None
         given = {name: stack, "level_weights": self.level_weights, "theta": thetas}
@@ -74,11 +74,11 @@ class TransductiveBound(ObservedBound):
             raise ValueError("level_weights must be positive: drop the levels of weight 0")
 
 
-_Transductive = TypeVar("_Transductive", bound=TransductiveBound, covariant=True)
+_Bound = TypeVar("_Bound", bound=TransductiveBound, covariant=True)
 
 
-class Points:
-    """The hypotheses as points whose distances are the spreads, in the problem's precision."""
+class Spreads:
+    """The edges' spreads, as distances between points, in the problem's precision."""
 
     def __init__(self, problem: ObservedProblem, paired: bool, xp: Any = None) -> None:
         losses, ghost = problem._contrasts()
@@ -92,7 +92,7 @@ class Points:
         # How far rounding may have moved each point.
         sizes = (both * both).sum(1)
         if both.dtype == np.float32:
-            rest = xp.hstack([problem._restored(name) for name in TABLES])
+            rest = xp.hstack([problem._dropped_from(name) for name in TABLES])
             dropped = xp.square(rest / unit).sum(1)
             sizes = sizes + dropped + dropped[0]
         self.errors = 8 * eps(both) * self._root(sizes)
@@ -119,7 +119,7 @@ class Points:
         return spreads * ~np.eye(size, dtype=bool)
 
 
-class LevelledForm(ObservedForm[_Transductive]):
+class TransductiveForm(ObservedForm[_Bound]):
     """A chain of levels, each of which has its share of delta."""
 
     # The spread of each edge, in a shape that broadcasts against the levels' masses.
@@ -229,7 +229,7 @@ class Transductive(TransductiveBound):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._settle_levels(self.references, "references", 1)
+        self._read_levels(self.references, "references", 1)
 
     def _reordered(self, order: np.ndarray) -> dict[str, Any]:
         fields, given = super()._reordered(order), self.references
@@ -240,7 +240,7 @@ class Transductive(TransductiveBound):
 
 
 @form_of(Transductive, ObservedProblem)
-class _Chain(LevelledForm[Transductive]):
+class _Chain(TransductiveForm[Transductive]):
     def __init__(self, bound: Transductive, problem: ObservedProblem) -> None:
         ObservedForm.__init__(self, bound, problem)
         shape = (bound.levels, self.size, self.size)
@@ -248,7 +248,7 @@ class _Chain(LevelledForm[Transductive]):
         refuse_above(bound.levels * self.size**2, MAX_DENSE, "the couplings' entries", hint)
         if bound.references is not None:
             check_shape(bound.references, shape, "references", _PAIRS)
-        self.spreads = Points(problem, bound.sharp and bound.paired).all_pairs()
+        self.spreads = Spreads(problem, bound.sharp and bound.paired).all_pairs()
 
     def references(self) -> Array:
         if (given := self.bound.references) is not None:
