@@ -1,7 +1,7 @@
 """The search for a bound's best parameters, and the certified result."""
 
-from ._loop import scale_by_progress
-from ._optimizers import read_optimizer, transformation
+from ._loop import minimize
+from ._optimizers import optax_step, read_optimizer, scale_by_progress, transformation
 from ._placement import suitable_device
 from ._result import Result
 from ._search import search

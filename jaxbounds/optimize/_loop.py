@@ -1,60 +1,60 @@
-"""The one optax loop. It is pure, and can be run in pieces.
+"""The one optax loop.
 
-Its `update` takes two extra arguments: the objective's `value`, and `progress`, the part of the
-schedule that is used, from 0 to 1. Progress is given and not counted, so that a search can jump
-ahead, and so that searches of any length share their compiled code.
+`begin` and `advance` are pure. A `Minimizer` calls them from the host, a block of steps at a time,
+so that it can show progress and be interrupted.
 """
 
-import math
-from collections.abc import Mapping
-from typing import Any, NamedTuple, Protocol, Self
+import dataclasses
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
-from .._core import Values, is_floating, namespace, under_trace
-from ..bounds import Form, Params, Settings, initial, read_params
-from ._optimizers import transformation
+from .._core import (
+    LOOP_TRIPS,
+    Values,
+    block_size,
+    check_interrupt,
+    compiled,
+    current_device,
+    is_floating,
+    to_numpy,
+    under_trace,
+)
+from ..bounds import Params, Settings
+from ._optimizers import default_optimizer, optax_step, transformation
+
+# What a search minimizes: a function of its data (such as a form), the parameters and a key.
+Objective = Callable[[Any, Params, Any], Array]
 
 # Up to this many parameters are held as one vector, so that an optimizer's step is compiled once
 # and not for each array. For more, the copying would take longer than that saves.
 _FEW = 2**18
-
-
-def first_point(form: Form) -> Params:
-    def is_read(node: Any) -> bool:
-        return is_floating(node) or isinstance(node, eqx.Module)
-
-    # A user's init may return plain numbers.
-    return jax.tree.map(
-        lambda x: x if is_read(x) else read_params(x), initial(form), is_leaf=is_read
-    )
-
-
-def is_whole(form: Form, start: Params) -> bool:
-    """Whether the form takes `start` as it is. A dict that it does not take may be a part."""
-    try:
-        form.check(start)
-    except ValueError:
-        if not isinstance(start, dict):
-            raise
-        return False
-    return True
-
-
-def overlay(start: Params, defaults: Params) -> Params:
-    """`start`, with the entries that its dicts leave out taken from `defaults`."""
-    if not (isinstance(start, dict) and isinstance(defaults, dict)):
-        return start
-    if unknown := [name for name in start if name not in defaults]:
-        raise ValueError(
-            f"start has {unknown[0]!r}, which is not one of the bound's params: {list(defaults)}"
-        )
-    return {k: overlay(start[k], x) if k in start else x for k, x in defaults.items()}
+# With more parameters than this, each block overwrites the state of the one before.
+_IN_PLACE = 2**20
+# Entries touched on a CPU between two looks at the progress bar and at Ctrl-C.
+_BLOCK = 2**23
+# An accelerator is idle during each look, so it takes at least so many steps between them.
+_LEAST_ON_ACCELERATOR = 16
+# Points of the history that are kept.
+_HISTORY = 256
+# A search has stalled when a window of steps improves it by less than this fraction.
+_TOLERANCE = 1e-5
+_WINDOW = 100
+# So many steps in which a user's optimizer only gathers gradients count as one of the window.
+_IDLE = 100
+_STUCK = (
+    "every step of the optimizer was dropped: it did not move the parameters, or moved them to "
+    "where the bound is not finite. The result is the bound at the start. Check its learning rate, "
+    "and that steps covers its first update"
+)
 
 
 def count(tree: Any) -> int:
@@ -65,7 +65,7 @@ def _is_large_zero(arrays: tuple) -> bool:
     return count(arrays) > _FEW and not under_trace(arrays) and not any(x.any() for x in arrays)
 
 
-class Layout(eqx.Module):
+class _Layout(eqx.Module):
     """Turns parameters into the point that the optimizer moves, and back.
 
     The point has only the floating arrays. A user's optimizer sees them in their own structure,
@@ -78,154 +78,83 @@ class Layout(eqx.Module):
     stacked: tuple[str, ...] = eqx.field(static=True)
     # Those of them that are large and start at 0, so that no copy of their start is needed.
     zeros: tuple[str, ...] = eqx.field(static=True)
-    # The structure and the shapes of what is joined, if anything is.
-    structure: Any = eqx.field(static=True)
-    shapes: tuple | None = eqx.field(static=True)
+    joined: bool = eqx.field(static=True)
 
-    def __init__(
-        self, params: Params, stacked: tuple[str, ...], *, rearrange: bool, join: bool
-    ) -> None:
-        arrays, rest = eqx.partition(params, is_floating)
-        names = stacked if rearrange and isinstance(params, dict) else ()
+    def __init__(self, params: Params, stacked: tuple[str, ...], join: bool) -> None:
+        rest = eqx.filter(params, is_floating, inverse=True)
+        names = stacked if isinstance(params, dict) else ()
         self.stacked = tuple(name for name in names if len(params.get(name, ())) > 0)
         self.zeros = tuple(name for name in self.stacked if _is_large_zero(params[name]))
         self.rest = rest | dict.fromkeys(self.stacked) if self.stacked else rest
-        # Comparing a structure with None raises, and jit compares static fields.
-        self.structure, self.shapes = jax.tree.structure(None), None
-        if rearrange and join and count(arrays) <= _FEW:
-            leaves, self.structure = jax.tree.flatten(jax.eval_shape(self._stack, arrays))
-            self.shapes = tuple(leaf.shape for leaf in leaves)
+        self.joined = join and count(params) <= _FEW
 
     def point(self, params: Params) -> Any:
-        arrays = self._stack(eqx.filter(params, is_floating))
-        if self.shapes is None:
-            return arrays
-        return jnp.concatenate([jnp.ravel(leaf) for leaf in jax.tree.leaves(arrays)])
-
-    def for_objective(self, point: Any) -> Params:
-        """The parameters, with their tuples still stacked."""
-        if self.shapes is not None:
-            parts = namespace(point).split(point, np.cumsum([*map(math.prod, self.shapes)])[:-1])
-            leaves = [part.reshape(shape) for part, shape in zip(parts, self.shapes, strict=True)]
-            point = jax.tree.unflatten(self.structure, leaves)
-        return eqx.combine(point, self.rest)
+        arrays = eqx.filter(params, is_floating)
+        return arrays | {k: jnp.stack(arrays[k]) for k in self.stacked} if self.stacked else arrays
 
     def params(self, point: Any) -> Params:
-        params = self.for_objective(point)
+        params = eqx.combine(point, self.rest)
         return params | {k: tuple(params[k]) for k in self.stacked} if self.stacked else params
 
+    def join(self, point: Any) -> tuple[Any, Callable]:
+        """The point as the optimizer sees it, and the function that turns that back."""
+        return ravel_pytree(point) if self.joined else (point, lambda x: x)
+
     def by_name(self, point: Any, values: Mapping[str, float], default: float) -> Any:
-        """A tree like the point, with each named parameter's value for all of its entries."""
+        """Each named parameter's value for all of its entries, as the optimizer sees them."""
 
         def value(path: tuple, _: Any) -> float:
             names = (getattr(step, "key", "") for step in path)
             return next((values[name] for name in names if name in values), default)
 
-        if self.shapes is None:
-            return jax.tree.map_with_path(value, point)
-        each = jax.tree.leaves(
-            jax.tree.map_with_path(value, self.structure.unflatten(range(len(self.shapes))))
-        )
-        if len(set(each)) == 1:
-            return each[0]
-        parts = (
-            jnp.full(math.prod(s), x, point.dtype) for x, s in zip(each, self.shapes, strict=True)
-        )
-        return jnp.concatenate(list(parts))
-
-    def _stack(self, arrays: Any) -> Any:
-        return arrays | {k: jnp.stack(arrays[k]) for k in self.stacked} if self.stacked else arrays
+        each = jax.tree.map_with_path(value, point)
+        if not self.joined:
+            return each
+        return self.join(jax.tree.map(jnp.full_like, point, each))[0] if values else default
 
 
-# The progress at which weight decay has fallen to 0.
-_DECAYING = 0.7
-# An array of the optimizer's state with more entries than this is kept in bfloat16.
-_LARGE = 2**22
+class Loop(eqx.Module):
+    """How to search.
+
+    After a stall the default optimizer's schedule jumps ahead by 20%, since a smaller step may
+    still gain. With a user's optimizer a stall ends the search.
+    """
+
+    objective: Objective
+    steps: Values
+    layout: _Layout
+    # Only those that do not depend on the problem's size, so that sizes share compiled code.
+    settings: Settings
+    optimizer: optax.GradientTransformation | None = eqx.field(static=True)
+
+    def __init__(
+        self,
+        objective: Objective,
+        settings: Settings,
+        optimizer: Any,
+        steps: int,
+        params: Params,
+        join: bool = True,
+    ) -> None:
+        self.objective, self.optimizer = objective, optimizer
+        self.steps = np.asarray(steps, np.int32)
+        self.settings = settings._replace(steps=0, memory=0, piece=None, padded=None)
+        stacked, join = (settings.stacked, join) if optimizer is None else ((), False)
+        self.layout = _Layout(params, stacked, join)
+
+    @property
+    def history_stride(self) -> Any:
+        return self.steps // _HISTORY + 1
+
+    def rule(self, point: Any) -> Any:
+        if self.optimizer is not None:
+            return transformation(self.optimizer, point)
+        rates = self.layout.by_name(point, self.settings.rates, 1.0)
+        decays = self.layout.by_name(point, self.settings.decays, 0.0)
+        return default_optimizer(self.settings, rates, decays, self.layout.zeros)
 
 
-def default_optimizer(settings: Settings, layout: Layout, point: Any) -> Any:
-    """Adam on the objective over its first value, with a step size that falls along a cosine."""
-    rates = layout.by_name(point, settings.rates, 1.0)
-    decays = layout.by_name(point, settings.decays, 0.0)
-    strength = optax.linear_schedule(1.0, 0.0, _DECAYING)  # pyright: ignore[reportArgumentType]
-    chain = optax.chain(
-        _divide_by_first_value(),
-        optax.scale_by_adam(b2=settings.b2, eps=1e-12),
-        _decay_to_start(decays, strength, layout.zeros) if settings.decays else optax.identity(),
-        optax.stateless(lambda updates, _: optax.tree.mul(rates, updates)),
-        scale_by_progress(optax.cosine_decay_schedule(-settings.learning_rate, 1)),
-    )
-    return _with_narrow_state(chain)
-
-
-def scale_by_progress(schedule: optax.Schedule) -> optax.GradientTransformationExtraArgs:
-    """Multiplies the updates by the schedule at the extra argument `progress`."""
-
-    def update(updates: Any, state: Any, params: Any = None, **extras: Any) -> tuple[Any, Any]:
-        return optax.tree.scale(schedule(extras["progress"]), updates), state
-
-    return optax.GradientTransformationExtraArgs(optax.init_empty_state, update)
-
-
-def _divide_by_first_value() -> optax.GradientTransformationExtraArgs:
-    """Divides the gradient by the first positive value, so that no unit of loss matters."""
-
-    def init(params: Any) -> Any:
-        return jnp.array(jnp.inf, optax.tree.dtype(params, "highest"))
-
-    def update(updates: Any, state: Any, params: Any = None, **extras: Any) -> tuple[Any, Any]:
-        unit = jnp.where(jnp.isfinite(state) | ~(extras["value"] > 0), state, extras["value"])
-        # XLA would give each quotient an array of its own.
-        return optax.tree.scale(1 / unit, updates), unit
-
-    return optax.GradientTransformationExtraArgs(init, update)
-
-
-def _decay_to_start(
-    rates: Any, strength: optax.Schedule, zeros: tuple[str, ...]
-) -> optax.GradientTransformationExtraArgs:
-    """Weight decay towards the first parameters, which are its state. `zeros` start at 0."""
-
-    def init(params: Any) -> Any:
-        return params | {k: jnp.zeros((), params[k].dtype) for k in zeros} if zeros else params
-
-    def update(updates: Any, state: Any, params: Any = None, **extras: Any) -> tuple[Any, Any]:
-        pull = optax.tree.mul(rates, optax.tree.sub(params, state))
-        return optax.tree.add_scale(updates, strength(extras["progress"]), pull), state
-
-    return optax.GradientTransformationExtraArgs(init, update)
-
-
-def _with_narrow_state(inner: Any) -> optax.GradientTransformationExtraArgs:
-    """Keeps the large arrays of the state in bfloat16. They only steer, and need few digits."""
-
-    def recast(state: Any, dtype: Any) -> Any:
-        return jax.tree.map(lambda x: x.astype(dtype) if x.size > _LARGE else x, state)
-
-    def update(updates: Any, state: Any, params: Any = None, **extras: Any) -> tuple[Any, Any]:
-        wide = recast(state, optax.tree.dtype(params, "highest"))
-        updates, state = inner.update(updates, wide, params, **extras)
-        return updates, recast(state, jnp.bfloat16)
-
-    return optax.GradientTransformationExtraArgs(
-        lambda params: recast(inner.init(params), jnp.bfloat16), update
-    )
-
-
-# Points of the history that are kept.
-_HISTORY = 256
-# A search has stalled when a window of steps improves it by less than this fraction.
-_TOLERANCE = 1e-5
-_WINDOW = 100
-# So many steps in which a user's optimizer only gathers gradients count as one of the window.
-_IDLE = 100
-
-
-def history_stride(steps: Any) -> Any:
-    return steps // _HISTORY + 1
-
-
-class Best(NamedTuple):
+class _Best(NamedTuple):
     """The best finite point so far, its value, and that value at evenly spaced steps."""
 
     point: Any
@@ -236,14 +165,16 @@ class Best(NamedTuple):
     def first(cls, point: Any, dtype: Any) -> Self:
         return cls(point, jnp.array(jnp.inf, dtype), jnp.full(_HISTORY, jnp.nan, dtype))
 
-    def after(self, point: Any, value: Array, slot: Array, *, noisy: bool) -> "Best":
+    def after(self, point: Any, value: Array, slot: Array, *, noisy: bool) -> "_Best":
         # Noisy values cannot rank iterates, so the last finite one stands as the best.
         better = jnp.isfinite(value) & (noisy | (value < self.value))
         point, value = optax.tree.where(better, (point, value), (self.point, self.value))
-        return Best(point, value, jax.lax.dynamic_update_index_in_dim(self.history, value, slot, 0))
+        return _Best(
+            point, value, jax.lax.dynamic_update_index_in_dim(self.history, value, slot, 0)
+        )
 
 
-class Window(NamedTuple):
+class _Window(NamedTuple):
     """How much of the current window of steps is used, and the best value when it opened."""
 
     used: Array
@@ -253,15 +184,17 @@ class Window(NamedTuple):
     def first(cls, dtype: Any) -> Self:
         return cls(jnp.zeros((), jnp.int32), jnp.array(jnp.inf, dtype))
 
-    def after(self, best: Array, idle: Any) -> tuple["Window", Array]:
-        """The window one step on, and whether it has just closed on a stall."""
+    def after(self, best: Array, idle: Any) -> tuple["_Window", Array]:
+        """The window one step on, and whether the search has just stalled."""
         used = self.used + jnp.where(idle, 1, _IDLE).astype(jnp.int32)
         closes = used >= _WINDOW * _IDLE
         stalled = closes & ~(self.opening - best > _TOLERANCE * jnp.abs(best))
-        return Window(jnp.where(closes, 0, used), jnp.where(closes, best, self.opening)), stalled
+        window = _Window(jnp.where(closes, 0, used), jnp.where(closes, best, self.opening))
+        # A search never leaves a start that has no finite value.
+        return window, stalled | ~jnp.isfinite(best)
 
 
-class Motion(NamedTuple):
+class _Motion(NamedTuple):
     """What the steps of a user's optimizer have done."""
 
     # Whether the last step moved the point, and whether it had a gradient but stayed.
@@ -275,10 +208,10 @@ class Motion(NamedTuple):
     def first(cls) -> Self:
         return cls(*jnp.zeros(4, bool))
 
-    def after(self, finite: Array, grad: Any, before: Any, point: Any) -> "Motion":
+    def after(self, finite: Array, grad: Any, before: Any, point: Any) -> "_Motion":
         moved, slope = finite & _any(jax.tree.map(jnp.not_equal, point, before)), _any(grad)
         arrived = self.arrived | (finite & self.moved)
-        return Motion(moved, finite & slope & ~moved, arrived, self.sloped | slope)
+        return _Motion(moved, finite & slope & ~moved, arrived, self.sloped | slope)
 
     @property
     def stuck(self) -> bool:
@@ -290,80 +223,48 @@ def _any(tree: Any) -> Array:
     return jnp.any(jnp.stack([jnp.any(leaf) for leaf in jax.tree.leaves(tree)]))
 
 
-class Searched(Protocol):
-    """The part of a form that a search needs. It is a pytree."""
-
-    def objective(self, params: Params, key: Array) -> Array: ...
-
-    def settings(self) -> Settings: ...
-
-
-class Loop(eqx.Module):
-    """How to search.
-
-    After a stall the default optimizer's schedule jumps ahead by 20%, since a smaller step may
-    still gain. With a user's optimizer a stall ends the search.
-    """
-
-    steps: Values
-    layout: Layout
-    # Only those that do not depend on the problem's size, so that sizes share compiled code.
-    settings: Settings
-    optimizer: optax.GradientTransformation | None = eqx.field(static=True)
-
-    def rule(self, point: Any) -> Any:
-        if self.optimizer is None:
-            return default_optimizer(self.settings, self.layout, point)
-        return transformation(self.optimizer, point)
-
-
-class State(NamedTuple):
+class _State(NamedTuple):
     point: Any
     optimizer: Any
     step: Array
     # How much of the schedule is used, in steps.
     spent: Array
-    best: Best
-    window: Window
+    best: _Best
+    window: _Window
     # None with the default optimizer.
-    motion: Motion | None
+    motion: _Motion | None
+
+    def map_points(self, change: Callable) -> "_State":
+        best = self.best._replace(point=change(self.best.point))
+        return self._replace(point=change(self.point), best=best)
 
 
-def make_loop(
-    form: Searched, params: Params, optimizer: Any, steps: int, join: bool = True
-) -> Loop:
-    settings = form.settings()._replace(steps=0, memory=0, piece=None, padded=None)
-    layout = Layout(params, settings.stacked, rearrange=optimizer is None, join=join)
-    return Loop(np.asarray(steps, np.int32), layout, settings, optimizer)
-
-
-def begin(loop: Loop, params: Params) -> State:
+def begin(loop: Loop, params: Params) -> _State:
     point = loop.layout.point(params)
     dtype, zero = jnp.result_type(*jax.tree.leaves(point)), jnp.zeros((), jnp.int32)
-    motion = None if loop.optimizer is None else Motion.first()
-    watch = Best.first(point, dtype), Window.first(dtype), motion
-    return State(point, loop.rule(point).init(point), zero, zero, *watch)
+    optimizer = loop.rule(point).init(loop.layout.join(point)[0])
+    motion = None if loop.optimizer is None else _Motion.first()
+    best, window = _Best.first(point, dtype), _Window.first(dtype)
+    return _State(point, optimizer, zero, zero, best, window, motion)
 
 
-def advance(state: State, loop: Loop, form: Searched, key: Array, until: Any) -> State:
+def advance(state: _State, loop: Loop, data: Any, key: Any, until: Any) -> _State:
     """The state at step `until`, or at the search's end if that comes first."""
-    rule, noisy = loop.rule(state.point), loop.settings.stochastic
-    stride = history_stride(loop.steps)
-    jump = loop.steps // 5 if loop.optimizer is None else loop.steps
+    rule, split = loop.rule(state.point), loop.layout.join(state.point)[1]
+    dtype, noisy = state.best.value.dtype, loop.settings.stochastic
+    own, stride = loop.optimizer is None, loop.history_stride
+    jump = loop.steps // 5 if own else loop.steps
 
-    def step(state: State) -> State:
-        def value_of(point: Any) -> Array:
+    def step(state: _State) -> _State:
+        def objective(point: Any) -> tuple[Array, None]:
             drawn = jax.random.fold_in(key, state.step) if noisy else key
-            return form.objective(loop.layout.for_objective(point), drawn)
+            params = eqx.combine(split(point), loop.layout.rest)
+            return jnp.asarray(loop.objective(data, params, drawn), dtype), None
 
-        value, grad = jax.value_and_grad(value_of)(state.point)
-        value = value.astype(state.best.value.dtype)
-        grad = jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), grad)
-        extras = {"value": value, "grad": grad, "value_fn": value_of}
-        if loop.optimizer is None:
-            extras["progress"] = state.spent.astype(value.dtype) / (loop.steps + 1)
-        updates, optimizer = rule.update(grad, state.optimizer, state.point, **extras)
-
+        progress = state.spent.astype(dtype) / (loop.steps + 1) if own else None
+        value, _, grad, updates, optimizer = optax_step(
+            rule, objective, state.point, state.optimizer, progress=progress, finite_gradient=True
+        )
         best = state.best.after(state.point, value, jax.lax.div(state.step, stride), noisy=noisy)
         # From a point that has no finite value the search goes back to the best one.
         finite = jnp.isfinite(value)
@@ -371,6 +272,106 @@ def advance(state: State, loop: Loop, form: Searched, key: Array, until: Any) ->
         motion = state.motion and state.motion.after(finite, grad, state.point, point)
         window, stalled = state.window.after(best.value, motion.idle if motion else False)
         spent = state.spent + 1 + jnp.where(stalled & (not noisy), jump, 0)
-        return State(point, optimizer, state.step + 1, spent, best, window, motion)
+        return _State(point, optimizer, state.step + 1, spent, best, window, motion)
 
-    return jax.lax.while_loop(lambda s: (s.step < until) & (s.spent <= loop.steps), step, state)
+    state = state.map_points(lambda point: loop.layout.join(point)[0])
+    state = jax.lax.while_loop(lambda s: (s.step < until) & (s.spent <= loop.steps), step, state)
+    return state.map_points(split)
+
+
+def expected_runs(settings: Settings, steps: int) -> float:
+    """The `runs` of a loop. A short search shares the code of a default one."""
+    return max(steps, settings.steps) / LOOP_TRIPS
+
+
+@dataclasses.dataclass
+class Outcome:
+    """What a search found, the main descent's point last, and how that descent went."""
+
+    found: list[Params] = dataclasses.field(default_factory=list)
+    status: str = "completed"
+    steps: int = 0
+    history: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0))
+
+
+@dataclasses.dataclass
+class Minimizer:
+    """One search. Its data and starts are on the devices, and the points that it finds are not.
+
+    A start is a function that gives its parameters, so that a device holds one start at a time.
+    """
+
+    objective: Objective
+    data: Any
+    settings: Settings
+    optimizer: Any
+    key: Any
+    # Whether the parameters may be joined in one vector, which would undo their sharding.
+    join: bool
+    _last: tuple[Loop, _State] | None = None
+
+    def run(self, starts: list[Callable], steps: int, bar: Any) -> Outcome:
+        """A short trial from each start, then a search from the best. Ctrl-C ends it early."""
+        found, values, interrupted = [], [], False
+        runs = expected_runs(self.settings, steps)
+        try:
+            for start in starts if len(starts) > 1 else []:
+                values.append(self._descend(start, steps // 10 + 1, runs, None))
+                found += self._outcome().found
+            self._descend(starts[int(np.argmin(values)) if values else 0], steps, runs, bar)
+            if self._is_stuck():
+                warnings.warn(_STUCK, RuntimeWarning, stacklevel=2)
+        except KeyboardInterrupt:
+            interrupted = True
+        last, self._last = self._outcome(), None
+        status = "interrupted" if interrupted else last.status
+        return dataclasses.replace(last, found=found + last.found, status=status)
+
+    def _descend(self, start: Callable, steps: int, runs: float, bar: Any) -> float:
+        self._last, params = None, start()
+        loop = Loop(self.objective, self.settings, self.optimizer, steps, params, self.join)
+        block, state = self._block_length(params), compiled(begin, runs=3)(loop, params)
+        run = compiled(advance, runs=runs, donate=count(params) > _IN_PLACE)
+        del params
+        step, spent, value = 0, 0, np.inf
+        while spent <= steps:
+            check_interrupt()
+            state, before = run(state, loop, self.data, self.key, np.int32(step + block)), spent
+            self._last = loop, state
+            step, spent, value = to_numpy((state.step, state.spent, state.best.value))
+            if bar is not None:
+                bar.set_postfix_str(f"{value:.6g}", refresh=False)
+                bar.update(int(min(spent, steps) - before))
+        return float(value)
+
+    def _block_length(self, params: Params) -> int:
+        # The blocks depend on sizes alone, since all hosts of a mesh must cut them alike.
+        fitting = block_size(8 * count((self.data, params)), on_cpu=8 * _BLOCK)
+        least = 1 if current_device().platform == "cpu" else _LEAST_ON_ACCELERATOR
+        most = 20 if self.settings.stochastic else 200
+        return self.settings.piece or min(max(fitting, least), most)
+
+    def _outcome(self) -> Outcome:
+        # Ctrl-C may come after a state was given up and before the next one is held.
+        if self._last is None or self._last[1].step.is_deleted():
+            return Outcome()
+        loop, state = self._last
+        best, step, layout = to_numpy((state.best, state.step, loop.layout))
+        # The last step only evaluates the point that the one before it reached.
+        taken = int(step) - 1
+        history = np.asarray(best.history, np.float64)[: taken // loop.history_stride + 1]
+        status = "stalled" if taken + 1 < loop.steps or self._is_stuck() else "completed"
+        return Outcome([layout.params(best.point)], status, taken, history)
+
+    def _is_stuck(self) -> bool:
+        motion = self._last and self._last[1].motion
+        return bool(motion and to_numpy(motion).stuck)
+
+
+def minimize(
+    objective: Objective, data: Any, start: Params, optimizer: Any, steps: int, bar: Any
+) -> Params:
+    """The best point, in NumPy, of a search whose steps are slow. Ctrl-C is raised after any."""
+    minimizer = Minimizer(objective, data, Settings(piece=1), optimizer, None, False)
+    minimizer._descend(lambda: start, steps, (steps + 1) / LOOP_TRIPS, bar)
+    return minimizer._outcome().found[0]

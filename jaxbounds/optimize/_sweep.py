@@ -1,5 +1,6 @@
 """One bound on many problems."""
 
+import collections
 import dataclasses
 import itertools
 from collections.abc import Iterable
@@ -16,22 +17,22 @@ from scipy.special import logsumexp
 
 from .._core import progress_bar, under_trace
 from ..bounds import Bound, Form, Params, Problem, Settings, WithPrior, check_bound
-from ._loop import count
+from ._loop import Outcome, count
 from ._optimizers import Optimizer
 from ._placement import suitable_device
 from ._result import Result
-from ._search import Descent, Outcome, search_length
-from ._tighten import Options, Task, precision, public_call
+from ._search import search_length
+from ._tighten import Options, Tightening, precision, public_call
 
 
-def has_fixed_prior(task: Task) -> bool:
+def has_fixed_prior(task: Tightening) -> bool:
     return isinstance(task.bound, WithPrior) and not _parts(task.first)[0]
 
 
 class SharedSearch:
     """Minimizes the mean of the bounds over one prior, and over each problem's other parameters."""
 
-    def __init__(self, tasks: list[Task]) -> None:
+    def __init__(self, tasks: list[Tightening]) -> None:
         self._tasks, self._options = tasks, tasks[0].options
         name = tasks[0].bound._name()
         self._options.refuse_search(sum(task.settings.memory for task in tasks), name)
@@ -68,53 +69,46 @@ class SharedSearch:
                 each = [p.params(x, dtype) for p, x in zip(places, _each(first), strict=True)]
                 return {"shared": _parts(each[0])[0], "own": tuple(_parts(x)[1] for x in each)}
 
-            form = _Mean(tuple(place.form(dtype) for place in places))
-            join = options.mesh is None
-            descent = Descent(form, options.optimizer, options.search_key, self.length, join)
-            outcome = descent.explore([start], bar)
+            forms = tuple(place.form(dtype) for place in places)
+            minimizer = options.minimizer(_mean_objective, forms, _joint(forms), options.mesh)
+            outcome = minimizer.run([start], self.length, bar)
         candidates = [_each(first)] + [
             [place.fetch(x) for place, x in zip(places, _each(found), strict=True)]
             for found in outcome.found
         ]
-        totals = [sum(map(Task.judge, tasks, candidate)) for candidate in candidates]
+        totals = [sum(map(Tightening.judge, tasks, candidate)) for candidate in candidates]
         best = candidates[int(np.argmin(np.nan_to_num(totals, nan=np.inf, posinf=np.inf)))]
         outcome = dataclasses.replace(outcome, found=[])
         return [task.certify(params, outcome) for task, params in zip(tasks, best, strict=True)]
 
 
-class _Mean(eqx.Module):
-    """The mean of several forms' objectives."""
+def _joint(forms: tuple[Form, ...]) -> Settings:
+    """The settings for a search on all the forms at once."""
+    each = [form.settings() for form in forms]
+    steps, stochastic = max(x.steps for x in each), any(x.stochastic for x in each)
+    return each[0]._replace(steps=steps, stochastic=stochastic, stacked=())
 
-    forms: tuple[Form, ...]
 
-    def settings(self) -> Settings:
-        each = [form.settings() for form in self.forms]
-        steps, stochastic = max(x.steps for x in each), any(x.stochastic for x in each)
-        return each[0]._replace(steps=steps, stochastic=stochastic, stacked=())
+def _mean_objective(forms: tuple[Form, ...], params: Params, key: Array) -> Array:
+    # Problems of one shape go through one loop, so that their bound is compiled once.
+    kinds, groups = [], collections.defaultdict(list)
+    for member in zip(forms, params["own"], strict=True):
+        leaves, structure = jax.tree.flatten(member)
+        kinds.append((structure, [(x.shape, x.dtype) if eqx.is_array(x) else x for x in leaves]))
+        groups[kinds.index(kinds[-1])].append(member)
 
-    def objective(self, params: Params, key: Array) -> Array:
-        # Problems of one shape go through one loop, so that their bound is compiled once.
-        groups: list[tuple[Any, Any, list]] = []
-        for member in zip(self.forms, params["own"], strict=True):
-            arrays, rest = eqx.partition(member, eqx.is_array)
-            leaves, structure = jax.tree.flatten(arrays)
-            kind = (structure, [(x.shape, x.dtype) for x in leaves], jax.tree.leaves(rest))
-            if not any(kind == other for other, _, _ in groups):
-                groups.append((kind, rest, []))
-            next(members for other, _, members in groups if other == kind).append(arrays)
+    def total(members: list) -> Array:
+        arrays, rest = eqx.partition(members, eqx.is_array)
 
-        def total(rest: Any, members: list) -> Array:
-            def one(arrays: Any) -> Array:
-                form, own = eqx.combine(arrays, rest)
-                return form.objective(own | params["shared"], key)
+        def one(arrays: Any) -> Array:
+            form, own = eqx.combine(arrays, rest[0])
+            return form.objective(own | params["shared"], key)
 
-            if len(members) == 1:
-                return one(members[0])
-            return jax.lax.map(one, jax.tree.map(lambda *x: jnp.stack(x), *members)).sum()
+        if len(members) == 1:
+            return one(arrays[0])
+        return jax.lax.map(one, jax.tree.map(lambda *x: jnp.stack(x), *arrays)).sum()
 
-        return jnp.stack([total(rest, members) for _, rest, members in groups]).sum() / len(
-            self.forms
-        )
+    return jnp.stack([*map(total, groups.values())]).sum() / len(forms)
 
 
 def _parts(params: Params) -> tuple[dict, dict]:
@@ -183,7 +177,7 @@ def sweep(
         public_call(optimizer, steps, key, mesh, progress, dtype) as options,
     ):
         if share_prior and listed:
-            tasks = [Task(bound, *pair, options) for pair in zip(listed, starts, strict=True)]
+            tasks = [Tightening(bound, *pair, options) for pair in zip(listed, starts, strict=True)]
             if not has_fixed_prior(tasks[0]):
                 search = SharedSearch(tasks)
                 with progress_bar(search.length, bound._name(), progress) as bar:
@@ -197,14 +191,14 @@ def _one_by_one(bound: Bound, problems: list, starts: list, options: Options, ba
     try:
         for problem, start in zip(problems, starts, strict=True):
             with suitable_device([bound], [problem], options.mesh, start):
-                results.append(Task(bound, problem, start, options).tighten(None))
+                results.append(Tightening(bound, problem, start, options).tighten(None))
             bar.update()
             if results[-1].status == "interrupted":
                 break
     except KeyboardInterrupt:
         pass
     for problem, start in list(zip(problems, starts, strict=True))[len(results) :]:
-        task = Task(bound, problem, start, options)
+        task = Tightening(bound, problem, start, options)
         results.append(task.certify(task.first, Outcome(status="interrupted")))
     return results
 

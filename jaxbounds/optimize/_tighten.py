@@ -39,6 +39,7 @@ from ..bounds import (
     HasStarts,
     Params,
     Problem,
+    Settings,
     WithPrior,
     bind,
     check_bound,
@@ -47,11 +48,11 @@ from ..bounds import (
     judge,
     read_params,
 )
-from ._loop import count, first_point, is_whole, overlay
+from ._loop import Minimizer, Outcome, count
 from ._optimizers import Optimizer, read_optimizer
 from ._placement import Placement, suitable_device
 from ._result import Result
-from ._search import Descent, Outcome, search_length
+from ._search import first_point, is_whole, overlay, search_length
 
 # With more parameters than this a CPU searches in float32, which halves time and memory.
 _MANY_PARAMETERS = 2**22
@@ -72,6 +73,9 @@ class Options:
     def dtype_for(self, parameters: int) -> np.dtype:
         narrow = current_device().platform != "cpu" or parameters > _MANY_PARAMETERS
         return np.dtype(np.float32 if narrow else np.float64) if self.dtype is None else self.dtype
+
+    def minimizer(self, objective: Any, data: Any, settings: Settings, mesh: Any) -> Minimizer:
+        return Minimizer(objective, data, settings, self.optimizer, self.search_key, mesh is None)
 
     def refuse_search(self, numbers: int, name: str) -> None:
         """Raise if a search that holds so many numbers cannot fit in memory."""
@@ -102,8 +106,11 @@ def public_call(
         PROGRESS.reset(token)
 
 
-class Task:
-    """Parameters pass between its methods on the host, in float64."""
+class Tightening:
+    """One bound on one problem, from its starting points to its certified result.
+
+    Parameters pass between its methods on the host, in float64.
+    """
 
     def __init__(self, bound: Bound, problem: Problem, start: Any, options: Options) -> None:
         self.bound, self.problem, self.options = bound, problem._for_certificate(), options
@@ -215,11 +222,11 @@ class Task:
                 # The search needs the room. It is placed again afterwards.
                 vars(self).pop("_exact_form", None)
                 form = placement.form(dtype)
-            join = placement.mesh is None
-            descent = Descent(form, options.optimizer, options.search_key, self.length, join)
-            outcome = descent.explore(
-                [functools.partial(placement.params, start, dtype) for start in starts], bar
+            minimizer = options.minimizer(
+                type(form).objective, form, form.settings(), placement.mesh
             )
+            placed = [functools.partial(placement.params, start, dtype) for start in starts]
+            outcome = minimizer.run(placed, self.length, bar)
         return dataclasses.replace(outcome, found=[placement.fetch(x) for x in outcome.found])
 
 
@@ -288,6 +295,6 @@ def tighten(
         suitable_device([bound], [problem], mesh, start),
         public_call(optimizer, steps, key, mesh, progress, dtype) as options,
     ):
-        task = Task(bound, problem, start, options)
+        task = Tightening(bound, problem, start, options)
         with progress_bar(task.length, bound._name(), progress if task.length else False) as bar:
             return task.tighten(bar)

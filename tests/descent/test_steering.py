@@ -29,12 +29,12 @@ SEED = np.array([1, 2], np.uint32)
 def compared():
     """The table of the exact case, and the trials and the searches that it took."""
     trials, searches, blocks = [], [], _simulate._blocks
-    explore = jb.optimize._search.Descent.explore
+    explore = jb.optimize._loop.Minimizer.run
     _running.KEPT.clear()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_simulate, "_blocks", lambda *x: trials.append(x[1:4]) or blocks(*x))
         patch.setattr(
-            jb.optimize._search.Descent, "explore", lambda *x: searches.append(1) or explore(*x)
+            jb.optimize._loop.Minimizer, "run", lambda *x: searches.append(1) or explore(*x)
         )
         return jb.compare(mean_problem(), progress=False), trials, searches
 

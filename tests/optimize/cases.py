@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxbounds as jb
-from jaxbounds.optimize import _search
+from jaxbounds.optimize import _loop
 
 CHAIN = jb.Chain(levels=2)
 
@@ -43,4 +43,4 @@ def interrupt_at(piece, monkeypatch):
         if next(calls) == piece:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(_search, "check_interrupt", check)
+    monkeypatch.setattr(_loop, "check_interrupt", check)

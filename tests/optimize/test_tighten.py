@@ -7,7 +7,7 @@ import pytest
 
 import jaxbounds as jb
 from jaxbounds._core import _devices
-from jaxbounds.optimize import _loop, _search, _tighten
+from jaxbounds.optimize import _loop, _optimizers, _tighten
 from tests.optimize.cases import CHAIN, Bowl, Tilted, interrupt_at
 from tests.shared.finite import ordinary, random_problems
 from tests.shared.programs import stack
@@ -94,7 +94,7 @@ def test_an_interrupted_search_is_certified_and_can_go_on(monkeypatch):
 def test_a_search_that_saves_memory_ends_as_low_and_survives_ctrl_c(monkeypatch):
     bound, problem = CHAIN, ordinary()
     usual = jb.tighten(bound, problem).value
-    for module, name in ((_loop, "_LARGE"), (_loop, "_FEW"), (_search, "_IN_PLACE")):
+    for module, name in ((_optimizers, "_LARGE"), (_loop, "_FEW"), (_loop, "_IN_PLACE")):
         monkeypatch.setattr(module, name, 30)
     assert problem.true_gap() <= jb.tighten(bound, problem).value <= 1.005 * usual
     interrupt_at(2, monkeypatch)

@@ -144,7 +144,7 @@ def test_a_search_is_shared_across_calls(monkeypatch):
     first = jb.tighten(jb.Chain(), signs(), steps=3)
     factors = first.params["factors"].copy()
     first.params["factors"][:] = 0
-    monkeypatch.setattr(jb.optimize._tighten.Task, "_search", lambda *_: pytest.fail("again"))
+    monkeypatch.setattr(jb.optimize._tighten.Tightening, "_search", lambda *_: pytest.fail("again"))
     monkeypatch.setattr(_simulate, "_blocks", None)
     again = jb.tighten(jb.HockeyStick(), signs(), steps=3)
     np.testing.assert_array_equal(again.params["factors"], factors)
