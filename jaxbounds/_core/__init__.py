@@ -68,6 +68,7 @@ from ._inputs import (
 )
 from ._models import (
     check_mode,
+    check_traced_mode,
     check_untied,
     closes_over_arrays,
     in_evaluation_mode,

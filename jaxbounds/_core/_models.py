@@ -6,7 +6,7 @@ Either is another model than the user means.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .tracing import compiled, trace
+from .tracing import Trace, compiled, trace
 
 # How Flax linen, NNX, Equinox and ports from PyTorch mark running statistics.
 _STATISTIC_NAMES = {"batch_stats", "running_mean", "running_var"}
@@ -58,9 +58,6 @@ def check_mode(
     each call new random keys, and dropout is allowed. Otherwise `hint` says what to do about it.
     `on_batches` says that `example` is a whole batch, which may be normalized by its own moments.
     """
-    norms = jax.tree.leaves(model, is_leaf=lambda x: isinstance(x, eqx.nn.BatchNorm))
-    if any(isinstance(x, eqx.nn.BatchNorm) and not x.inference for x in norms):
-        raise ValueError(_BATCH_NORM.format(name=name))
     leaves, structure = jax.tree.flatten(model)
     arrays = {
         i: x for i, x in enumerate(leaves) if eqx.is_array(x) or isinstance(x, jax.ShapeDtypeStruct)
@@ -71,7 +68,24 @@ def check_mode(
         return eqx.filter(apply(filled, example), eqx.is_array)
 
     with naming_the_mode(name, hint):
-        live = trace(flat, arrays, example).live()
+        traced = trace(flat, arrays, example)
+    check_traced_mode(traced, model, list(arrays), name, fresh_keys, on_batches, hint)
+
+
+def check_traced_mode(
+    traced: Trace,
+    model: Any,
+    arrays: Sequence[int],
+    name: str = "the model",
+    fresh_keys: bool = False,
+    on_batches: bool = False,
+    hint: str = _EVALUATE,
+) -> None:
+    """`check_mode` for a trace whose first arguments are the leaves at the positions `arrays`."""
+    norms = jax.tree.leaves(model, is_leaf=lambda x: isinstance(x, eqx.nn.BatchNorm))
+    if any(isinstance(x, eqx.nn.BatchNorm) and not x.inference for x in norms):
+        raise ValueError(_BATCH_NORM.format(name=name))
+    leaves, live = jax.tree.leaves(model), traced.live()
     read = {i for i, flag in zip(arrays, live.arguments, strict=False) if flag}
     statistics = {i for i in statistics_positions(model) & set(arrays) if _is_float(leaves[i])}
     # Flax's own layer is seen to take a mean, wherever its statistics are kept.

@@ -133,15 +133,8 @@ class Certificate(RiskRecord):
         if not has_data:
             return value
         evaluation, posterior = self._parts()
-        with _monte_carlo.predictor_arithmetic():
-            task = (
-                evaluation.apply(),
-                evaluation.loss,
-                posterior,
-                evaluation.read(posterior, x, y),
-            )
-            draws = _monte_carlo.Draws(self.draws, self.group_size)
-            risk = _monte_carlo.mean_loss(*task, evaluation.rows, evaluation.seed, draws=draws)
+        draws = _monte_carlo.Draws(self.draws, self.group_size)
+        risk = evaluation.mean_loss(posterior, x, y, evaluation.seed, draws=draws)
         self._confirm_risk(
             self.empirical_risk, risk, self.independent_draws, evaluation.redraw_variance
         )

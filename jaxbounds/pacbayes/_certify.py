@@ -23,7 +23,6 @@ from ..optimize import read_optimizer
 from . import _monte_carlo
 from ._certificate import RANDOM_PREDICTOR, Certificate
 from ._coordinates import Coordinates, exact_kl
-from ._eigenbasis import layers_of
 from ._evaluation import Evaluation, counted_assumptions, restore
 from ._examples import Examples, check_model, read_examples
 from ._formulas import check_kl
@@ -52,8 +51,8 @@ def evaluate(
     check_comparable(posterior, prior)
     rows, kl = evaluation.rows, exact_kl(posterior, prior)
     nats = kl + fixed_nats(len(rows), candidates, delta)
-    plan = _monte_carlo.plan_draws(examples, len(rows), nats, delta, draws)
-    task = (evaluation.apply(), evaluation.loss, posterior, examples, rows, evaluation.seed)
+    plan = _monte_carlo.plan_draws(examples.model, posterior, len(rows), nats, delta, draws)
+    task = (posterior, examples, rows, evaluation.seed)
     risk = _monte_carlo.mean_loss(*task, draws=plan, batch_size=batch_size, progress=progress)
     record = {
         "empirical_risk": risk,
@@ -324,7 +323,7 @@ def certify(
             raise ValueError("start fixes the priors: leave out prior and prior_fraction")
         else:
             evaluation, examples, plan = _go_on(start, model, x, y, key, loss, mesh, copies)
-        task = (model.apply, evaluation.loss, examples.on_accelerator(), key)
+        task = (examples.on_accelerator(), key)
         search = Search(*task, optimizer, steps, batch_size, progress)
         certified = evaluation.certified_rows
         priors, candidates, interrupted = train(search, plan, certified, delta, correlated)
@@ -363,8 +362,7 @@ def _begin(
         )
     gains = None
     if structure is not None:
-        layers = layers_of(examples.sampler)
-        centre, gains = impose(structure, centre, layers, examples.labels.x_columns)
+        centre, gains = impose(structure, centre, examples.model.layers, examples.labels.x_columns)
     # The split sees only the key and the number of rows. Stratifying would leak labels.
     certified = generator_for(key, "split").permutation(len(examples)) >= learnt
     informed = learnt > 0 or supplied is not None
@@ -397,7 +395,7 @@ def _go_on(
     assert evaluation.priors is not None
     plan = Plan(evaluation.priors, Candidate(posterior, evaluation.indices))
     examples = evaluation.read(posterior, x, y, mesh).without_copies(copies)
-    check_model(model.apply, posterior, evaluation.loss, examples)
+    check_model(posterior, examples)
     return evaluation, examples, plan
 
 
@@ -429,6 +427,8 @@ def _finish(
 
 
 def _holdout(search: Search, priors: Priors, rows: np.ndarray, delta: float) -> HoldOut:
-    task = (search.apply, search.loss, coordinates_of(priors.centre), search.examples, rows)
+    task = (coordinates_of(priors.centre), search.examples, rows)
     excess = _monte_carlo.excess_losses(*task, None, progress=search.progress)
-    return from_excess(excess, range_of(search.loss), delta, zero_one=search.loss is None)
+    return from_excess(
+        excess, range_of(search.examples.loss), delta, zero_one=search.examples.loss is None
+    )

@@ -25,7 +25,7 @@ from ._gaussian import Gaussian, check_comparable, law_of, read_law
 from ._losses import BoundedLoss, read_loss
 from ._models import read_model
 from ._monte_carlo import predictor_arithmetic, rows_at_once
-from ._sampler import Sampler
+from ._sampler import Sampler, TracedModel
 from ._step import DRAWS, Noise, noise_for, searching_outputs
 
 # A side of a layer with more units than this is not turned: it would take minutes, each time.
@@ -38,11 +38,6 @@ _BYTES = 64
 _ROWS = 2**15
 # The weight of a row whose loss has no derivative, beside the mean weight of 1.
 _LEAST_WEIGHT = 0.05
-
-
-def layers_of(sampler: Sampler) -> list[Dense]:
-    """The dense layers, in the order of use."""
-    return [sampler.trace.layers[position] for position in sorted(sampler.trace.layers)]
 
 
 def first_axes(prior: Coordinates, layers: list[Dense]) -> tuple[list[Axes | None], list[str]]:
@@ -102,21 +97,20 @@ def along(law: Coordinates, axes: Any) -> Coordinates:
 
 
 def better_axes(
-    apply: Any,
-    loss: BoundedLoss | None,
-    posterior: Coordinates,
-    examples: Examples,
-    rows: np.ndarray,
-    generator: np.random.Generator,
+    posterior: Coordinates, examples: Examples, rows: np.ndarray, generator: np.random.Generator
 ) -> list[Axes | None]:
     """The posterior's axes, turned onto the eigenvectors of the second moments under it."""
     rows, law = generator.permutation(rows)[:_ROWS], posterior.merged()
-    size = min(len(rows), rows_at_once(4 * DRAWS * examples.sampler.footprint))
-    noise, law = noise_for(apply, law, examples, size, generator), place(law, examples.mesh)
+    size = min(
+        len(rows), rows_at_once(4 * DRAWS * Sampler(examples.model, law, careful=False).footprint)
+    )
+    noise, law = noise_for(law, examples, size, generator), place(law, examples.mesh)
     totals, moments_of = None, compiled(_second_moments, runs=5 * len(rows) / size)
     for start in range(0, len(rows), size):
         batch = examples.batch(rows[start : start + size], size)
-        found = to_numpy(moments_of(apply, loss, law, batch, noise.moved(generator)))
+        found = to_numpy(
+            moments_of(examples.model, examples.loss, law, batch, noise.moved(generator))
+        )
         totals = found if totals is None else jax.tree.map(np.add, totals, found)
     axes: list[Any] = list(posterior.axes)
     for i, (inputs, outputs) in (totals or {}).items():
@@ -130,14 +124,14 @@ def better_axes(
 
 
 def _second_moments(
-    apply: Any, loss: BoundedLoss | None, law: Coordinates, batch: Batch, noise: Noise
+    model: TracedModel, loss: BoundedLoss | None, law: Coordinates, batch: Batch, noise: Noise
 ) -> dict[int, tuple[Any, Any]]:
     batch = batch.gathered()
-    layers = Sampler(apply, law, batch.example, careful=False).layers.values()
+    layers = Sampler(model, law, careful=False).layers.values()
     turned = {x.weight: (x, axes) for x in layers if (axes := law.axes[x.weight]) is not None}
 
     def objective(probes: Any) -> tuple[Any, Any]:
-        outputs, inputs = searching_outputs(apply, law, batch, noise, probes)
+        outputs, inputs = searching_outputs(model, law, batch, noise, probes)
         return _losses.stand_in(loss, outputs, batch.y, batch.shares, 1.0), inputs
 
     probes = {i: jnp.zeros((len(batch.x), DRAWS, x.sizes[2])) for i, (x, _) in turned.items()}
@@ -166,37 +160,38 @@ def _eigenvectors(moment: np.ndarray | None) -> np.ndarray | None:
     return vectors * np.sign(vectors[np.abs(vectors).argmax(0), np.arange(len(vectors))])
 
 
-def with_turned_inputs(apply: Any, law: Coordinates, examples: Examples) -> Examples:
+def with_turned_inputs(law: Coordinates, examples: Examples) -> Examples:
     """The examples with the inputs of the first layers along the law's axes, if memory allows.
 
     An accelerator computes them again in less time than it takes to send them.
     """
     if current_device().platform != "cpu" or not any(law.axes):
         return examples
-    layers = Sampler(apply, law, examples.example, careful=False).layers.values()
-    law = law.merged()
+    sampler, law = Sampler(examples.model, law, careful=False), law.merged()
     wanted = tuple(
         x.weight
-        for x in layers
+        for x in sampler.layers.values()
         if x.direct and getattr(law.axes[x.weight], "inputs", None) is not None
     )
     needed = 4 * len(examples) * sum(len(law.means[i]) for i in wanted)
     if not wanted or needed > memory().host / 8:
         return examples
-    size = min(len(examples), rows_at_once(examples.sampler.footprint))
+    size = min(len(examples), rows_at_once(sampler.footprint))
     law = place(law, examples.mesh)
     inputs_of = compiled(_layer_inputs, runs=5 * len(examples) / size)
     turned = {i: np.empty((len(examples), len(law.means[i])), np.float32) for i in wanted}
     for start in range(0, len(examples), size):
         rows = np.arange(start, min(start + size, len(examples)))
-        found = to_numpy(inputs_of(apply, wanted, law, examples.batch(rows, size)))
+        found = to_numpy(inputs_of(examples.model, wanted, law, examples.batch(rows, size)))
         for i in wanted:
             turned[i][rows] = found[i][: len(rows)]
     return dataclasses.replace(examples, turned=turned)
 
 
-def _layer_inputs(apply: Any, wanted: tuple[int, ...], law: Coordinates, batch: Batch) -> Any:
-    sampler = Sampler(apply, law, batch.example, careful=False)
+def _layer_inputs(
+    model: TracedModel, wanted: tuple[int, ...], law: Coordinates, batch: Batch
+) -> Any:
+    sampler = Sampler(model, law, careful=False)
     still = jnp.zeros(sampler.whole), jnp.zeros(sampler.normals - sampler.whole)
     inputs = jax.vmap(lambda x: sampler(law, x, *still)[1])(batch.x)
     return {i: inputs[i] for i in wanted}
@@ -242,11 +237,11 @@ def correlate(
     generator = generator_for(key, "turning")
     with predictor_arithmetic():
         examples = read_examples(model.apply, centre.on_host(np.float32), loss, x, y, None)
-        layers = layers_of(examples.sampler)
+        layers = examples.model.layers
         axes, reasons = first_axes(centre.on_host(np.float32), layers)
         _warn_if_diagonal(reasons, bool(layers))
         law = along(law, axes)
-        axes = better_axes(model.apply, loss, law, examples, np.arange(len(examples)), generator)
+        axes = better_axes(law, examples, np.arange(len(examples)), generator)
     return law_of(along(centre if posterior is None else read_law(posterior, "posterior"), axes))
 
 

@@ -110,14 +110,19 @@ class Evaluation:
             raise ValueError("x and y must be the data of this certificate, in the same order")
         return examples
 
+    def mean_loss(self, law: Coordinates, x: Any, y: Any, seed: Any, **options: Any) -> float:
+        """That on the certified rows, with the options of `_monte_carlo.excess_losses`."""
+        with _monte_carlo.predictor_arithmetic():
+            return _monte_carlo.mean_loss(law, self.read(law, x, y), self.rows, seed, **options)
+
     def predict(self, law: Coordinates, x: Any, seed: Any, progress: bool | None) -> Any:
         """The predictions with a draw for each row, or those of the mean if there is no seed."""
         classes, columns, _ = Labels(*self.labels)
         with _monte_carlo.predictor_arithmetic():
             examples = read_features(self.apply(), law, in_columns(x, columns, "x"))
-            labels = self.loss is None
-            found = _monte_carlo.predict(self.apply(), labels, law, examples, seed, progress)
-        return np.array(classes)[found] if labels and classes else found
+            result = "labels" if self.loss is None else "outputs"
+            found = _monte_carlo.predict(result, law, examples, seed, progress)
+        return np.array(classes)[found] if self.loss is None and classes else found
 
 
 def restore(fields: dict[str, Any], like: Any) -> dict[str, Any]:

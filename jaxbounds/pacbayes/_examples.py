@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 
 from .._core import (
     check_lengths,
-    check_mode,
+    check_traced_mode,
     columns_of,
     common_index,
     compiled,
@@ -32,74 +32,12 @@ from .._core import (
 )
 from ..certificates import Copies, check_unscaled, rows_to_keep
 from ._coordinates import Coordinates
+from ._layout import Slot
 from ._losses import BoundedLoss, as_logits, needs_float64, value, values
-from ._sampler import Sampler
+from ._sampler import TracedModel, trace_model
 
 # The deviations of the random weights that a model with one output is tried with.
 _SCALES = (1.0, 0.1, 0.01, 10.0, 1000.0)
-
-
-def check_single_logit(apply: Any, law: Coordinates, x: np.ndarray) -> None:
-    """Raise if a model's one output keeps its sign whatever the weights, as a probability does."""
-    seen = np.zeros(0)
-    for weights in _trial_weights(law):
-        found = np.asarray(compiled(_outputs, runs=1)(apply, law.parameters(weights), x), float)
-        seen = np.append(seen, found[~np.isnan(found)])
-        if (seen < 0).any() and (seen > 0).any():
-            return
-    # A step from 0 to 1 is cut rightly.
-    if not np.isin(seen, (0, 1)).all():
-        raise ValueError(
-            f"the model's one output is never {'negative' if seen.max() > 0 else 'positive'}, as "
-            "after a sigmoid, but it is read as a logit and cut at 0: leave out the last sigmoid, "
-            "or subtract your threshold from the output"
-        )
-
-
-def _trial_weights(law: Coordinates) -> Iterator[list[np.ndarray]]:
-    generator = np.random.default_rng(0)
-    yield law.weights(law.means, np)
-    for scale in _SCALES * 2:
-        drawn = [scale * generator.standard_normal(shape, np.float32) for shape in law.shapes]
-        yield [np.asarray(x, np.float32) for x in drawn]
-        yield [np.asarray(-x, np.float32) for x in drawn]
-
-
-def _outputs(apply: Any, parameters: Any, x: Any) -> Any:
-    return jax.vmap(lambda row: apply(parameters, row))(x)
-
-
-def check_zero_one(loss: BoundedLoss, output: Any, targets: np.ndarray) -> None:
-    """Raise if a loss with no stated range is other than 0 or 1 at some random outputs."""
-    generator = np.random.default_rng(0)
-
-    def trial(leaf: Any) -> np.ndarray:
-        shape = (len(targets), *leaf.shape)
-        return np.stack([x * generator.normal(size=shape) for x in _SCALES], 1).astype(leaf.dtype)
-
-    found = np.asarray(compiled(values, runs=1)(loss, jax.tree.map(trial, output), targets))
-    if not np.isin(found, (0, 1)).all():
-        raise ValueError(
-            "the loss takes values other than 0 and 1, so its range must be stated: pass "
-            "BoundedLoss(function, high=...), with high=1 if it never exceeds 1"
-        )
-
-
-def check_indices(loss: BoundedLoss, output: Any, targets: np.ndarray) -> None:
-    """Raise if the loss indexes past an array's end with a whole target. JAX would clamp that."""
-    zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), output)
-    for target in (np.asarray(targets.min(0)), np.asarray(targets.max(0))):
-        if compiled(_index_error, runs=2)(loss, zeros, target).get() is not None:
-            raise ValueError(
-                f"the loss reads outside an array for the label {target.tolist()!r:.60}: a loss of "
-                "your own gets the labels as they are, so number the classes from 0"
-            )
-
-
-def _index_error(loss: BoundedLoss, output: Any, target: Any) -> Any:
-    return checkify.checkify(loss.function, checkify.index_checks)(output, target)[0]
-
-
 # The rows that a model is tried on before any training.
 _TRIAL_ROWS = 16
 
@@ -122,10 +60,6 @@ class Batch(NamedTuple):
             return self
         return self._replace(x=self.x[self.rows], y=self.y[self.rows], resident=False)
 
-    @property
-    def example(self) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(self.x.shape[1:], self.x.dtype)
-
 
 class Labels(NamedTuple):
     """The names of the classes and of the columns of x and y, each None where there are none."""
@@ -137,7 +71,7 @@ class Labels(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Examples:
-    """Features in the dtype they came in, the dtype that the model takes, and targets.
+    """Features in the dtype they came in, targets, and the model and loss they were read for.
 
     Attributes:
         exact_y: The targets as they came in, if the loss must be taken in float64.
@@ -147,10 +81,10 @@ class Examples:
     """
 
     x: np.ndarray
-    dtype: Any
     y: np.ndarray
-    sampler: Sampler
+    model: TracedModel
     mesh: Mesh | None
+    loss: BoundedLoss | None = None
     labels: Labels = dataclasses.field(default_factory=Labels)
     exact_y: np.ndarray | None = None
     index: Any = None
@@ -159,10 +93,6 @@ class Examples:
 
     def __len__(self) -> int:
         return len(self.x)
-
-    @property
-    def example(self) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(self.x.shape[1:], self.dtype)
 
     @property
     def devices(self) -> int:
@@ -177,7 +107,7 @@ class Examples:
         batch = Batch(None, None, rows.astype(np.uint32), shares, {})
         if self.resident is None:
             turned = {leaf: inputs[rows] for leaf, inputs in self.turned.items()}
-            x = self.x[rows].astype(self.dtype, copy=False)
+            x = self.x[rows].astype(self.model.dtype, copy=False)
             batch = batch._replace(x=x, y=self.y[rows], turned=turned)
         batch = batch if self.mesh is None else place(batch, self.mesh, split=True)
         if self.resident is None:
@@ -189,7 +119,7 @@ class Examples:
         room = min(memory()) / 8
         if current_device().platform == "cpu" or 4 * (self.x.size + self.y.size) > room:
             return self
-        arrays = self.x.astype(self.dtype, copy=False), self.y
+        arrays = self.x.astype(self.model.dtype, copy=False), self.y
         return dataclasses.replace(self, resident=place(arrays, self.mesh))
 
     def without_copies(self, copies: Copies) -> "Examples":
@@ -212,16 +142,15 @@ class Examples:
 
 def read_features(apply: Any, law: Coordinates, x: Any, mesh: Mesh | None = None) -> Examples:
     """Examples whose targets are all 0."""
-    mesh, x, dtype = flat_mesh(mesh), read_table(x, "x"), np.float32
+    mesh, x = flat_mesh(mesh), read_table(x, "x")
     try:
-        sampler = Sampler(apply, law, jax.ShapeDtypeStruct(x.shape[1:], dtype))
+        model = trace_model(apply, law, x.shape[1:], np.float32)
     except (TypeError, ValueError, IndexError):
         # Integers are numbers, such as pixels, unless the model can take them only as indices.
         if not fits_int32(x):
             raise
-        dtype = np.int32
-        sampler = Sampler(apply, law, jax.ShapeDtypeStruct(x.shape[1:], dtype))
-    return Examples(x, dtype, np.zeros(len(x), np.int32), sampler, mesh)
+        model = trace_model(apply, law, x.shape[1:], np.int32)
+    return Examples(x, np.zeros(len(x), np.int32), model, mesh)
 
 
 def read_examples(
@@ -241,7 +170,7 @@ def read_examples(
         y = in_columns(y, labels.y_columns, "y")
     with naming_the_mode():
         examples = read_features(apply, law, x, mesh)
-    output, exact = examples.sampler.trace.output, None
+    output, exact = examples.model.trace.output, None
     count = _count_classes(output) if loss is None else None
     first = labels is None
     if first:
@@ -255,24 +184,27 @@ def read_examples(
         target = jax.ShapeDtypeStruct(y.shape[1:], y.dtype)
         jax.eval_shape(lambda *pair: value(loss, *pair), output, target)
     check_lengths(examples.x, y)
-    examples = dataclasses.replace(examples, y=y, labels=labels, exact_y=exact, index=index)
+    examples = dataclasses.replace(
+        examples, y=y, loss=loss, labels=labels, exact_y=exact, index=index
+    )
     if first:
         check_unscaled([examples.x])
-        check_model(apply, law, loss, examples)
+        check_model(law, examples)
     return examples
 
 
-def check_model(apply: Any, law: Coordinates, loss: BoundedLoss | None, examples: Examples) -> None:
+def check_model(law: Coordinates, examples: Examples) -> None:
     """Raise if the model or the loss would run, but not as the user means it."""
-    output = examples.sampler.trace.output
-    check_mode(apply, law.parameters(law.weights(law.means, np)), examples.example)
+    model, loss, output = examples.model, examples.loss, examples.model.trace.output
+    arguments = model.layout.positions(Slot.RANDOM) + model.layout.positions(Slot.FIXED)
+    check_traced_mode(model.trace, law.parameters(law.weights(law.means, np)), arguments)
     rows = np.linspace(0, len(examples) - 1, _TRIAL_ROWS).astype(int)
     if loss is None and output.size == 1:
-        check_single_logit(apply, law, examples.x[rows].astype(examples.dtype))
+        _check_single_logit(model, law, examples.x[rows].astype(model.dtype))
     if loss is not None and examples.y.dtype.kind == "i":
-        check_indices(loss, output, examples.y)
+        _check_indices(loss, output, examples.y)
     if loss is not None and not loss.is_stated:
-        check_zero_one(loss, output, examples.y[rows])
+        _check_zero_one(loss, output, examples.y[rows])
 
 
 def _count_classes(output: Any) -> int:
@@ -282,3 +214,62 @@ def _count_classes(output: Any) -> int:
     if output.dtype.kind in "biu":
         raise ValueError("for the 0-1 loss apply must return logits, but it returns a label")
     return jax.eval_shape(as_logits, output).size
+
+
+def _check_single_logit(model: TracedModel, law: Coordinates, x: np.ndarray) -> None:
+    """Raise if a model's one output keeps its sign whatever the weights, as a probability does."""
+    seen = np.zeros(0)
+    for weights in _trial_weights(law):
+        found = np.asarray(
+            compiled(TracedModel.on_rows, runs=1)(model, weights, law.fixed, x), float
+        )
+        seen = np.append(seen, found[~np.isnan(found)])
+        if (seen < 0).any() and (seen > 0).any():
+            return
+    # A step from 0 to 1 is cut rightly.
+    if not np.isin(seen, (0, 1)).all():
+        raise ValueError(
+            f"the model's one output is never {'negative' if seen.max() > 0 else 'positive'}, as "
+            "after a sigmoid, but it is read as a logit and cut at 0: leave out the last sigmoid, "
+            "or subtract your threshold from the output"
+        )
+
+
+def _trial_weights(law: Coordinates) -> Iterator[list[np.ndarray]]:
+    generator = np.random.default_rng(0)
+    yield law.weights(law.means, np)
+    for scale in _SCALES * 2:
+        drawn = [scale * generator.standard_normal(shape, np.float32) for shape in law.shapes]
+        yield [np.asarray(x, np.float32) for x in drawn]
+        yield [np.asarray(-x, np.float32) for x in drawn]
+
+
+def _check_zero_one(loss: BoundedLoss, output: Any, targets: np.ndarray) -> None:
+    """Raise if a loss with no stated range is other than 0 or 1 at some random outputs."""
+    generator = np.random.default_rng(0)
+
+    def trial(leaf: Any) -> np.ndarray:
+        shape = (len(targets), *leaf.shape)
+        return np.stack([x * generator.normal(size=shape) for x in _SCALES], 1).astype(leaf.dtype)
+
+    found = np.asarray(compiled(values, runs=1)(loss, jax.tree.map(trial, output), targets))
+    if not np.isin(found, (0, 1)).all():
+        raise ValueError(
+            "the loss takes values other than 0 and 1, so its range must be stated: pass "
+            "BoundedLoss(function, high=...), with high=1 if it never exceeds 1"
+        )
+
+
+def _check_indices(loss: BoundedLoss, output: Any, targets: np.ndarray) -> None:
+    """Raise if the loss indexes past an array's end with a whole target. JAX would clamp that."""
+    zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), output)
+    for target in (np.asarray(targets.min(0)), np.asarray(targets.max(0))):
+        if compiled(_index_error, runs=2)(loss, zeros, target).get() is not None:
+            raise ValueError(
+                f"the loss reads outside an array for the label {target.tolist()!r:.60}: a loss of "
+                "your own gets the labels as they are, so number the classes from 0"
+            )
+
+
+def _index_error(loss: BoundedLoss, output: Any, target: Any) -> Any:
+    return checkify.checkify(loss.function, checkify.index_checks)(output, target)[0]

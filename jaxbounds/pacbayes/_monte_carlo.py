@@ -33,26 +33,8 @@ from . import _losses
 from ._coordinates import Coordinates
 from ._examples import Batch, Examples
 from ._losses import BoundedLoss
-from ._sampler import Sampler
+from ._sampler import Sampler, TracedModel
 from ._value import split_delta
-
-
-def normals(seed: Any, rows: Any, draws: Any, count: int) -> Float[Array, "rows draws count"]:
-    """Standard normals that depend on the seed, the row and the draw, but not on the batching.
-
-    Threefry takes the row and the draw into its key, and gives two numbers for each value of its
-    counter. It runs on flat arrays, behind barriers: XLA unrolls nested ones and compiles slowly.
-    """
-    pairs = jnp.arange((count + 1) // 2, dtype=jnp.uint32)
-    words = jnp.broadcast_arrays(seed[0] + rows[:, None, None], seed[1] + draws[:, None], pairs)
-    *key, counter = jax.lax.optimization_barrier([word.ravel() for word in words])
-    hashed = jax.random.key_data(jax.vmap(jax.random.fold_in)(as_key(jnp.stack(key, -1)), counter))
-    bits = jax.lax.optimization_barrier(jnp.stack([hashed[:, 0], hashed[:, 1]]))
-    # The 2^24 odd multiples of 2^-24 in (-1, 1), all of which float32 holds exactly.
-    uniform = ((bits.astype(jnp.int32) >> 7) | 1).astype(jnp.float32) * 2.0**-24
-    halves = jax.lax.optimization_barrier(math.sqrt(2) * jax.lax.erf_inv(uniform))
-    return jnp.concatenate(halves.reshape(2, *words[0].shape), axis=-1)[..., :count]
-
 
 # Bytes that a block of rows and draws holds on a CPU.
 _BLOCK = 2**26
@@ -96,39 +78,56 @@ class Draws(NamedTuple):
 _ONE = Draws()
 
 
-def plan_draws(examples: Examples, n: int, nats: float, delta: float, each: int | None) -> Draws:
+def plan_draws(
+    model: TracedModel, law: Coordinates, n: int, nats: float, delta: float, each: int | None
+) -> Draws:
     """By default, as many as make their own slack about 1% of the rest, if that is cheap.
 
     Sharing a draw loses independent terms, so a group is only as large as it must be for the
     draws of one pass over the rows to be cheap, or to cost no more than the model.
     """
-    sampler = examples.sampler
-    model = sampler.trace.footprint
-    group = min(n, max(1, math.ceil(sampler.whole / max(model, _AFFORDABLE / 4 / n))))
+    sampler = Sampler(model, law)
+    group = min(n, max(1, math.ceil(sampler.whole / max(model.footprint, _AFFORDABLE / 4 / n))))
     wanted = min(4e6, 1e4 * -math.log(split_delta(delta)["Monte Carlo"]) / (nats / n)) * group
     # Eight passes are little beside a search, whatever they cost.
-    affordable = max(8 * n, _AFFORDABLE / (sampler.normals / group + model / 8 + 1))
+    affordable = max(8 * n, _AFFORDABLE / (sampler.normals / group + model.footprint / 8 + 1))
     return Draws(each or min(1000, math.ceil(min(wanted, affordable) / n)), group)
 
 
-class _Task(NamedTuple):
-    """What is computed of each draw: "losses", "labels" or "outputs"."""
+def normals(seed: Any, rows: Any, draws: Any, count: int) -> Float[Array, "rows draws count"]:
+    """Standard normals that depend on the seed, the row and the draw, but not on the batching.
+
+    Threefry takes the row and the draw into its key, and gives two numbers for each value of its
+    counter. It runs on flat arrays, behind barriers: XLA unrolls nested ones and compiles slowly.
+    """
+    pairs = jnp.arange((count + 1) // 2, dtype=jnp.uint32)
+    words = jnp.broadcast_arrays(seed[0] + rows[:, None, None], seed[1] + draws[:, None], pairs)
+    *key, counter = jax.lax.optimization_barrier([word.ravel() for word in words])
+    hashed = jax.random.key_data(jax.vmap(jax.random.fold_in)(as_key(jnp.stack(key, -1)), counter))
+    bits = jax.lax.optimization_barrier(jnp.stack([hashed[:, 0], hashed[:, 1]]))
+    # The 2^24 odd multiples of 2^-24 in (-1, 1), all of which float32 holds exactly.
+    uniform = ((bits.astype(jnp.int32) >> 7) | 1).astype(jnp.float32) * 2.0**-24
+    halves = jax.lax.optimization_barrier(math.sqrt(2) * jax.lax.erf_inv(uniform))
+    return jnp.concatenate(halves.reshape(2, *words[0].shape), axis=-1)[..., :count]
+
+
+class _Query(NamedTuple):
+    """What is computed of each draw: "losses", "labels" or "outputs". `Sampler` has `uneven`."""
 
     result: str
-    apply: Any
+    model: TracedModel
     loss: BoundedLoss | None
-    uneven: tuple[int, ...] = ()
+    uneven: tuple[int, ...]
 
 
-def _block(task: _Task, law: Coordinates, batch: Batch, seed: Any, draws: Any) -> Any:
+def _block(query: _Query, law: Coordinates, batch: Batch, seed: Any, draws: Any) -> Any:
     """Results [rows, draws, ...] for a batch [groups, rows]. No seed is one draw, at the means."""
-    example = jax.ShapeDtypeStruct(batch.x.shape[2:], batch.x.dtype)
     if seed is None:
-        weights = law.parameters(law.weights(law.means, jnp))
-        outputs = jax.vmap(lambda x: task.apply(weights, x))(jax.lax.collapse(batch.x, 0, 2))
+        x = jax.lax.collapse(batch.x, 0, 2)
+        outputs = query.model.on_rows(law.weights(law.means, jnp), law.fixed, x)
         outputs = jax.tree.map(lambda leaf: leaf[:, None], outputs)
     else:
-        sampler = Sampler(task.apply, law, example, task.uneven)
+        sampler = Sampler(query.model, law, query.uneven)
 
         def draw(x: Any, noise: Any) -> Any:
             return sampler(law, x, noise[: sampler.whole], noise[sampler.whole :])[0]
@@ -136,20 +135,20 @@ def _block(task: _Task, law: Coordinates, batch: Batch, seed: Any, draws: Any) -
         noise = normals(seed, batch.rows[:, 0], draws, sampler.normals)
         outputs = jax.vmap(jax.vmap(jax.vmap(draw, (None, 0)), (0, None)))(batch.x, noise)
         outputs = jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), outputs)
-    if task.result == "labels":
+    if query.result == "labels":
         return jnp.argmax(jax.vmap(jax.vmap(_losses.as_logits))(outputs), axis=-1)
-    if task.result == "losses":
-        return _losses.values(task.loss, outputs, jax.lax.collapse(batch.y, 0, 2))
+    if query.result == "losses":
+        return _losses.values(query.loss, outputs, jax.lax.collapse(batch.y, 0, 2))
     return outputs
 
 
-def _blocks(task: _Task, law: Coordinates, batch: Batch, seed: Any, draws: Any) -> Any:
+def _blocks(query: _Query, law: Coordinates, batch: Batch, seed: Any, draws: Any) -> Any:
     """`_block` for each block of a batch [groups, blocks, rows] and each row of `draws`."""
     batch, (groups, blocks, _), rounds = batch.gathered(), batch.rows.shape, len(draws)
 
     def one(index: Any) -> Any:
         x, y, rows = (leaf[:, index // rounds] for leaf in (batch.x, batch.y, batch.rows))
-        return _block(task, law, batch._replace(x=x, y=y, rows=rows), seed, draws[index % rounds])
+        return _block(query, law, batch._replace(x=x, y=y, rows=rows), seed, draws[index % rounds])
 
     def by_row(leaf: Any) -> Any:
         rest = leaf.shape[3:]
@@ -164,23 +163,16 @@ def _even_part(total: int, most: int) -> int:
     return math.ceil(total / math.ceil(total / max(1, most)))
 
 
-class _Blocks(NamedTuple):
-    """How the rows and their draws are cut up.
-
-    Attributes:
-        shape: The rows of one call, [groups in a block, blocks, rows in a group].
-        numbers: The draws, [calls for the same rows, rounds in a call, draws in a round].
-    """
-
-    shape: tuple[int, int, int]
-    numbers: np.ndarray
-
-
 def _cut_up(
-    task: _Task, sampler: Sampler, examples: Examples, n: int, draws: Draws, limit: int | None
-) -> _Blocks:
-    group, inputs = draws.group_size, examples.x[0].size
-    held = sampler.footprint + (group - 1) * sampler.trace.footprint
+    result: str, sampler: Sampler, examples: Examples, n: int, draws: Draws, limit: int | None
+) -> tuple[tuple[int, int, int], np.ndarray]:
+    """How n rows and their draws are divided among the calls to the device.
+
+    The first result is the shape of one call's rows, [groups in a block, blocks, rows in a group].
+    The second holds the draws' numbers, [calls for the same rows, rounds in a call, draws in one].
+    """
+    model, group, inputs = examples.model, draws.group_size, examples.x[0].size
+    held = sampler.footprint + (group - 1) * model.footprint
     at_once = _even_part(draws.each, min(_DRAWS_AT_ONCE, rows_at_once(held)))
     numbers = np.arange(draws.each + -draws.each % at_once, dtype=np.uint32).reshape(1, -1, at_once)
     groups, most = math.ceil(n / group), rows_at_once(at_once * held + group * inputs)
@@ -189,36 +181,35 @@ def _cut_up(
         if limit
         else _even_part(groups, most * examples.devices)
     )
-    if sampler.trace.convolves and current_device().platform == "cpu":
+    if model.trace.convolves and current_device().platform == "cpu":
         # A CPU's convolutions are several times slower inside a compiled loop.
-        return _Blocks((size, 1, group), numbers.swapaxes(0, 1))
-    outputs = sum(x.size for x in jax.tree.leaves(sampler.trace.output))
-    kept = numbers.size * (outputs if task.result == "outputs" else 1)
+        return (size, 1, group), numbers.swapaxes(0, 1)
+    outputs = sum(x.size for x in jax.tree.leaves(model.trace.output))
+    kept = numbers.size * (outputs if result == "outputs" else 1)
     fitting = block_size(4 * size * group * (inputs + kept), on_cpu=_BLOCK)
     blocks = _even_part(math.ceil(groups / size), min(_BLOCKS_AT_ONCE // numbers.shape[1], fitting))
-    return _Blocks((size, blocks, group), numbers)
+    return (size, blocks, group), numbers
 
 
 def _results(
-    task: _Task,
+    result: str,
     law: Coordinates,
     examples: Examples,
     rows: np.ndarray,
     seed: np.ndarray | None,
-    draws: Draws,
-    limit: int | None,
-    bar: Any,
+    draws: Draws = _ONE,
+    limit: int | None = None,
 ) -> Iterator[tuple[np.ndarray, Any]]:
     """Parts of `rows`, each with its NumPy results [rows, draws, ...]."""
-    sampler = Sampler(task.apply, law, examples.example)
-    task, law = task._replace(uneven=sampler.uneven), place(law.merged(), examples.mesh)
-    shape, numbers = _cut_up(task, sampler, examples, len(rows), draws, limit)
-    size = math.prod(shape)
+    sampler = Sampler(examples.model, law)
+    query = _Query(result, examples.model, examples.loss, sampler.uneven)
+    shape, numbers = _cut_up(result, sampler, examples, len(rows), draws, limit)
+    size, law = math.prod(shape), place(law.merged(), examples.mesh)
     run = compiled(_blocks, runs=len(rows) / size * len(numbers))
 
     def start(part: np.ndarray) -> tuple[np.ndarray, list]:
         batch = examples.batch(part, *shape)
-        return part, [run(task, law, batch, seed, each) for each in numbers]
+        return part, [run(query, law, batch, seed, each) for each in numbers]
 
     calls = (start(rows[first : first + size]) for first in range(0, len(rows), size))
     # Each result is read after the next call has begun, so that the device never waits.
@@ -226,12 +217,9 @@ def _results(
         assert call is not None
         part, found = call[0], jax.tree.map(lambda *x: np.hstack(x), *to_numpy(call[1]))
         yield part, jax.tree.map(operator.itemgetter(np.s_[: len(part), : draws.each]), found)
-        bar.update(len(part) * draws.each)
 
 
 def excess_losses(
-    apply: Any,
-    loss: BoundedLoss | None,
     law: Coordinates,
     examples: Examples,
     rows: np.ndarray,
@@ -242,43 +230,35 @@ def excess_losses(
     progress: bool | None = None,
 ) -> np.ndarray:
     """Each row's loss above the least possible, summed over its draws. No seed is the mean."""
-    (low, high), exact, totals = _losses.range_of(loss), examples.exact_y, []
-    task = _Task("losses" if exact is None else "outputs", apply, loss)
+    loss, exact, totals = examples.loss, examples.exact_y, []
+    (low, high), result = _losses.range_of(loss), "losses" if exact is None else "outputs"
     with progress_bar(len(rows) * draws.each, "evaluating", progress) as bar:
-        for part, found in _results(task, law, examples, rows, seed, draws, batch_size, bar):
+        for part, found in _results(result, law, examples, rows, seed, draws, batch_size):
             if loss is not None and exact is not None:
                 found = _losses.in_float64(loss, found, exact[part])
             found = found.astype(np.float64)
             check_range((low, high), found.min(), found.max())
             totals.append(np.clip(found - low, 0, high - low).sum(1))
+            bar.update(found.size)
     return np.concatenate(totals)
 
 
 def mean_loss(
-    apply: Any,
-    loss: BoundedLoss | None,
-    law: Coordinates,
-    examples: Examples,
-    rows: np.ndarray,
-    seed: np.ndarray | None,
-    *,
-    draws: Draws = _ONE,
-    **options: Any,
+    law: Coordinates, examples: Examples, rows: np.ndarray, seed: np.ndarray | None, **options: Any
 ) -> float:
-    """The mean loss over `rows` and their draws, or that of the mean weights if `seed` is None."""
-    excess = excess_losses(apply, loss, law, examples, rows, seed, draws=draws, **options)
-    return _losses.range_of(loss)[0] + math.fsum(excess) / (len(rows) * draws.each)
+    """The mean loss over `rows` and their draws, with the options of `excess_losses`."""
+    total = math.fsum(excess_losses(law, examples, rows, seed, **options))
+    count = len(rows) * options.get("draws", _ONE).each
+    return _losses.range_of(examples.loss)[0] + total / count
 
 
 def predict(
-    apply: Any,
-    labels: bool,
-    law: Coordinates,
-    examples: Examples,
-    seed: np.ndarray | None,
-    progress: bool | None,
+    result: str, law: Coordinates, examples: Examples, seed: Any, progress: bool | None
 ) -> Any:
-    task, rows = _Task("labels" if labels else "outputs", apply, None), np.arange(len(examples))
-    with progress_bar(len(rows), "predicting", progress) as bar:
-        parts = [found for _, found in _results(task, law, examples, rows, seed, _ONE, None, bar)]
+    """The "labels" or the "outputs" with one draw for each row. No seed is the mean."""
+    parts = []
+    with progress_bar(len(examples), "predicting", progress) as bar:
+        for rows, found in _results(result, law, examples, np.arange(len(examples)), seed):
+            parts.append(found)
+            bar.update(len(rows))
     return jax.tree.map(lambda *leaves: np.concatenate(leaves)[:, 0], *parts)

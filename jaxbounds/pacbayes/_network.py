@@ -17,7 +17,6 @@ from ..certificates import (
     in_units,
     one_draw_bound,
 )
-from . import _monte_carlo
 from ._coordinates import Coordinates, carry, log_density
 from ._gaussian import coordinates_of
 
@@ -84,7 +83,7 @@ class DrawnNetwork(RiskRecord):
         if not has_data:
             return value
         cert = self._certificate
-        risk = _risk(cert, self._law(), x, y, None)
+        risk = cert._evaluation.mean_loss(self._law(), x, y, None)
         cert._confirm_risk(self.empirical_risk, risk, self.n)
         return _value(cert, risk, _realize(cert, self._normals)[1], self.delta)
 
@@ -133,7 +132,7 @@ def draw_network(
     shapes = [x.shape for x in coordinates_of(cert.posterior).means]
     normals = tuple(np.asarray(generator.standard_normal(shape)) for shape in shapes)
     weights, ratio = _realize(cert, normals)
-    risk = _risk(cert, _point_mass(cert, weights), x, y, progress)
+    risk = cert._evaluation.mean_loss(_point_mass(cert, weights), x, y, None, progress=progress)
     return DrawnNetwork(
         value=_value(cert, risk, ratio, delta),
         predictor=_predictor(cert),
@@ -178,13 +177,6 @@ def _point_mass(cert: Any, weights: tuple[np.ndarray, ...]) -> Coordinates:
     """A law whose mean is these weights. Nothing is drawn from it."""
     law, zeros = coordinates_of(cert.posterior), [np.zeros_like(x) for x in weights]
     return law.replace(means=weights, log_stds=zeros, axes=[None] * len(weights))
-
-
-def _risk(cert: Any, law: Coordinates, x: Any, y: Any, progress: bool | None) -> float:
-    evaluation = cert._evaluation
-    with _monte_carlo.predictor_arithmetic():
-        task = (evaluation.apply(), evaluation.loss, law, evaluation.read(law, x, y))
-        return _monte_carlo.mean_loss(*task, evaluation.rows, None, progress=progress)
 
 
 def _value(cert: Any, risk: float, ratio: float, delta: float) -> float:

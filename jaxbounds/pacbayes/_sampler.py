@@ -9,6 +9,8 @@ inside a loop, a product in half precision) is drawn whole: drawing activations 
 wrong there, because the positions share one matrix.
 """
 
+import dataclasses
+import functools
 import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -18,46 +20,98 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._core import Values, is_traced, tiny
-from .._core.tracing import Dense, dense_layers, trace
+from .._core import Values, is_traced, shared, tiny
+from .._core.tracing import Dense, Trace, dense_layers, trace
 from ..measures import safe_sqrt
 from ._coordinates import Coordinates
-
-
-class Trace:
-    """`apply` as a function of the random arrays, the fixed arrays and one example.
-
-    Attributes:
-        output: The shapes of its output.
-        layers: Its dense layers, by the position of their equation.
-        convolves: Whether it holds a convolution.
-        footprint: Roughly how many numbers one example holds.
-    """
-
-    def __init__(self, apply: Callable[[Any, Any], Any], law: Coordinates, example: Any):
-        def forward(weights: Any, fixed: Any, x: Any) -> Any:
-            return apply(law.replace(fixed=fixed).parameters(weights), x)
-
-        weights = [jax.ShapeDtypeStruct(shape, np.float32) for shape in law.shapes]
-        rest = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (law.fixed, example))
-        self._traced, self.layers = dense_layers(trace(forward, weights, *rest), len(weights))
-        self._forward, self.convolves = forward, self._traced.convolves
-        self.output, self.footprint = self._traced.output, self._traced.footprint
-
-    def __call__(self, weights: Any, fixed: Any, x: Any, override: Callable) -> Any:
-        """`override(position, operands)` gives an equation's results, or None to run it."""
-        if not self.layers:
-            return self._forward(weights, fixed, x)
-        return self._traced(weights, fixed, x, override=override)
-
+from ._layout import Layout, known
 
 # How far a log deviation may lie under what the largest in its row and its column explain. Within
 # this, a term of a variance that underflows in float32 is under 1e-20 of that variance.
 _LOG_SPREAD = 20.0
 
 
+@dataclasses.dataclass(frozen=True)
+class TracedModel:
+    """A model's `apply`, traced on one example. The checks, the search and the draws share it.
+
+    The fields say what is traced. The trace itself is no field, so `compiled` knows a built-in
+    model by its shapes alone. A user's model is traced anew in each public call.
+
+    Attributes:
+        shapes: Those of the random arrays, which are float32.
+        fixed: The shape and the dtype of each fixed array.
+        features: The shape of one example. `dtype` is the one that the model takes it in.
+        precision: That of its products.
+    """
+
+    apply: Callable[[Any, Any], Any]
+    layout: Layout
+    shapes: tuple[tuple[int, ...], ...]
+    fixed: tuple[tuple[tuple[int, ...], Any], ...]
+    features: tuple[int, ...]
+    dtype: np.dtype
+    precision: str = "highest"
+
+    def _forward(self, weights: Any, fixed: Any, x: Any) -> Any:
+        return self.apply(self.layout.build(weights, fixed), x)
+
+    @functools.cached_property
+    def trace(self) -> Trace:
+        """That of a function of the random arrays, the fixed arrays and one example."""
+        weights = [jax.ShapeDtypeStruct(shape, np.float32) for shape in self.shapes]
+        fixed = [jax.ShapeDtypeStruct(*each) for each in self.fixed]
+        example = jax.ShapeDtypeStruct(self.features, self.dtype)
+        with jax.default_matmul_precision(self.precision):
+            return trace(self._forward, weights, fixed, example)
+
+    @functools.cached_property
+    def dense(self) -> tuple[Trace, dict[int, Dense]]:
+        """The trace with its calls inlined, and its dense layers by their positions in that."""
+        with jax.default_matmul_precision(self.precision):
+            return dense_layers(self.trace, len(self.shapes))
+
+    @functools.cached_property
+    def footprint(self) -> int:
+        """Roughly how many numbers the model holds for one example."""
+        return self.dense[0].footprint
+
+    @functools.cached_property
+    def for_search(self) -> "TracedModel":
+        """The model with the device's quickest products. A trace fixes their precision."""
+        return dataclasses.replace(self, precision="default")
+
+    @property
+    def layers(self) -> list[Dense]:
+        """The dense layers, in the order of use."""
+        return [layer for _, layer in sorted(self.dense[1].items())]
+
+    def __call__(self, weights: Any, fixed: Any, x: Any, override: Callable | None = None) -> Any:
+        """`override(position, operands)` gives an equation's results, or None to run it."""
+        inlined, layers = self.dense
+        if not layers:
+            # That includes a trace whose form is not understood, and which may not replay.
+            return self._forward(weights, fixed, x)
+        return inlined(weights, fixed, x, override=override)
+
+    def on_rows(self, weights: Any, fixed: Any, x: Any) -> Any:
+        """The outputs of one network for the rows of `x`."""
+        return jax.vmap(lambda row: self(weights, fixed, row))(x)
+
+
+def trace_model(apply: Callable, law: Coordinates, features: tuple, dtype: Any) -> TracedModel:
+    """`apply` for the law's parameters and one example. It raises if `apply` fails on them."""
+    fixed = tuple((x.shape, x.dtype) for x in law.fixed)
+    inputs = (tuple(law.shapes), fixed, features, np.dtype(dtype))
+    # The entry holds `apply`, so that its identity is given to no other function.
+    key = (TracedModel, id(apply), jax.tree.structure(law), inputs)
+    model = shared(key, lambda: TracedModel(apply, known(law.layout), *inputs))
+    _ = model.trace
+    return model
+
+
 class Sampler:
-    """Draws the output of `apply` for one example, under a law with the shapes of `law`.
+    """Draws the output of a model for one example, under a law with the shapes of `law`.
 
     `uneven` lists the arrays whose deviations are too far apart to be summed in float32. It is
     found from a concrete law, and must be passed on with a traced one. The search is not
@@ -72,14 +126,13 @@ class Sampler:
 
     def __init__(
         self,
-        apply: Callable[[Any, Any], Any],
+        model: TracedModel,
         law: Coordinates,
-        example: Any,
         uneven: tuple[int, ...] = (),
         careful: bool = True,
     ):
-        self.trace, self._careful = Trace(apply, law, example), careful
-        found = {at: layer for at, layer in self.trace.layers.items() if _fits(layer, law)}
+        self._model, self._careful = model, careful
+        found = {at: layer for at, layer in model.dense[1].items() if _fits(layer, law)}
         if careful and not is_traced(law.log_stds):
             uneven = tuple(layer.weight for layer in found.values() if _is_uneven(layer, law))
         self.uneven = uneven
@@ -91,7 +144,7 @@ class Sampler:
         self.whole = sum(map(math.prod, self._whole.values()))
         self.normals = self.whole + sum(map(math.prod, self._units.values()))
         drawn = sum(math.prod(law.shapes[i]) for i in self._whole)
-        self.footprint = 1 + self.normals + drawn + self.trace.footprint
+        self.footprint = 1 + self.normals + drawn + model.footprint
 
     def __call__(
         self,
@@ -127,7 +180,7 @@ class Sampler:
                 found = found + vector @ axes.origin
             return [found.reshape(layer.shape)]
 
-        return self.trace(law.weights(points, jnp), law.fixed, x, product), seen
+        return self._model(law.weights(points, jnp), law.fixed, x, product), seen
 
     def _activations(self, layer: Dense, law: Coordinates, inputs: Array, noise: Array) -> Array:
         mean, log_std = (_matrices(layer, law, x) for x in (law.means, law.log_stds))

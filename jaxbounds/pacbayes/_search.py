@@ -29,7 +29,6 @@ from ._eigenbasis import (
     along,
     better_axes,
     first_axes,
-    layers_of,
     times_to_turn,
     with_turned_inputs,
 )
@@ -65,7 +64,7 @@ def dropped_steps(dropped: int, steps: int) -> None:
 def majority_class(examples: Examples, rows: np.ndarray, empirical_risk: float) -> None:
     """Warn if the model learnt next to nothing, and the features' sizes are a likely cause."""
     majority_error = 1 - np.bincount(examples.y[rows]).max() / len(rows)
-    if examples.dtype != np.float32 or not 0 < 0.7 * majority_error <= empirical_risk:
+    if examples.model.dtype != np.float32 or not 0 < 0.7 * majority_error <= empirical_risk:
         return
     x = examples.x.reshape(len(examples), -1)
     least, most = x.min(0).astype(np.float64), x.max(0).astype(np.float64)
@@ -139,8 +138,6 @@ Turn = Callable[[Progress], Progress]
 class Search:
     """The user's choices for a search, with None where the default applies."""
 
-    apply: Any
-    loss: _losses.BoundedLoss | None
     examples: Examples
     key: Any
     optimizer: Any
@@ -149,7 +146,7 @@ class Search:
     progress: bool | None
 
     def effort(self, n: int) -> Effort:
-        return effort_for(n, self.examples.sampler.trace.footprint, self.steps, self.batch_size)
+        return effort_for(n, self.examples.model.footprint, self.steps, self.batch_size)
 
     def run(
         self,
@@ -166,12 +163,13 @@ class Search:
         `turn` gives the posterior new axes.
         """
         effort = self.effort(len(rows))
-        task = Task(self.apply, self.loss, self.optimizer, fixed_nats is None)
+        examples = dataclasses.replace(self.examples, model=self.examples.model.for_search)
+        task = Task(examples.model, examples.loss, self.optimizer, fixed_nats is None)
         rate = 1.0 if self.optimizer else effort.rate
         numbers = Settings(effort.steps, rate, warm_up, len(rows), fixed_nats or 0.0)
         settings = place(jax.tree.map(np.float32, numbers), self.examples.mesh)
         generator = generator_for(self.key, name)
-        descent = _Descent(task, settings, effort, self.examples, rows, generator)
+        descent = _Descent(task, settings, effort, examples, rows, generator)
         now, earlier, interrupted = _Standing(State(start.point), start.family), Tally(), False
         # A search may use TF32, since it only proposes a posterior.
         with (
@@ -195,10 +193,10 @@ class Search:
     def _check(self, tally: Tally) -> Tally:
         """Waits for the tally, and raises on a fault of the user's loss."""
         tally = to_numpy(tally)
-        if self.loss is None or tally.steps == 0:
+        if self.examples.loss is None or tally.steps == 0:
             return tally
         if self.examples.exact_y is None:
-            check_range(_losses.range_of(self.loss), float(tally.least), float(tally.most))
+            check_range(_losses.range_of(self.examples.loss), float(tally.least), float(tally.most))
         if tally.undefined:
             raise ValueError(
                 "the loss or its surrogate is NaN where the model's outputs are finite: check "
@@ -229,10 +227,10 @@ class _Descent:
             state, family = now if turn is None else self._turned(now, turn)
             if first == 0:
                 state = place(compiled(_step.first_state, runs=1)(self.task, state.point), mesh)
-            examples = with_turned_inputs(self.task.apply, family.centre, self.examples)
+            examples = with_turned_inputs(family.centre, self.examples)
             centre, size = family.centre.merged(), self.effort.batch_size
             placed = place(dataclasses.replace(family, centre=centre), mesh)
-            noise = noise or noise_for(self.task.apply, centre, examples, size, self.generator)
+            noise = noise or noise_for(centre, examples, size, self.generator)
             for rows in itertools.islice(batches, last - first):
                 drawn = examples.batch(rows, size), noise.moved(self.generator)
                 state = advance(self.task, self.settings, state, placed, *drawn)
@@ -368,14 +366,15 @@ def _train_posterior(
 
     def turn(now: Progress) -> Progress:
         posterior = posterior_at(now.point, now.family, np)
-        axes = better_axes(search.apply, search.loss, posterior, search.examples, rows, generator)
+        examples = dataclasses.replace(search.examples, model=search.examples.model.for_search)
+        axes = better_axes(posterior, examples, rows, generator)
         return onto(axes, posterior, now.point.position)
 
     axes = start.posterior.axes
     if _is_turned(axes, plain.centre.axes):
         correlated = True
     elif correlated:
-        axes, _ = first_axes(plain.centre, layers_of(search.examples.sampler))
+        axes, _ = first_axes(plain.centre, search.examples.model.layers)
         correlated = _is_turned(axes, plain.centre.axes)
     first = onto(axes, start.posterior, position_of(start.indices))
     turning = turn if correlated else None
@@ -403,14 +402,16 @@ def best(
         return candidates[0]
     kls = [exact_kl(posterior, priors.at(indices)) for posterior, indices in candidates]
     nats = kls[0] + fixed_nats(len(rows), priors.count, delta)
-    plan = _monte_carlo.plan_draws(search.examples, len(rows), nats, delta, draws)
+    plan = _monte_carlo.plan_draws(
+        search.examples.model, candidates[0].posterior, len(rows), nats, delta, draws
+    )
     plan = plan._replace(each=min(4, plan.each))
     seed, values = seed_for(search.key, "choosing"), []
     for (posterior, _), kl in zip(candidates, kls, strict=True):
-        task = (search.apply, search.loss, posterior, search.examples, rows, seed)
+        task = (posterior, search.examples, rows, seed)
         value, _ = certified_value(
             empirical_risk=_monte_carlo.mean_loss(*task, draws=plan, progress=search.progress),
-            loss_range=range_of(search.loss),
+            loss_range=range_of(search.examples.loss),
             independent_draws=plan.independent(len(rows)),
             n=len(rows),
             kl=kl,

@@ -23,7 +23,7 @@ from . import _losses
 from ._coordinates import Coordinates
 from ._examples import Batch, Examples
 from ._priors import STEP, Family
-from ._sampler import Sampler
+from ._sampler import Sampler, TracedModel
 
 DRAWS = 2
 # Up to this many weights that must be drawn whole, the search too draws them for each example.
@@ -42,35 +42,35 @@ class Noise(NamedTuple):
         return Noise(self.stock, np.asarray(generator.integers(_STARTS), np.int32))
 
 
-def _shared(sampler: Sampler) -> int:
+def _shared(model: TracedModel, sampler: Sampler) -> int:
     """How many of a draw's normals serve all the rows. A kernel for each row would be slow."""
-    slow = sampler.whole > _FEW_WEIGHTS or sampler.trace.convolves
+    slow = sampler.whole > _FEW_WEIGHTS or model.trace.convolves
     return sampler.whole if slow else 0
 
 
 def noise_for(
-    apply: Any, law: Coordinates, examples: Examples, rows: int, generator: np.random.Generator
+    law: Coordinates, examples: Examples, rows: int, generator: np.random.Generator
 ) -> Noise:
     """A stock for batches of so many rows. Its first part does not depend on the mesh."""
-    sampler = Sampler(apply, law, examples.example, careful=False)
-    shared, rows = _shared(sampler), rows + -rows % examples.devices
+    sampler = Sampler(examples.model, law, careful=False)
+    shared, rows = _shared(examples.model, sampler), rows + -rows % examples.devices
     count = _STARTS + DRAWS * (shared + rows * (sampler.normals - shared))
     stock = np.random.default_rng(generator.integers(2**63)).standard_normal(count, np.float32)
     return Noise(place(stock, examples.mesh), np.zeros((), np.int32))
 
 
 def searching_outputs(
-    apply: Any, law: Coordinates, batch: Batch, noise: Noise, probes: Any = None
+    model: TracedModel, law: Coordinates, batch: Batch, noise: Noise, probes: Any = None
 ) -> tuple[Any, dict[int, Any]]:
     """The outputs and the dense layers' inputs, each [rows, draws, ...]. See `Sampler`."""
-    sampler = Sampler(apply, law, batch.example, careful=False)
-    shared, rows = _shared(sampler), len(batch.x)
+    sampler = Sampler(model, law, careful=False)
+    shared, rows = _shared(model, sampler), len(batch.x)
     count = DRAWS * (shared + rows * (sampler.normals - shared))
     normals = jax.lax.dynamic_slice_in_dim(noise.stock, noise.start, count)
     common = normals[: DRAWS * shared].reshape(DRAWS, shared)
     own = normals[DRAWS * shared :].reshape(rows, DRAWS, sampler.normals - shared)
     whole, units = (common, own) if shared else jnp.split(own, [sampler.whole], axis=-1)
-    if shared and sampler.trace.convolves:
+    if shared and model.trace.convolves:
         # A convolution's gradient is three times as slow when it is mapped over its filters.
         def one(i: int) -> Any:
             probe = jax.tree.map(lambda x: x[:, i], probes)
@@ -134,7 +134,7 @@ def posterior_at(point: Point, family: Family, xp: Any) -> Coordinates:
 class Task(NamedTuple):
     """What a compiled step depends on, besides shapes. A fit moves only the means."""
 
-    apply: Any
+    model: TracedModel
     loss: _losses.BoundedLoss | None
     optimizer: Any
     fitting: bool
@@ -203,7 +203,7 @@ def step(
     def objective(point: Point) -> tuple[Any, Any]:
         if task.fitting:
             point = jax.lax.stop_gradient(point)._replace(shifts=point.shifts)
-        drawn, _ = searching_outputs(task.apply, posterior_at(point, family, jnp), batch, noise)
+        drawn, _ = searching_outputs(task.model, posterior_at(point, family, jnp), batch, noise)
         smooth = _losses.stand_in(task.loss, drawn, batch.y, batch.shares, power)
         return smooth if task.fitting else smooth + weight * point.kl, (drawn, smooth)
 

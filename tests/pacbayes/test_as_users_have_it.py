@@ -36,6 +36,15 @@ def test_an_edited_model_or_loss_is_traced_again():
         before.verify(X, Y)
 
 
+def test_a_call_traces_the_model_once_and_once_more_for_its_search(linear):
+    traces = []
+    model = pacbayes.Model(linear.init, lambda w, x: traces.append(x) or x @ w)
+    cert = pacbayes.certify(model, X, Y, **QUICK)
+    assert len(traces) == 2
+    cert.verify(X, Y)
+    assert len(traces) == 3
+
+
 def test_labels_and_columns_are_read_by_name_and_given_back(linear, tmp_path):
     x, y = pd.DataFrame(X, columns=list("abcdefgh")), pd.Series(np.where(Y, "yes", "no"))
     evaluated(linear, x, y.sample(frac=1, random_state=0)).save(tmp_path / "cert.npz")

@@ -9,17 +9,21 @@ from jaxbounds._core import one_trace
 from jaxbounds.pacbayes import _examples
 from jaxbounds.pacbayes._gaussian import coordinates_of
 from jaxbounds.pacbayes._monte_carlo import normals
-from jaxbounds.pacbayes._sampler import Sampler
+from jaxbounds.pacbayes._sampler import Sampler, trace_model
 
 
 def _affine(w, b, x):
     return x @ w + b
 
 
+def sampler_of(apply, law, x):
+    return Sampler(trace_model(apply, law, x.shape, x.dtype), law)
+
+
 def draw_with(apply, law, x, noise=None):
     """The sampler, and its draws from rows of normals."""
     law = coordinates_of(law).on_host(np.float32).merged()
-    sampler = Sampler(apply, law, x)
+    sampler = sampler_of(apply, law, x)
     if noise is None:
         noise = np.random.default_rng(1).normal(size=(4000, sampler.normals))
     each = jax.vmap(lambda z: sampler(law, x, z[: sampler.whole], z[sampler.whole :])[0])
@@ -84,7 +88,7 @@ def test_dense_draws_take_any_unit_of_each_feature_and_output(units):
 def test_weights_are_drawn_whole_where_activations_cannot_be_shown_exact():
     def whole(apply, std=1.0):
         law = coordinates_of(pacbayes.Gaussian(np.zeros((2, 2), np.float32), std=std))
-        return Sampler(apply, law, np.ones(2, np.float32)).whole
+        return sampler_of(apply, law, np.ones(2, np.float32)).whole
 
     assert whole(lambda w, x: jnp.dot(x, w, precision="highest")) == 0
     assert whole(lambda w, x: jnp.dot(x, w, precision="F16_F16_F16")) == 4
@@ -104,7 +108,7 @@ def test_memory_is_counted_inside_calls_and_loops():
         jax.jit(wide),
         lambda w, x: jax.lax.fori_loop(0, 2, lambda _, h: wide(w, h), x),
     ):
-        assert 200_000 <= Sampler(apply, law, x).footprint < 300_000
+        assert 200_000 <= sampler_of(apply, law, x).footprint < 300_000
 
 
 def test_small_blocks_are_looped_over_on_the_device(linear, monkeypatch):

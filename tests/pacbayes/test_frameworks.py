@@ -11,7 +11,7 @@ import jaxbounds as jb
 from jaxbounds import pacbayes
 from jaxbounds.pacbayes._gaussian import coordinates_of
 from jaxbounds.pacbayes._priors import read_start
-from jaxbounds.pacbayes._sampler import Sampler
+from jaxbounds.pacbayes._sampler import Sampler, trace_model
 
 KEY = jax.random.key(0)
 FLAX = flax.linen.Dense(2)
@@ -53,7 +53,8 @@ def test_a_training_loop_of_your_own(name, tmp_path):
     cert = pacbayes.certify_posterior(model, train(KEY), X, Y, prior=prior, key=KEY, draws=8)
     assert cert.empirical_risk < cert.value < 0.3
     assert "the supplied prior is independent of the data" in cert.assumptions
-    assert Sampler(model.apply, coordinates_of(prior), X[0]).whole == 0
+    law = coordinates_of(prior)
+    assert Sampler(trace_model(model.apply, law, (3,), np.float32), law).whole == 0
     cert.save(tmp_path / "cert.npz")
     assert jb.load(tmp_path / "cert.npz", like=model).verify(X, Y) == cert.value
 
