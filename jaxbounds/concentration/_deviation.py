@@ -15,6 +15,7 @@ from jaxtyping import Array
 from .._core import (
     Figure,
     Flag,
+    Foreign,
     bisect,
     check_nonnegative,
     float64,
@@ -46,6 +47,8 @@ from ._source import Independent, Source, check_method, probability
 
 # Methods this close are the same bound but for their rounding margins.
 _TIE = 1e-10
+# The share by which a value may differ when another machine computes it.
+_ROUNDING = 1e-9
 # A dependent source's sample size is sought up to 2 to this power.
 _DOUBLINGS = 50
 
@@ -174,9 +177,50 @@ class TailBound:
     n: float
     two_sided: bool
     standard_error: float | None = None
+    # The witness: the other arguments of `best_bound`. Files of formats 1 and 2 have none.
+    _source: Source | Foreign | None = dataclasses.field(default=None, compare=False)
+    _lipschitz: float | None = None
+    _p: float | None = None
+
+    def verify(self, source: Any = None) -> float:
+        """The value, computed again from the source. Raises ValueError if the record claims more.
+
+        Args:
+            source: As `best_bound` took it. It is needed only after loading, and only if it holds
+                a `CumulantLaw` or a SciPy law, which a file may not have kept.
+
+        >>> best = jb.concentration.best_bound(jb.concentration.Laplace(), n=100, delta=0.05)
+        >>> best.verify() == best.value
+        True
+        """
+        if self._lipschitz is None or self._p is None:
+            raise ValueError(
+                "this bound holds no witness, as in a file of an earlier release: call best_bound "
+                "again"
+            )
+        source = self._source if source is None else source
+        if any(isinstance(leaf, Foreign) for leaf in jax.tree.leaves(source)):
+            raise ValueError("a file cannot hold this bound's source: pass it, as verify(source)")
+        again = partial(
+            best_bound, source, lipschitz=self._lipschitz, two_sided=self.two_sided, p=self._p
+        )
+        given = {"n": self.n, "delta": self.delta, "deviation": self.deviation}
+        stated = given.pop(self.quantity)
+        found = again(**given)
+        claims = [("value", self.value, found.value), (self.quantity, stated, found.value)]
+        claims += [(k, x, found.by_method.get(k, np.inf)) for k, x in self.by_method.items()]
+        if self.quantity == "n" and stated > found.value:
+            # A chain's bound need not fall with n, so a larger n is a claim of its own.
+            claims.append(("delta", self.delta, again(n=stated, deviation=self.deviation).value))
+        for name, claimed, shown in claims:
+            if not shown <= claimed * (1 + _ROUNDING):
+                raise ValueError(f"{name} is {claimed!r}, but its witness gives {shown!r}")
+        if self.kind != found.kind:
+            raise ValueError(f"kind is {self.kind!r}, but its witness gives {found.kind!r}")
+        return found.value
 
     def save(self, path: str | os.PathLike) -> None:
-        """Write one .npz file at exactly `path`, which :func:`jaxbounds.load` opens."""
+        """Write the bound and its source to one .npz, which :func:`jaxbounds.load` opens."""
         storage.write(path, self)
 
     @staticmethod
@@ -245,9 +289,9 @@ def best_bound(
     (quantity,) = set(named) - set(given)
     methods = source._methods + ("gaussian",) * source._has_gaussian()
     with float64():
-        options = float(read(lipschitz, "lipschitz", ndim=0)), two_sided, p
+        lipschitz, p = float(read(lipschitz, "lipschitz", ndim=0)), float(read(p, "p", ndim=0))
         exact = jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), source)
-        values = _by_method(exact, methods, given, *options)
+        values = _by_method(exact, methods, given, lipschitz, two_sided, p)
         refuse_traces("best_bound", "radius or tail_probability", values)
         values = values.tolist()
     by_method = dict(zip(methods, values, strict=True))
@@ -259,6 +303,9 @@ def best_bound(
         method=method,
         by_method=by_method,
         two_sided=two_sided,
+        _source=exact,
+        _lipschitz=lipschitz,
+        _p=p,
         **given | {quantity: by_method[method]},
     )
 

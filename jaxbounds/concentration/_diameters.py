@@ -36,6 +36,7 @@ from .._core import (
     refuse_above,
     require,
     statement,
+    storable,
 )
 from ..measures import refuse_copies
 from ._finite import (
@@ -363,6 +364,7 @@ def _obeys_triangle(
     return obeys_triangle(distance_matrix(points, metric))
 
 
+@storable("concentration.SpaceFromSamples")
 class _Dominating(Space):
     """A law of the distance that dominates an unknown space's, except with probability delta."""
 

@@ -35,6 +35,7 @@ from .._core import (
     refuse_above,
     require,
     round_up,
+    storable,
     tiny,
     working_dtype,
 )
@@ -64,6 +65,7 @@ _LOG_ZERO = -1e30
 _FLOAT32_GRID, _FLOAT64_GRID = (2**10, 2**11), (2**14, 2**18)
 
 
+@storable("concentration.FiniteSpace")
 class FiniteSpace(Space):
     """Finitely many points, given by their distances.
 

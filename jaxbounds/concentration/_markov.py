@@ -26,6 +26,7 @@ from .._core import (
     read64,
     read_count,
     require,
+    storable,
     tiny,
 )
 from ..measures import in_one_order, normalize, safe_divide
@@ -56,6 +57,7 @@ class _TauBound(NamedTuple):
         return self.costs[-1] + self.apart * self.costs[-1].max() * rounds
 
 
+@storable("concentration.MarkovChain")
 class MarkovChain(Source):
     """n steps of a finite Markov chain, for `radius`, `tail_probability` and the rest.
 

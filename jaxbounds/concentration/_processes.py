@@ -21,6 +21,7 @@ from .._core import (
     replace,
     require,
     round_up,
+    storable,
 )
 from ..measures import safe_sqrt
 from ._sizes import norm, pad_factor, times
@@ -29,6 +30,7 @@ from ._source import PowerTail, Source, Tail, Tails
 _BITS = 53
 
 
+@storable("concentration.MixingProcess")
 class MixingProcess(Source):
     """Any dependent sequence, given by the inputs of Kontorovich (2014), Theorem 3.
 
@@ -69,6 +71,7 @@ class MixingProcess(Source):
         }
 
 
+@storable("concentration.GaussianAR1")
 class GaussianAR1(Source):
     """n steps of X[i + 1] = coefficient X[i] + noise, with Gaussian noise.
 

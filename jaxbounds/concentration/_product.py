@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._core import Flag, Values, check_nonnegative, namespace, read64, replace, tiny
+from .._core import Flag, Values, check_nonnegative, namespace, read64, replace, storable, tiny
 from ._scipy import read_source
 from ._sizes import norm, pad_factor, times
 from ._source import Increments, Independent
@@ -19,6 +19,7 @@ from ._source import Increments, Independent
 _BEYOND_QUANTILES = 1e7
 
 
+@storable("concentration.Product")
 class Product(Independent):
     """Independent coordinates, at the distance sum_i lipschitz[i] distance_i.
 

@@ -22,6 +22,7 @@ from .._core import (
     read64,
     require,
     round_up,
+    storable,
     tiny,
 )
 from ..measures import in_one_order, raise_subnormal, safe_divide, safe_sqrt
@@ -57,6 +58,7 @@ class _ScaleFamily(ClosedForm):
         return self._infinite()
 
 
+@storable("concentration.Exponential")
 class Exponential(_ScaleFamily):
     """The exponential law with mean `scale`. Its diameters are infinite; "chernoff" applies.
 
@@ -71,6 +73,7 @@ class Exponential(_ScaleFamily):
         return pole(lam * self.scale)
 
 
+@storable("concentration.Laplace")
 class Laplace(_ScaleFamily):
     """The density exp(-abs(x) / scale) / (2 scale). Of the methods, only "chernoff" applies.
 
@@ -92,6 +95,7 @@ def pole(x: Array) -> Array:
     return jnp.where(x < 1, tiny(x) - jnp.log1p(-(inside**2)), jnp.inf)
 
 
+@storable("concentration.Uniform")
 class Uniform(ClosedForm):
     """The uniform law on [low, high], whose subgaussian diameter is (high - low) / sqrt(6).
 
@@ -159,6 +163,7 @@ def width_between(low: ArrayLike, high: ArrayLike) -> Values:
     return jax.lax.optimization_barrier(stop - start) + (stop_rest - start_rest)
 
 
+@storable("concentration.Bernoulli")
 class Bernoulli(Space):
     """The law on {0, 1} that gives 1 the probability `p`.
 
@@ -190,6 +195,7 @@ class Bernoulli(Space):
         return from_pairs(1 - jnp.eye(2, dtype=dtype), log_weights)
 
 
+@storable("concentration.Gaussian")
 class Gaussian(_ScaleFamily):
     """A Gaussian law, whose subgaussian diameter is sqrt(2 trace covariance).
 

@@ -32,7 +32,10 @@ def test_a_released_file_opens_and_verifies(name, tmp_path):
     again = open_saved(name, tmp_path / "again.npz")
     assert str(again) == str(bare)
     for record in again.values() if isinstance(again, jb.Comparison) else [again]:
-        if hasattr(record, "verify"):
+        if name.endswith("/tail_bound"):
+            with pytest.raises(ValueError, match="holds no witness"):
+                record.verify()
+        elif hasattr(record, "verify"):
             # Today's inequalities may be sharper, so only the upper side is close.
             assert -0.5 <= (record.verify() - record.value) / abs(record.value) <= 1e-3
 
@@ -88,7 +91,9 @@ def test_a_saved_learner_whose_noise_shows_n_has_no_leakage():
 
 def test_the_fixtures_hold_every_record():
     headers = "".join(str(np.load(make.HERE / f"{name}.npz")["jaxbounds"]) for name in SAID)
-    assert not [name for name in SCHEMA if f'"record": "{name}"' not in headers]
+    # No release has saved the source of a TailBound yet.
+    released = [name for name in SCHEMA if not name.startswith("concentration.")]
+    assert not [name for name in released if f'"record": "{name}"' not in headers]
 
 
 def test_each_record_has_a_class_and_no_private_field():

@@ -175,6 +175,51 @@ def test_a_tail_bound_is_saved_and_loaded(tmp_path):
         jb.load(tmp_path / "tail")
 
 
+def saved_and_loaded(best, folder):
+    best.save(folder / "tail")
+    return jb.load(folder / "tail")
+
+
+def test_a_file_verifies_by_its_own_source(tmp_path):
+    from_samples = c.diameter_confidence_bound(np.zeros(1000), metric_diameter=1, delta=0.01).space
+    spaces = [c.Gaussian([3, 4]), c.Exponential(), c.Uniform(), c.Bernoulli(0.1), from_samples]
+    for source in [
+        c.Laplace(),
+        random_product(0)[1],
+        c.Product(spaces),
+        c.MarkovChain([[0.75, 0.25], [0.25, 0.75]]),
+        c.GaussianAR1(0.5, 2, initial_scale=3),
+        c.MixingProcess([0.5, 0], [1, 0]),
+    ]:
+        best = c.best_bound(source, n=100, delta=0.05, lipschitz=0.5, p=1.7)
+        assert saved_and_loaded(best, tmp_path).verify() == best.verify() == best.value < np.inf
+
+
+def test_a_source_that_a_file_cannot_hold_is_passed_again(tmp_path):
+    best = c.best_bound(stats.gamma(2), n=100, delta=0.05)
+    loaded = saved_and_loaded(best, tmp_path)
+    assert loaded.verify(stats.gamma(2)) == best.verify() == best.value
+    with pytest.raises(ValueError, match=r"verify\(source\)"):
+        loaded.verify()
+    with pytest.raises(ValueError, match="witness gives"):
+        loaded.verify(stats.gamma(3))
+
+
+@pytest.mark.parametrize("quantity", ["deviation", "delta", "n"])
+def test_a_record_that_claims_more_does_not_verify(quantity):
+    given = {"deviation": 0.5, "delta": 0.05, "n": 100}
+    del given[quantity]
+    best = c.best_bound(c.Laplace(), **given)
+    edits = [{name: getattr(best, name) / 2} for name in ("value", "deviation", "delta")]
+    edits += [{"n": best.n // 2}]
+    edits += [{"by_method": best.by_method | {"minimum": best.value}}, {"kind": "estimate"}]
+    for edit in edits:
+        with pytest.raises(ValueError, match="witness gives"):
+            dataclasses.replace(best, **edit).verify()
+    weaker = dataclasses.replace(best, value=2 * best.value, **{quantity: 2 * best.value})
+    assert weaker.verify() == best.value
+
+
 def test_the_printed_mcdiarmid_line_fails_on_four_points(x64):
     points = np.array([-1.0, 1, -2, 2])
     w = np.exp(-(points**2)) / np.exp(-(points**2)).sum()

@@ -20,7 +20,8 @@ SCHEMA = {
         steps history key one_sided reads_loss terms""",
     "Comparison": "results omitted truths best_possible resolution per_sample remarks heading",
     "BestPossible": "value process",
-    "TailBound": "value quantity kind method by_method deviation delta n two_sided standard_error",
+    "TailBound": """value quantity kind method by_method deviation delta n two_sided standard_error
+        source lipschitz p""",
     # Bounds on the mean gap.
     "Chain": "levels sinkhorn",
     "CircleFlow": "",
@@ -82,6 +83,18 @@ SCHEMA = {
     "MetricChain": "law labels levels centres",
     "MetricSpace": "metric scales p gaussian labels",
     "UnionBound": "law labels",
+    # The sources of a TailBound.
+    "concentration.Bernoulli": "log_odds",
+    "concentration.Exponential": "scale",
+    "concentration.FiniteSpace": "distances log_weights euclidean",
+    "concentration.Gaussian": "scale dimension widest",
+    "concentration.GaussianAR1": "coefficient scale initial_scale",
+    "concentration.Laplace": "scale",
+    "concentration.MarkovChain": "transition initial distances horizon",
+    "concentration.MixingProcess": "diameters tau",
+    "concentration.Product": "spaces lipschitz delta",
+    "concentration.SpaceFromSamples": "distances log_weights delta obeys_triangle",
+    "concentration.Uniform": "width",
     # PAC-Bayes certificates.
     "pacbayes.Axes": "shape order input_axes partner origin subspace inputs outputs",
     "pacbayes.Certificate": """value predictor delta n kl empirical_risk draws independent_draws

@@ -244,6 +244,22 @@ def listed(problem, kind):
 
 
 # For each file: what makes it, and what makes its `like`.
+def tail_sources():
+    c = jb.concentration
+    sampled = c.diameter_confidence_bound(np.zeros(99), metric_diameter=1, delta=0.01).space
+    laws = [c.Bernoulli(0.1), c.Exponential(), c.Gaussian([1, 2]), c.Laplace(), c.Uniform()]
+    return {
+        "product": c.Product([*laws, c.FiniteSpace(1 - np.eye(3)), sampled]),
+        "markov": c.MarkovChain([[0.75, 0.25], [0.25, 0.75]]),
+        "ar1": c.GaussianAR1(0.5),
+        "mixing": c.MixingProcess([1, 1], [1, 0]),
+    }
+
+
+def tail_of(name):
+    return lambda: jb.concentration.best_bound(tail_sources()[name], n=100, delta=0.05)
+
+
 KINDS = {
     "finite": (lambda: tighten(jb.Chain(levels=2), finite()), None),
     "per_sample": (lambda: tighten(jb.Decorrelation(), finite().per_sample()), None),
@@ -297,6 +313,7 @@ KINDS = {
         lambda: jb.concentration.best_bound(jb.concentration.Laplace(), n=100, delta=0.05),
         None,
     ),
+    **{f"tail_of_{name}": (tail_of(name), None) for name in ("product", "markov", "ar1", "mixing")},
     "counts": (lambda: jb.pacbayes.certify_counts(30, n=100, draws=10, kl=2.0), None),
     "certificate": (lambda: certify(mlp()), None),
     "learnt_prior": (lambda: certify(mlp(), prior_fraction=0.25), None),
