@@ -1,6 +1,5 @@
 """One data set, one run, and a steered twin for each number of certified rows."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,28 +15,24 @@ from .._core import (
     one_trace,
     or_inf,
     outside_mesh,
-    progress_bar,
     read_count,
     read_delta,
     read_flag,
     read_key,
     read_range,
-    to_numpy,
     under_trace,
 )
 from ..descent import (
-    KNOTS,
     GradientDescent,
-    Omissions,
-    Runner,
-    check_first_weights,
-    fit_gains,
+    SteeringKind,
+    WithoutSets,
+    check_noisy,
+    check_run,
+    differentiable_run,
+    dry_run,
     read_rows,
+    run_with_twins,
     seeds_of,
-    smooth_run,
-    steered,
-    training_seeds,
-    try_out,
 )
 from ..measures import unchecked_kl_inverse
 from ..montecarlo import Opaque, check_function, excess, one_number, read_law, take
@@ -49,6 +44,7 @@ from ._run_record import RunCertificate, Twin, excess_losses, kept_rows
 # The shares of the rows that are tried by default. Few rows pay more for confidence, and many leave
 # the twin too little to learn from.
 _SHARES = (1 / 8, 1 / 4, 1 / 2)
+_INSTEAD = "hold some rows out of its training, and pass its losses on them to pacbayes.holdout"
 
 
 @one_trace()
@@ -117,95 +113,66 @@ def certify_run(
     """
     learners: list[Any] = list(learner) if isinstance(learner, list | tuple) else [learner]
     for each in learners or [None]:
-        _check_learner(each)
+        check_noisy(each, _INSTEAD)
+    if under_trace(learners):
+        raise ValueError("certify_run cannot run under jit, vmap or grad: see run_objective")
     span, delta = _read_loss(loss, loss_range), read_delta(delta)
     gain_steps, rows = read_count(gain_steps, "gain_steps", 0), read_rows(data)
     pretrained, kept = read_flag(pretrained, "pretrained"), kept_rows(data, rows, copies)
     check_unscaled(features_of(rows, data))
     if len(kept) < len(jax.tree.leaves(rows)[0]):
         rows = jax.tree.map(lambda x: x[kept], rows)
-    sizes, order = _read_sizes(certified, len(kept)), _order(key, len(kept))
-    job = _Job(
-        loss, span, delta, key, sizes, order, kept, copies, pretrained, len(learners), progress
-    )
-    with outside_mesh():
-        runners = [Runner(each, rows, loss) for each in learners]
-        for runner in runners:
-            runner.check_memory(len(sizes) + bool(comparisons) * (2 - runner.learner.whole_path))
-            if not pretrained:
-                check_first_weights(runner.learner)
-        found = (job.certify(x, i, gain_steps, bool(comparisons)) for i, x in enumerate(runners))
-        return min(found, key=lambda cert: cert.value)
+    sets = _certified_sets(key, _read_sizes(certified, n := len(kept)), n)
 
+    def steering_of(learner: GradientDescent) -> list[SteeringKind]:
+        others: list = ["none"] if learner.whole_path else ["whole path", "none"]
+        return ["learnt"] * len(sets) + (others if comparisons else [])
 
-@dataclasses.dataclass(frozen=True)
-class _Job:
-    loss: Callable
-    span: tuple[float, float]
-    delta: float
-    key: Any
-    sizes: list[int]
-    # Each twin leaves out a stretch of this order. `kept` holds the rows' places in the data.
-    order: np.ndarray
-    kept: np.ndarray
-    copies: Copies
-    pretrained: bool
-    settings: int
-    progress: bool | None
-
-    def certify(self, runner: Runner, index: int, gain_steps: int, compare: bool) -> RunCertificate:
-        learner, sizes, seeds = runner.learner, self.sizes, training_seeds(runner.learner, self.key)
-        ranks = np.argsort(self.order).astype(np.int32)
-        # The gains may see the data, the first weights and the batches, but not the run's noise.
-        other_noise = np.concatenate([seeds[0, :2], seeds_of(self.key, "gains")[0, 2:]])
-        twins = _omissions(sizes, runner.n)
-        gains = list(fit_gains(runner, other_noise, (twins, ranks), gain_steps, self.progress))
-        if compare:
-            noisy = to_numpy(learner._schedule) > 0
-            gains += [*([] if learner.whole_path else [1.0 * noisy]), 0.0 * noisy]
+    def certify(setting: int) -> RunCertificate:
+        learner, steering = learners[setting], steering_of(learners[setting])
         # The comparisons leave out the same rows as the first twin.
-        like = np.r_[: len(sizes), [0] * (len(gains) - len(sizes))].astype(int)
-        twins = jax.tree.map(lambda x: x[like], twins)._replace(schedule=np.arange(len(like)))
-        left_out = [self.order[low:high] for low, high in zip(twins.low, twins.high, strict=True)]
-        with progress_bar(learner.steps, f"training, with {len(like)} twins", self.progress) as bar:
-            ended = runner.go(seeds, (twins, ranks, np.stack(gains)), bar)
-        weights = runner.model(seeds[0], jax.tree.map(lambda x: x[0], ended.weights))
-        losses = self.losses(runner, weights, np.arange(runner.n))
-        paths = zip(left_out, ended.log_ratio[0], ended.divergence[0], strict=True)
-        found = [Twin.of(losses[rows], self.span, ratio, mean) for rows, ratio, mean in paths]
+        left_out = sets + sets[:1] * (len(steering) - len(sets))
+        twins = WithoutSets(np.stack([np.isin(np.arange(n), x) for x in left_out]))
+        options = {"steering": steering, "gain_steps": gain_steps, "progress": progress}
+        run = run_with_twins(learner, rows, twins, key=key, **options)
+        losses = excess_losses(loss, span, run.model, rows, np.arange(n))
+        terms = zip(left_out, run.log_ratio[0], run.divergence[0], strict=True)
+        found = [Twin.of(losses[places], span, ratio, mean) for places, ratio, mean in terms]
         extras: dict[str, Any] = {}
-        if compare:
-            other = runner.model(seeds[0], jax.tree.map(lambda x: x[0, -1], ended.twins))
-            unseen = self.span[0] + self.losses(runner, other, left_out[0])
-            # The best of several learners is chosen on these same rows.
-            delta = self.delta / self.settings
+        if comparisons:
+            unseen = span[0] + excess_losses(loss, span, run.unsteered_model, rows, sets[0])
             extras = {
-                "holdout": holdout(unseen, delta=delta, low=self.span[0], high=self.span[1]),
-                "_holdout_weights": other,
-                "_holdout_rows": np.sort(self.kept[left_out[0]]),
+                # The best of several learners is chosen on these same rows.
+                "holdout": holdout(unseen, delta=delta / len(learners), low=span[0], high=span[1]),
+                "_holdout_weights": run.unsteered_model,
+                "_holdout_rows": np.sort(kept[sets[0]]),
                 "_whole_path": None if learner.whole_path else found[-2],
             }
         return RunCertificate.of(
-            found[: len(self.sizes)],
-            left_out=[self.kept[rows] for rows in left_out],
-            rows=runner.n,
-            gains=gains,
-            delta=self.delta,
-            loss_range=self.span,
-            settings=self.settings,
-            setting=index,
+            found[: len(sets)],
+            left_out=[kept[places] for places in sets],
+            rows=n,
+            gains=list(run.gains),
+            delta=delta,
+            loss_range=span,
+            settings=len(learners),
+            setting=setting,
             steered=not learner.whole_path,
-            copies=self.copies,
-            pretrained=self.pretrained,
-            _weights=weights,
-            _loss=Opaque(self.loss),
+            copies=copies,
+            pretrained=pretrained,
+            _weights=run.model,
+            _loss=Opaque(loss),
             **extras,
         )
 
-    def losses(self, runner: Runner, weights: Any, places: np.ndarray) -> np.ndarray:
-        return excess_losses(self.loss, self.span, weights, runner.rows, places)
+    for each in learners:
+        check_run(each, rows, twins=len(steering_of(each)), pretrained=pretrained, loss=loss)
+    with outside_mesh():
+        rows = jax.device_put(rows)
+        return min(map(certify, range(len(learners))), key=lambda cert: cert.value)
 
 
+@one_trace()
 def run_objective(
     learner: GradientDescent,
     data: Any,
@@ -237,42 +204,27 @@ def run_objective(
         >>> bool(jax.grad(value)(1e-4) < 0)  # More noise would lower it.
         True
     """
-    _check_learner(learner, concrete=False)
+    check_noisy(learner, _INSTEAD)
     (low, high), rows = _read_loss(loss, loss_range), read_law(data).rows
     if rows is None:
         raise ValueError("data must hold arrays with a row for each example, but is a function")
     n = len(jax.tree.leaves(rows)[0])
-    try_out(learner, n, jax.tree.map(lambda x: x[0], rows), loss)
+    dry_run(learner, n, jax.tree.map(lambda x: x[0], rows), loss)
     m = _read_sizes(None if certified is None else read_count(certified, "certified"), n)[0]
-    seeds, order = _drawn(key, n)
+    (seeds, order), delta = _drawn(key, n), read_delta(delta)
 
-    def value(learner: Any, rows: Any, seeds: Any, twins: tuple, chosen: Any) -> Array:
-        twins = (*twins, steered(learner, jnp.ones((1, KNOTS))))
-        model, divergence = smooth_run(learner, rows, seeds, twins)
+    def value(learner: Any, rows: Any, seeds: Any, order: Any) -> Array:
+        chosen = order[:m]
+        twin = WithoutSets(jnp.zeros((1, n), bool).at[0, chosen].set(True))
+        model, divergence = differentiable_run(learner, rows, seeds, twin)
         losses = jax.vmap(lambda row: one_number(loss(model, row), "loss"))(take(rows, chosen))
         shares = excess(losses, (low, high)) / (high - low)
         nats = divergence[0] + confidence_nats(m, delta)
         valid = jnp.isfinite(nats) & (jnp.abs(shares - 0.5) <= 0.5 + 1e-6).all()
         share = unchecked_kl_inverse(jnp.clip(shares.mean(), 0, 1), nats / m)
-        return or_inf(valid & (learner._schedule[-1] > 0), low + (high - low) * share)
+        return or_inf(valid & (learner._step_noise[-1] > 0), low + (high - low) * share)
 
-    delta, twins = read_delta(delta), (_omissions([m], n), order.argsort().astype(np.int32))
-    return compiled(value)(learner, rows, seeds, twins, order[:m])
-
-
-def _check_learner(learner: Any, concrete: bool = True) -> None:
-    instead = "hold some rows out of its training, and pass its losses on them to pacbayes.holdout"
-    if not isinstance(learner, GradientDescent):
-        raise ValueError(
-            f"learner must be a GradientDescent, but is {learner!r:.60}. For any other, {instead}"
-        )
-    if concrete and under_trace(learner):
-        raise ValueError("certify_run cannot run under jit, vmap or grad: see run_objective")
-    if not (is_traced(schedule := learner._schedule) or schedule.any()):
-        raise ValueError(
-            "the learner has no noise, so no twin can be steered into its weights: give it noise= "
-            f"or noise_multiplier=, or {instead}"
-        )
+    return compiled(value)(learner, rows, seeds, order)
 
 
 def _read_loss(loss: Any, loss_range: Any) -> tuple[float, float]:
@@ -309,9 +261,7 @@ def _drawn(key: Any, n: int) -> tuple[Any, Any]:
     return jax.pure_callback(lambda x: draw(np.asarray(x)), shapes, words, vmap_method="sequential")
 
 
-def _omissions(sizes: list[int], n: int) -> Omissions:
-    """The twins' stretches lie apart where they fit, so that one unlucky set spoils no other."""
-    counts = np.array(sizes)
-    high = np.minimum(np.cumsum(counts), n)
-    ends = (high - counts).astype(np.int32), high.astype(np.int32)
-    return Omissions(*ends, np.maximum(n - counts, 1) / n, np.arange(len(counts)))
+def _certified_sets(key: Any, sizes: list[int], n: int) -> list[np.ndarray]:
+    """Rows of each size. They are disjoint where they fit, so one unlucky set spoils no other."""
+    order, ends = _order(key, n), np.minimum(np.cumsum(sizes), n)
+    return [order[end - size : end] for size, end in zip(sizes, ends, strict=True)]

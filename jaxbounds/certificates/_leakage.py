@@ -12,8 +12,6 @@ from .._core import (
     aligned,
     labels_of,
     one_trace,
-    outside_mesh,
-    progress_bar,
     read_count,
     read_delta,
     read_flag,
@@ -24,20 +22,18 @@ from .._core import (
 from ..descent import (
     OVERFLOW,
     GradientDescent,
-    Omissions,
-    Removals,
-    Runner,
-    check_first_weights,
-    fit_gains,
+    WithoutRows,
+    check_noisy,
+    check_run,
     read_rows,
-    seeds_of,
+    run_with_twins,
 )
 from ..montecarlo import upper_mean
 from ._accountant import account, why_no_accountant
 from ._leakage_record import Leakage
 
-# The rows whose twins the gains are fitted on, and the runs that report for each one that does not.
-_FITTED, _PER_PILOT = 8, 40
+# For so many runs that report there is one more, a pilot, on which each row's e is chosen.
+_PER_PILOT = 40
 
 
 @one_trace()
@@ -93,63 +89,36 @@ def leakage(
     """
     _check_learner(learner)
     runs, gain_steps = read_count(runs, "runs"), read_count(gain_steps, "gain_steps", 0)
-    delta, rate = (
-        read_delta(delta, "delta"),
-        read_delta(false_positive_rate, "false_positive_rate"),
-    )
-    with outside_mesh():
-        runner = Runner(learner, read_rows(data))
-        runner.check_memory(1)
-        require(runner.n > 1, "data must have two rows or more, so that one can be left out")
-        if not (pretrained := read_flag(pretrained, "pretrained")):
-            check_first_weights(learner)
-        index = next((x for x in map(labels_of, jax.tree.leaves(data)) if x is not None), None)
-        chosen, ranks = _read_positions(rows, runner.n, index), np.arange(runner.n, dtype=np.int32)
-        refuse_memory(48 * runs * (1 + len(chosen)), "a term for each run and row", "lower runs")
-        fitted = _twins(learner, chosen[:: -(-len(chosen) // _FITTED)]), ranks
-        gains = fit_gains(runner, seeds_of(key, "gains")[0], fitted, gain_steps, progress)
-        pilot = -(-runs // _PER_PILOT)
-        seeds = seeds_of(key, "leakage", pilot + runs)
-        ratios, divergences = _simulate(runner, seeds, chosen, (ranks, gains), progress)
+    delta, rate = read_delta(delta), read_delta(false_positive_rate, "false_positive_rate")
+    examples, pretrained = read_rows(data), read_flag(pretrained, "pretrained")
+    n = len(jax.tree.leaves(examples)[0])
+    check_run(learner, examples, twins=1, pretrained=pretrained)
+    require(n > 1, "data must have two rows or more, so that one can be left out")
+    index = next((x for x in map(labels_of, jax.tree.leaves(data)) if x is not None), None)
+    chosen, pilot = _read_positions(rows, n, index), -(-runs // _PER_PILOT)
+    refuse_memory(48 * runs * (1 + len(chosen)), "a term for each run and row", "lower runs")
+    options = {"runs": pilot + runs, "gain_steps": gain_steps, "progress": progress}
+    ran = run_with_twins(learner, examples, WithoutRows(np.int32(chosen)), key=key, **options)
     # Each row has two bounds.
     level = delta / (2 * len(chosen))
     found = [
         _bounds(ratio[pilot:], divergence[:pilot], rate, level)
-        for ratio, divergence in zip(ratios.T, divergences.T, strict=True)
+        for ratio, divergence in zip(ran.log_ratio.T, ran.divergence.T, strict=True)
     ]
     missing = why_no_accountant(learner)
     return Leakage(
         chosen,
         None if index is None else index[chosen],
         *np.transpose(found),
-        accountant=None if missing else account(learner, runner.n, rate),
+        accountant=None if missing else account(learner, n, rate),
         false_positive_rate=rate,
         delta=delta,
         runs=runs,
-        neighbour=_neighbour(learner, runner.n),
+        neighbour=_neighbour(learner, n),
         pretrained=pretrained,
         steered=not learner.whole_path,
         _no_accountant=missing,
     )
-
-
-def _simulate(
-    runner: Runner, seeds: np.ndarray, chosen: np.ndarray, shared: tuple, progress: bool | None
-) -> np.ndarray:
-    """L and its mean part, each [run, row]."""
-    runs, twins = runner.blocks(len(seeds), len(chosen))
-    corners = [(i, j) for i in range(0, len(seeds), runs) for j in range(0, len(chosen), twins)]
-    found = np.empty((2, len(seeds), len(chosen)))
-    with progress_bar(len(corners) * runner.learner.steps, "leakage", progress) as bar:
-        for i, j in corners:
-            # A last block is filled up with repeats, so that all have one shape.
-            block, rows = np.resize(seeds[i : i + runs], (runs, 3, 2)), np.resize(chosen[j:], twins)
-            ended = runner.go(block, (_twins(runner.learner, rows), *shared), bar, len(corners))
-            part = found[:, i : i + runs, j : j + twins]
-            part[:] = np.stack([ended.log_ratio, ended.divergence])[
-                :, : len(seeds) - i, : len(chosen) - j
-            ]
-    return found
 
 
 def _bounds(ratios: np.ndarray, pilot: np.ndarray, rate: float, delta: float) -> tuple[float, ...]:
@@ -172,13 +141,6 @@ def _excess(ratios: np.ndarray, epsilon: Any) -> np.ndarray:
     return -np.expm1(np.minimum(epsilon - ratios, 0))
 
 
-def _twins(learner: Any, rows: np.ndarray) -> Omissions | Removals:
-    rows = rows.astype(np.int32)
-    if learner.sampling == "poisson":
-        return Omissions(rows, rows + 1, np.ones(len(rows)), 0 * rows)
-    return Removals(rows, 0 * rows)
-
-
 def _neighbour(learner: GradientDescent, n: int) -> str:
     public = "so the number of rows is taken to be public"
     if learner.sampling == "poisson":
@@ -189,15 +151,9 @@ def _neighbour(learner: GradientDescent, n: int) -> str:
 
 
 def _check_learner(learner: Any) -> None:
-    if not isinstance(learner, GradientDescent):
-        raise ValueError(f"learner must be a GradientDescent, but is {learner!r:.60}")
+    check_noisy(learner)
     if under_trace(learner):
         raise ValueError("leakage cannot run under jit, vmap or grad")
-    if not learner._schedule.any():
-        raise ValueError(
-            "the learner has no noise, so no twin can be steered into its weights: give it noise= "
-            "or noise_multiplier="
-        )
     if learner.noise_multiplier is not None and learner._own_sizes:
         raise ValueError(
             "this learner is from a saved result, and its noise grows in an epoch's short last "

@@ -1,18 +1,13 @@
-"""Noisy gradient descent: the learner, its runs, and the twins that are steered into them."""
+"""Noisy gradient descent: the learner, its runs, and the twins that are steered into them.
 
-from ._batches import OVERFLOW, Batch
-from ._checks import check_first_weights, extremes, find_faults, is_stepwise, try_out
-from ._gains import (
-    KNOTS,
-    check_params,
-    check_steering,
-    fit_gains,
-    gains_of,
-    smooth_run,
-    steered,
-    through_steps,
-)
+`run_with_twins` trains on one data set. `Run` has the single steps, for callers that draw a new
+data set for each run.
+"""
+
+from ._batches import OVERFLOW
+from ._checks import check_noisy, dry_run, is_stepwise
+from ._driver import check_run, first_model, read_rows, run_with_twins, seeds_of
 from ._learner import GradientDescent
-from ._run import Run
-from ._steering import Lane
-from ._twins import Omissions, Removals, Runner, first_model, read_rows, seeds_of, training_seeds
+from ._run import RUN_FAULTS, STEERING_FAULTS, Run, StepRecord, checkpointed_loop, map_runs
+from ._steering import RunState
+from ._twins import Steering, SteeringKind, WithoutRows, WithoutSets, differentiable_run

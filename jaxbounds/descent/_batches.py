@@ -18,7 +18,7 @@ OVERFLOW = 1e-9
 
 
 class Batch(NamedTuple):
-    """The rows of one step, in a fixed number of slots."""
+    """The rows of one step. They fill a fixed number of slots, so that all steps have one shape."""
 
     rows: Any
     # Which slots count, and what their sum is divided by.
@@ -33,7 +33,7 @@ class Batch(NamedTuple):
     step: Any = 0
     # The rows in an epoch's last batch if it is shorter than the others, or else 0.
     short: int = 0
-    # One more slot, apart from the rest, which many twins can then share.
+    # A batch of one more slot. Twins that differ only in this slot can share all the others.
     extra: "Batch | None" = None
 
     @property
@@ -41,6 +41,7 @@ class Batch(NamedTuple):
         return (self,) if self.extra is None else (self, self.extra)
 
     def first(self, count: int) -> "Batch":
+        """The first `count` slots."""
         rows, counted, keys = jax.tree.map(
             lambda x: x[:count], (self.rows, self.counted, self.keys)
         )
@@ -60,7 +61,7 @@ class Shuffled:
     """
 
     def __init__(self, n: int, size: int, own_sizes: bool, absent: int = 0) -> None:
-        self.n, self.size, self.usual, self._own_sizes = n, size, size, own_sizes
+        self.n, self.size, self.typical_slots, self._own_sizes = n, size, size, own_sizes
         self._used = n - absent
         self.per_epoch, self.short = -(-self._used // size), self._used % size
 
@@ -68,11 +69,11 @@ class Shuffled:
         return Shuffled(self.n, self.size, self._own_sizes, 1)
 
     def start(self) -> Array:
-        # The place n marks padding.
+        """The order of the rows before any shuffle. The place n marks padding."""
         return jnp.minimum(jnp.arange(self.n + -self.n % self.size, dtype=jnp.int32), self.n)
 
     def next(self, seed: Words, step: Array, order: Array) -> tuple[Array, Array]:
-        """What the next step needs, and the places in the sample of this step's batch."""
+        """The epoch's order of the rows, and the places in the sample of this step's batch."""
         if self.per_epoch == 1:
             return order, self.start()
         epoch, within = jnp.divmod(step, self.per_epoch)
@@ -105,7 +106,8 @@ class Poisson:
 
     def __init__(self, n: int, size: int, steps: int) -> None:
         self.n, self.size = n, size
-        self.slots, self.usual = _quantile(n, size, OVERFLOW / steps), _quantile(n, size, 0.05)
+        self.slots = _quantile(n, size, OVERFLOW / steps)
+        self.typical_slots = _quantile(n, size, 0.05)
 
     def start(self) -> Array:
         return jnp.zeros(0, jnp.int32)

@@ -1,36 +1,25 @@
-"""The checks of a learner before it runs, and of a run once it has ended."""
+"""The checks of a learner before any work is done. They trace it on shapes alone."""
 
-import math
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
 
 from .._core import (
     as_key,
     check_mode,
     current_device,
     is_traced,
-    namespace,
     naming_the_mode,
+    one_trace,
     undrawn_array,
 )
 from .._core.tracing import trace
-from ..montecarlo import (
-    LOSS_SLACK,
-    OUTPUT_FAULTS,
-    Faults,
-    Range,
-    Words,
-    entries,
-    one_number,
-    origin_of,
-)
+from ..montecarlo import Words, entries, one_number
 from ._batches import Batch
-from ._run import Recipe, Run
+from ._run import LearnerFields, Run
 from ._steps import Model, check_optimizer
 
 _SEEDS: Any = np.zeros((3, 2), np.uint32)
@@ -38,11 +27,15 @@ _TAKE_A_KEY = "give it a last parameter, key, and pass that on to the model"
 
 
 class Cost(NamedTuple):
-    """The entries that one run holds, its weights' entries, and the multiplications in a step."""
+    """What one run costs."""
 
+    # The entries of all the arrays that it holds in a step, and of its weights.
     held: int
     weights: int
+    # About how many multiplications a step takes.
     work: int
+    # Whether Python should call each step: on a CPU, XLA's convolution is slow inside a loop.
+    stepwise: bool
 
 
 def first_weights(init: Any) -> Any:
@@ -53,52 +46,64 @@ def first_weights(init: Any) -> Any:
     return weights
 
 
-def try_out(learner: Recipe, n: int, example: Any, loss: Any) -> Cost:
-    """Raise unless the learner's functions fit together, and run as the user means them."""
+@one_trace()
+def dry_run(learner: LearnerFields, n: int, example: Any, loss: Any = None) -> Cost:
+    """The cost of a run on n rows like `example`.
+
+    It raises ValueError unless the learner's functions and the loss fit together, and would run as
+    the user means them.
+    """
     size, code = learner.batch_size or n, learner._code
     if size > n:
         raise ValueError(f"batch_size must be at most n = {n}, but is {size}")
     weights, own = first_weights(code.init), code.optimizer is None
+    name, rows = "step" if own else "objective", _rows_like(example, size)
+    found: dict[str, Any] = {}
 
-    def on_shapes(function: Any, name: str, *shapes: Any) -> Any:
-        def call(seeds: Words, *arguments: Any) -> Any:
-            return function(Run(learner, n, seeds), *arguments)
+    # The checks share this one run. They have traces of their own, so they add nothing to its cost.
+    def forward_pass(seeds: Words, sample: Any) -> Any:
+        run = Run(learner, n, seeds)
+        with naming_the_mode(name, _TAKE_A_KEY):
+            if own:
+                output = _checked_own_step(learner, run, sample)
+            else:
+                _check_objective(learner, run, example)
+                trace(lambda x: check_optimizer(code.optimizer, x), weights, name="optimizer")
+                output = run.rule.total(run.weights, batch := _first_batch(run, sample))
+                found["gradients"] = run.rule.gradients_held(batch)
 
-        return trace(call, _SEEDS, *shapes, name=name)
+        def step(sample: Any) -> Any:
+            return run.advance(jnp.int32(0), sample, run.start(), run.batches.start())[0]
 
-    def total(run: Run, sample: Any) -> Any:
-        return run.move.total(run.weights, _first_batch(run, sample))
+        whole = trace(step, rows, name="step" if own else "optimizer")
+        found.update(state=entries(whole.output.optimizer_state), convolves=whole.convolves)
+        if loss is not None:
+            trace(lambda x: _check_loss(loss, run, x), example, name="loss")
+        return output
 
-    def step(run: Run, weights: Any, sample: Any) -> Any:
-        batch = _first_batch(run, sample)
-        gradients.append(0 if own else run.move.gradients_held(weights, batch))
-        proposal = run.propose(run.start()._replace(weights=weights), batch)
-        return run.unsteered(proposal, 0, weights).state
-
-    def judged(run: Run, example: Any) -> Any:
-        check_mode(loss, run.model.judged(run.weights), example, "loss")
-        return one_number(loss(run.model.judged(run.weights), example), "loss")
-
-    sample, gradients = _rows_like(example, size), []
-    name = "step" if own else "objective"
-    with naming_the_mode(name, _TAKE_A_KEY):
-        if own:
-            forward = on_shapes(_try_step, name, sample)
-        else:
-            on_shapes(_try_objective, name, example)
-            on_shapes(lambda run: check_optimizer(code.optimizer, run.weights), "optimizer")
-            forward = on_shapes(total, name, sample)
-    whole = on_shapes(step, "step" if own else "optimizer", weights, sample)
-    if loss is not None:
-        on_shapes(judged, "loss", example)
-    count = entries(weights)
-    held = forward.entries + 2 * count + entries(whole.output)
+    forward, count = trace(forward_pass, _SEEDS, rows, name=name), entries(weights)
+    held = forward.entries + 2 * count + found["state"]
+    gradients = min(size, found.get("gradients", 0))
     # An example's gradient by itself has no fast matrix product.
-    apart = size * count if gradients[0] else 0
-    return Cost(held + min(size, gradients[0]) * count, count, size * count + 8 * (held + apart))
+    work = size * count + 8 * (held + size * count * (gradients > 0))
+    stepwise = current_device().platform == "cpu" and found["convolves"]
+    return Cost(held + gradients * count, count, work, stepwise)
 
 
-def check_first_weights(learner: Recipe) -> None:
+def is_stepwise(learner: LearnerFields, n: int, example: Any) -> bool:
+    """`Cost.stepwise` by itself, for a learner that has passed its `dry_run`."""
+    # Its numbers do not matter, and may be of a dtype that the present flags do not allow.
+    learner = jax.tree.map(lambda x: np.ones(x.shape, np.float32), learner)
+
+    def step(seeds: Words, sample: Any) -> Any:
+        run = Run(learner, n, seeds)
+        return run.propose(run.start(), _first_batch(run, sample)).is_finite
+
+    sample = _rows_like(example, learner.batch_size or n)
+    return current_device().platform == "cpu" and trace(step, _SEEDS, sample).convolves
+
+
+def check_first_weights(learner: LearnerFields) -> None:
     """Raise if `init` holds weights of its own, which may have seen the rows."""
 
     def arrays(seed: Words) -> dict[str, Any]:
@@ -114,18 +119,16 @@ def check_first_weights(learner: Recipe) -> None:
         )
 
 
-def is_stepwise(learner: Recipe, n: int, example: Any) -> bool:
-    """Whether Python should call each step: on a CPU, XLA's convolution is slow inside a loop."""
-
-    # Its numbers do not matter, and may be of a dtype that the present flags do not allow.
-    learner = jax.tree.map(lambda x: np.ones(x.shape, np.float32), learner)
-
-    def step(seeds: Words, sample: Any) -> Any:
-        run = Run(learner, n, seeds)
-        return run.propose(run.start(), _first_batch(run, sample)).health
-
-    sample = _rows_like(example, learner.batch_size or n)
-    return current_device().platform == "cpu" and trace(step, _SEEDS, sample).convolves
+def check_noisy(learner: Any, instead: str = "") -> None:
+    """Raise unless it is a `GradientDescent` with noise. `instead` says what else to do."""
+    if not isinstance(learner, LearnerFields):
+        hint = instead and f". For any other, {instead}"
+        raise ValueError(f"learner must be a GradientDescent, but is {learner!r:.60}{hint}")
+    if not (is_traced(noise := learner._step_noise) or noise.any()):
+        raise ValueError(
+            "the learner has no noise, so no twin can be steered into its weights: give it noise= "
+            f"or noise_multiplier={instead and f', or {instead}'}"
+        )
 
 
 def _rows_like(example: Any, count: int) -> Any:
@@ -133,93 +136,37 @@ def _rows_like(example: Any, count: int) -> Any:
 
 
 def _first_batch(run: Run, sample: Any) -> Batch:
-    step = jnp.int32(0)
-    return run.batch(step, sample, run.next_places(step, run.batches.start())[1])
+    return run.next_batch(jnp.int32(0), sample, run.batches.start())[2]
 
 
-def _try_objective(run: Run, example: Any) -> None:
+def _check_objective(learner: LearnerFields, run: Run, example: Any) -> None:
     def objective(model: Any, example: Any) -> Any:
-        return run.move.function.on_model(model, example, key=as_key(_SEEDS[0]))
+        return learner._code.function.on_model(model, example, key=as_key(_SEEDS[0]))
 
-    model = run.model.training(run.weights, None)
+    model = run.model.training_mode(run.weights, None)
     check_mode(objective, model, example, "objective", fresh_keys=run.keyed, hint=_TAKE_A_KEY)
-    value = run.move.objective(run.weights, example, _SEEDS[0])
-    if not jnp.issubdtype(value.dtype, jnp.floating):
-        raise ValueError(f"objective must return a float to descend, but returns {value.dtype}")
 
 
-def _try_step(run: Run, rows: Any) -> Any:
+def _checked_own_step(learner: LearnerFields, run: Run, rows: Any) -> Any:
     if run.model.fixed_arrays:
         raise ValueError(
             "init returns integers or running statistics, which get no noise, so step cannot be "
             "let change them: keep a counter in state=, and close over what stays fixed"
         )
-    state = run.move.start()
+    state = run.rule.start()
 
     def step(model: Any, rows: Any) -> Any:
-        given = (state, rows) if run.move.has_state else (rows,)
-        moved = run.move.function.on_model(model, *given, key=as_key(_SEEDS[0]))
+        given = (rows,) if learner._code.state is None else (state, rows)
+        moved = learner._code.function.on_model(model, *given, key=as_key(_SEEDS[0]))
         return eqx.filter(moved, eqx.is_inexact_array)
 
-    model = run.model.training(run.weights, None)
+    model = run.model.training_mode(run.weights, None)
     check_mode(step, model, rows, "step", fresh_keys=run.keyed, on_batches=True, hint=_TAKE_A_KEY)
-    return run.move.on_rows(run.weights, state, rows, _SEEDS[0])
+    return run.rule.on_rows(run.weights, state, rows, _SEEDS[0])
 
 
-# The sentence for each check.
-_FAULTS = {
-    "diverged": (
-        "diverged: its objective, gradient or weights hold NaN or inf; lower the step size, or "
-        "look for a NaN in the objective, as from a label past the last class"
-    ),
-    "exploded": "diverged: its objective grew a millionfold; lower the step size",
-    **{fault: f"has an output of the learner that {fault}" for fault in OUTPUT_FAULTS},
-    "bad loss": "has a loss that is NaN or inf",
-}
-_DENSITY_FAULTS = {
-    "singular": "has a Gaussian with a variance of 0, and so no density: use Coupling()",
-    "noise lost": (
-        "ends with noise that is lost in the rounding of its weights, so the twin cannot be "
-        "steered: raise the last step's noise, take an offset out of the weights, or lower the "
-        "step size if the run diverged. Only Coupling() steers no twin"
-    ),
-    "overflow": (
-        "has a divergence that overflows: raise the noise, and let noise_scale be 0 only for "
-        "weights that do not move. Only Coupling() steers no twin"
-    ),
-    "unmet": (
-        "cannot be met by its twin, whose last push was lost in rounding: lower the step size, or "
-        "use noise= in place of noise_multiplier"
-    ),
-}
+def _check_loss(loss: Any, run: Run, example: Any) -> None:
+    def number(model: Any, example: Any) -> Any:
+        return one_number(loss(model, example), "loss")
 
-
-def extremes(*losses: Array) -> dict[str, Array]:
-    """The checks of losses that are measured from their range's origin."""
-    flat = jax.lax.stop_gradient(jnp.concatenate([x.ravel() for x in losses]))
-    finite = jnp.isfinite(flat)
-    flat = jnp.where(finite, flat, flat[0])
-    return {"bad loss": ~finite.all(), "below": -flat.min(), "above": flat.max()}
-
-
-def find_faults(loss_range: Range | None, checks: dict[str, Any], needs: frozenset[str]) -> Faults:
-    """For each way of being wrong, which runs are. `needs` may hold "density" and "floor"."""
-    known = _FAULTS | (_DENSITY_FAULTS if "density" in needs else {})
-    faults = {message: checks[name] > 0 for name, message in known.items() if name in checks}
-    if "below" not in checks or (loss_range is None and "floor" not in needs):
-        return faults
-    (low, high), origin = loss_range or (0.0, math.inf), origin_of(loss_range)
-    below, above, width = checks["below"], checks["above"], high - low
-    slack = LOSS_SLACK * (width if math.isfinite(width) else namespace(above).abs(above))
-
-    def fault(wrong: Any, losses: Any, rest: str) -> Faults:
-        shown = losses.shape if is_traced(wrong) else f"{origin + losses[wrong.argmax()]:.8g}"
-        return {f"has a loss of {shown}, {rest}": wrong}
-
-    if loss_range is None:
-        return faults | fault(below > slack, -below, "which is negative: pass loss_range=")
-    hint = f"loss_range ({low:.10g}, {high:.10g}): widen the range, or clip the loss"
-    faults |= fault(above > high - origin + slack, above, f"outside {hint}")
-    if math.isfinite(low):
-        faults |= fault(below > slack, -below, f"under {hint}")
-    return faults
+    check_mode(number, run.model.inference_mode(run.weights), example, "loss")

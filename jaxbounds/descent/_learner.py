@@ -23,21 +23,22 @@ from .._core import (
     refuse_memory,
     replace,
     storable,
+    under_trace,
 )
 from ..montecarlo import Opaque, check_function, entries
 from ..optimize import read_optimizer
 from ._checks import first_weights
-from ._run import Code, Recipe
+from ._driver import read_rows, run_with_twins
+from ._run import LearnerFields, UserCode
 from ._steering import response_of
 from ._steps import Keyed, check_optimizer
-from ._twins import train
 
 # What the pass that reads an optimizer's response to noise holds at once.
 _BYTES_FOR_A_WEIGHT = 32
 
 
 @storable("GradientDescent")
-class GradientDescent(Recipe):
+class GradientDescent(LearnerFields):
     """Minibatch training with an optax optimizer and Gaussian noise. It outputs its last weights.
 
     `noise` is added after each step. With ``optax.sgd(h)`` and a noise of ``sqrt(2 h / beta)`` this
@@ -118,7 +119,7 @@ class GradientDescent(Recipe):
         if (rule := read_optimizer(optimizer)) is None:
             raise ValueError("optimizer must be like optax.sgd(0.1), but is None")
         rule = optax.with_extra_args_support(rule)
-        code = Code(init, Keyed(objective, 2), rule, None, _read_scale(noise_scale))
+        code = UserCode(init, Keyed(objective, 2), rule, None, _read_scale(noise_scale))
         if self.noise_multiplier is not None:
             if noise_scale is not None or is_traced(self.noise) or self.noise.any():
                 raise ValueError(
@@ -180,7 +181,9 @@ class GradientDescent(Recipe):
                 `noise_multiplier` each call takes a fresh one from the operating system.
             progress: whether to show a progress bar. By default one appears after five seconds.
         """
-        return train(self, data, key, progress)
+        if under_trace(self):
+            raise ValueError("train cannot run under jit, vmap or grad")
+        return run_with_twins(self, read_rows(data), key=key, progress=progress).model
 
 
 def _read_steps(steps: Any) -> int:

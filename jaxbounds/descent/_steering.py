@@ -1,7 +1,7 @@
 """Where the noise enters a step, and how a twin is pushed there.
 
-A push on the gradient takes a twin to given weights, whatever the noise is, only if each weight's
-step is affine in its own gradient, with a slope that ignores the data and is not 0.
+A *twin* is a second run that shares the first run's noise but not all of its rows. At each step it
+is *pushed* towards the first run by a share of their difference, which is called the step's *gain*.
 
 A step has two halves. `propose` goes as far as it can without the noise. `settle` pushes the
 proposal towards a goal, which is the first run's proposal, and adds the noise. The push u is known
@@ -19,12 +19,145 @@ from jaxtyping import Array
 
 from .._core import Values, compiled, is_traced, to_numpy
 from .._core.tracing import Degree, trace
-from ..montecarlo import zero_if_finite
 from ._batches import Batch
-from ._steps import GradientStep, OwnStep, apply_updates, keep_dtypes, widened
+from ._steps import GradientStep, OwnStep, all_finite, apply_updates, keep_dtypes, widened
+
+# Noise must be this many times the weights' rounding error for a push to be carried by it.
+_ABOVE_ROUNDING = 8
+
+
+class RunState(NamedTuple):
+    """The weights and optimizer state of one run or twin, between two steps."""
+
+    weights: Any
+    # With a step of the user's own, that step's state.
+    optimizer_state: Any
+    # False once an objective or a gradient was NaN or inf.
+    is_finite: Array
+    # The step at which twins meet the run, if that can come before the last.
+    meeting: Array | None = None
+
+
+class Proposal(NamedTuple):
+    """A step without its noise."""
+
+    # What a twin is steered by: the new weights, the gradient or a `Goal`.
+    point: Any
+    is_finite: Array
+    # Whatever `settle` needs besides.
+    kept: Any
+
+
+# The state after a step, and the step's two terms, <u, xi> and |u|^2 / 2.
+Settled = tuple[RunState, Array]
+
+
+def _terms(pushes: Any, normal: Any) -> Array:
+    pairs = list(zip(jax.tree.leaves(pushes), jax.tree.leaves(normal), strict=True))
+    along, squares = sum((u * xi).sum() for u, xi in pairs), sum((u**2).sum() for u, _ in pairs)
+    return jnp.stack([along, squares / 2]).astype(float)
+
+
+def _per_noise(push: Array, deviation: Array) -> Array:
+    # No noise is harmless while there is no push. With one, it makes the terms infinite.
+    return push / jnp.where((deviation > 0) | (push != 0), deviation, 1)
+
+
+class WeightNoise:
+    """Noise that is added to the weights after the step, with a scale for each weight or not."""
+
+    meeting = None
+
+    def __init__(self, rule: GradientStep | OwnStep, noise: Array, scale: Any) -> None:
+        self._rule, self._noise, self._scale = rule, jnp.asarray(noise), scale
+
+    def deviations(self, step: Any, weights: Any) -> Any:
+        """The deviation of a step's noise in each weight, or less."""
+        if self._scale is None:
+            return jax.tree.map(lambda _: self._noise[step], weights)
+        return jax.tree.map(lambda x: self._noise[step] * x, self._scale)
+
+    def reach(self) -> Array:
+        """About how far all the noise together moves a weight."""
+        return jnp.linalg.norm(self._noise) * (1 if self._scale is None else largest(self._scale))
+
+    def propose(self, state: RunState, batch: Batch) -> Proposal:
+        moved, after, is_finite = self._rule(state.weights, state.optimizer_state, batch)
+        return Proposal(moved, state.is_finite & is_finite, after)
+
+    def settle(self, own: Proposal, goal: Any, gain: Array, step: Array, normal: Any) -> Settled:
+        apart = jax.tree.map(jnp.subtract, *widened((goal, own.point)))
+        ratio = _per_noise(gain, self._noise[step])
+        pushes = jax.tree.map(lambda d: ratio * d, apart)
+        if self._scale is not None:
+            pushes = jax.tree.map(_per_noise, pushes, self._scale)
+        weights = jax.tree.map(
+            lambda x, d, deviation, xi: (x + (gain * d + deviation * xi)).astype(x.dtype),
+            *(own.point, apart, self.deviations(step, apart), normal),
+        )
+        return RunState(weights, own.kept, own.is_finite), _terms(pushes, normal)
+
+
+class _Held(NamedTuple):
+    """What `settle` needs to take the optimizer's step, once the gradient has its noise."""
+
+    weights: Any
+    optimizer_state: Any
+    grad: Any
+    deviation: Array
+    # The optimizer's update, and how far a unit of each entry of the gradient moves it.
+    updates: Any = None
+    slopes: Any = None
+
+
+class GradientNoise:
+    """Noise that is added to the gradient, before any optimizer.
+
+    Twins can only be made to meet by giving them the first run's gradient at every step.
+    """
+
+    meeting: Any = None
+
+    def __init__(self, rule: GradientStep, deviations: Array, size: int) -> None:
+        self._rule, self._deviations = rule, jnp.asarray(deviations)
+        self._reach = jnp.linalg.norm(self._deviations) / size
+
+    def deviations(self, step: Any, weights: Any) -> Any:
+        return None
+
+    def reach(self) -> Array:
+        return self._reach
+
+    def propose(self, state: RunState, batch: Batch) -> Proposal:
+        value, grad = self._rule.gradient(state.weights, batch)
+        deviation = self._deviations[batch.step] / batch.size
+        kept = _Held(state.weights, state.optimizer_state, grad, deviation)
+        return Proposal(grad, state.is_finite & all_finite((value, grad)), kept)
+
+    def settle(self, own: Proposal, goal: Any, gain: Array, step: Array, normal: Any) -> Settled:
+        pushes = jax.tree.map(lambda g, x: gain * (g - x), goal, own.point)
+        # An optimizer may blow up a difference in the last digit, so a gain of 1 leaves none.
+        pushed = jax.tree.map(
+            lambda g, x, u: jnp.where(gain == 1, g, x + u), goal, own.point, pushes
+        )
+        return self._through_optimizer(own, pushed, pushes, normal)
+
+    def _through_optimizer(self, own: Proposal, pushed: Any, pushes: Any, normal: Any) -> Settled:
+        weights, state, _, deviation = own.kept[:4]
+        # Rounding before the noise would let one row move the gradient by more than its clip.
+        noisy = keep_dtypes(jax.tree.map(lambda g, xi: g + deviation * xi, pushed, normal), weights)
+        terms = _terms(jax.tree.map(lambda u: u / deviation, pushes), normal)
+        # The objective's value has no noise, so the optimizer is not given it.
+        return RunState(*self._rule.update(weights, state, noisy), own.is_finite), terms
 
 
 class Response(NamedTuple):
+    """How noise on the gradient reaches the weights through an optimizer.
+
+    A push on the gradient takes a twin to given weights, whatever the noise is, only if each
+    weight's step is affine in its own gradient, with a slope that ignores the data and is not 0.
+    """
+
     # For each step, how far a unit of noise moves a typical weight within that step, and the
     # weight that it moves least.
     slopes: Values
@@ -97,132 +230,6 @@ def _probe(optimizer: Any, shapes: Any, steps: int) -> Response:
     return Response(jnp.where(wrong.any(), 0, slopes), least, immediate)
 
 
-# Noise is clear of the weights' rounding if it is so many times as large.
-_CLEAR = 8
-
-
-class Proposal(NamedTuple):
-    # What a twin is steered by.
-    point: Any
-    health: Array
-    # Whatever `settle` needs besides.
-    kept: Any
-
-
-class Lane(NamedTuple):
-    """Where a run or a twin stands between two steps."""
-
-    weights: Any
-    state: Any
-    # 0, or NaN once an objective or a gradient was not finite.
-    health: Array
-    # The step at which twins meet the run, if that can come before the last.
-    meeting: Array | None = None
-
-
-# A lane after a step, and the step's <u, xi> and |u|^2 / 2.
-Settled = tuple[Lane, Array]
-
-
-def _terms(pushes: Any, normal: Any) -> Array:
-    pairs = list(zip(jax.tree.leaves(pushes), jax.tree.leaves(normal), strict=True))
-    along, squares = sum((u * xi).sum() for u, xi in pairs), sum((u**2).sum() for u, _ in pairs)
-    return jnp.stack([along, squares / 2]).astype(float)
-
-
-def _per_noise(gain: Array, deviation: Array) -> Array:
-    # A push without noise, which may have underflowed, makes the terms infinite.
-    return gain / jnp.where((deviation > 0) | (gain != 0), deviation, 1)
-
-
-class OnWeights:
-    """Noise that is added to the weights after the step, with a scale for each weight or not."""
-
-    meeting = None
-
-    def __init__(self, move: GradientStep | OwnStep, noise: Array, scale: Any) -> None:
-        self._move, self._noise, self._scale = move, jnp.asarray(noise), scale
-
-    def deviations(self, step: Any, weights: Any) -> Any:
-        """The deviation of a step's noise in each weight, or less."""
-        if self._scale is None:
-            return jax.tree.map(lambda _: self._noise[step], weights)
-        return jax.tree.map(lambda x: self._noise[step] * x, self._scale)
-
-    def reach(self) -> Array:
-        """About how far all the noise together moves a weight."""
-        return jnp.linalg.norm(self._noise) * (1 if self._scale is None else largest(self._scale))
-
-    def propose(self, lane: Lane, batch: Batch) -> Proposal:
-        moved, after, health = self._move(lane.weights, lane.state, batch)
-        return Proposal(moved, lane.health + health, after)
-
-    def settle(self, own: Proposal, goal: Any, gain: Array, step: Array, normal: Any) -> Settled:
-        apart = jax.tree.map(jnp.subtract, *widened((goal, own.point)))
-        ratio = _per_noise(gain, self._noise[step])
-        pushes = jax.tree.map(lambda d: ratio * d, apart)
-        if self._scale is not None:
-            # A weight without noise is harmless while the data does not move it.
-            pushes = jax.tree.map(
-                lambda u, x: u / jnp.where((x > 0) | (u != 0), x, 1), pushes, self._scale
-            )
-        weights = jax.tree.map(
-            lambda x, d, deviation, xi: (x + (gain * d + deviation * xi)).astype(x.dtype),
-            *(own.point, apart, self.deviations(step, apart), normal),
-        )
-        return Lane(weights, own.kept, own.health), _terms(pushes, normal)
-
-
-class _Held(NamedTuple):
-    weights: Any
-    state: Any
-    grad: Any
-    deviation: Array
-    # The optimizer's update, and how far a unit of each entry of the gradient moves it.
-    updates: Any = None
-    slopes: Any = None
-
-
-class OnGradient:
-    """Noise that is added to the gradient, before any optimizer.
-
-    Twins can only be made to meet by giving them the first run's gradient at every step.
-    """
-
-    meeting: Any = None
-
-    def __init__(self, move: GradientStep, deviations: Array, size: int) -> None:
-        self._move, self._deviations = move, jnp.asarray(deviations)
-        self._reach = jnp.linalg.norm(self._deviations) / size
-
-    def deviations(self, step: Any, weights: Any) -> Any:
-        return None
-
-    def reach(self) -> Array:
-        return self._reach
-
-    def propose(self, lane: Lane, batch: Batch) -> Proposal:
-        value, grad = self._move.gradient(lane.weights, batch)
-        kept = _Held(lane.weights, lane.state, grad, self._deviations[batch.step] / batch.size)
-        return Proposal(grad, lane.health + zero_if_finite((value, grad)), kept)
-
-    def settle(self, own: Proposal, goal: Any, gain: Array, step: Array, normal: Any) -> Settled:
-        pushes = jax.tree.map(lambda g, x: gain * (g - x), goal, own.point)
-        # An optimizer may blow up a difference in the last digit, so a gain of 1 leaves none.
-        pushed = jax.tree.map(
-            lambda g, x, u: jnp.where(gain == 1, g, x + u), goal, own.point, pushes
-        )
-        return self._through_optimizer(own, pushed, pushes, normal)
-
-    def _through_optimizer(self, own: Proposal, pushed: Any, pushes: Any, normal: Any) -> Settled:
-        weights, state, _, deviation = own.kept[:4]
-        # Rounding before the noise would let one row move the gradient by more than its clip.
-        noisy = keep_dtypes(jax.tree.map(lambda g, xi: g + deviation * xi, pushed, normal), weights)
-        terms = _terms(jax.tree.map(lambda u: u / deviation, pushes), normal)
-        # The objective's value has no noise, so the optimizer is not given it.
-        return Lane(*self._move.update(weights, state, noisy), own.health), terms
-
-
 class Goal(NamedTuple):
     """The run's weights before a step, and their update without noise. A sum would round that."""
 
@@ -231,18 +238,18 @@ class Goal(NamedTuple):
     meeting: Array
 
 
-class OnGradientAffine(OnGradient):
-    """The same before an optimizer that is affine, so that the weights can be steered.
+class AffineGradientNoise(GradientNoise):
+    """Noise on the gradient before an affine optimizer, through which the weights can be steered.
 
     A step size that decays takes the noise in the weights down to their rounding, where no push
-    could close a difference. So twins meet at the last step whose noise is clear of it, and from
+    could close a difference. So twins meet at the last step whose noise is well above it, and from
     then on they are given the run's updates.
     """
 
     def __init__(
-        self, move: GradientStep, deviations: Array, size: int, response: Response
+        self, rule: GradientStep, deviations: Array, size: int, response: Response
     ) -> None:
-        super().__init__(move, deviations, size)
+        super().__init__(rule, deviations, size)
         each = self._deviations / size
         self._least = each * jnp.asarray(response.least)
         # The most noise of any later step.
@@ -255,17 +262,17 @@ class OnGradientAffine(OnGradient):
     def deviations(self, step: Any, weights: Any) -> Any:
         return jax.tree.map(lambda _: self._least[step], weights)
 
-    def propose(self, lane: Lane, batch: Batch) -> Proposal:
-        grad, health, kept = super().propose(lane, batch)
+    def propose(self, state: RunState, batch: Batch) -> Proposal:
+        grad, is_finite, kept = super().propose(state, batch)
         ones = jax.tree.map(jnp.ones_like, grad)
-        updates, slopes = jax.jvp(lambda x: self._move.updates(*lane[:2], x)[0], (grad,), (ones,))
+        updates, slopes = jax.jvp(lambda x: self._rule.updates(*state[:2], x)[0], (grad,), (ones,))
         kept = kept._replace(updates=updates, slopes=slopes)
-        moved = jax.lax.stop_gradient(apply_updates(lane.weights, updates))
+        moved = jax.lax.stop_gradient(apply_updates(state.weights, updates))
         rounding = largest(jax.tree.map(lambda w: jnp.finfo(w.dtype).eps * w, moved))
-        assert lane.meeting is not None
-        now = (self._later[batch.step] < _CLEAR * rounding) & (batch.step < lane.meeting)
-        meeting = jnp.where(now, jnp.asarray(batch.step, jnp.int32), lane.meeting)
-        return Proposal(Goal(lane.weights, updates, meeting), health, kept)
+        assert state.meeting is not None
+        now = (self._later[batch.step] < _ABOVE_ROUNDING * rounding) & (batch.step < state.meeting)
+        meeting = jnp.where(now, jnp.asarray(batch.step, jnp.int32), state.meeting)
+        return Proposal(Goal(state.weights, updates, meeting), is_finite, kept)
 
     def settle(self, own: Proposal, goal: Any, gain: Array, step: Array, normal: Any) -> Settled:
         held = own.kept
@@ -280,8 +287,8 @@ class OnGradientAffine(OnGradient):
 
         pushes = jax.tree.map(push, *goal[:2], held.weights, held.updates, held.slopes)
         pushed = jax.tree.map(jnp.add, held.grad, pushes)
-        lane, terms = self._through_optimizer(own, pushed, pushes, normal)
-        return lane._replace(meeting=goal.meeting), terms
+        state, terms = self._through_optimizer(own, pushed, pushes, normal)
+        return state._replace(meeting=goal.meeting), terms
 
 
 def largest(tree: Any) -> Array:

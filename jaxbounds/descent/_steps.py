@@ -25,9 +25,14 @@ from .._core.tracing import trace
 from ..montecarlo import Words, entries, even_part, one_number, take, zero_if_finite
 from ._batches import Batch
 
+# The bytes of the examples' gradients that a CPU holds at one time.
+_GRADIENT_BYTES = 2**22
+
 
 class Model:
-    """Floating arrays are trained, except for running statistics.
+    """A user's model, split into the weights that are trained and the rest.
+
+    Floating arrays are trained, except for running statistics.
 
     Attributes:
         weights: the first weights: the model, with None in place of all else.
@@ -57,16 +62,16 @@ class Model:
             raise ValueError("step must return weights of the structure that it was given")
         return self._kept(leaves, True)
 
-    def training(self, weights: Any, key: jax.Array | None) -> Any:
+    def training_mode(self, weights: Any, key: jax.Array | None) -> Any:
         """The model in the mode that `init` gave it, with fresh random streams."""
         model = eqx.combine(weights, self.rest)
         return with_keys(model, key) if self.has_streams and key is not None else model
 
-    def judged(self, weights: Any) -> Any:
+    def inference_mode(self, weights: Any) -> Any:
         """The model with its dropout off."""
         return in_evaluation_mode(eqx.combine(weights, self.rest))
 
-    def spread(self, scale: Any) -> Any:
+    def broadcast(self, scale: Any) -> Any:
         """`scale`, which has the model's structure or the start of it, for each trained array."""
 
         def fill(part: Any, weights: Any) -> Any:
@@ -154,17 +159,13 @@ def keep_dtypes(new: Any, old: Any) -> Any:
     return jax.tree.map(lambda x, y: x.astype(y.dtype) if eqx.is_inexact_array(y) else x, new, old)
 
 
-# The bytes of the examples' gradients that a CPU holds at one time.
-_GRADIENT_BYTES = 2**22
-
-
 class Keyed:
     """A user's function, which gets a key if it asks for one.
 
-    It asks by a parameter that is named `key`, or by one more positional parameter than `usual`.
+    It asks by a parameter that is named `key`, or by one more positional parameter than `arity`.
     """
 
-    def __init__(self, function: Callable, usual: int) -> None:
+    def __init__(self, function: Callable, arity: int) -> None:
         self._function = function
         try:
             parameters = list(inspect.signature(function).parameters.values())
@@ -173,8 +174,8 @@ class Keyed:
         positional = [
             x for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)
         ]
-        self._placed = sum(x.default is x.empty for x in positional) == usual + 1
-        named = [x for x in parameters if x.name == "key" and x not in positional[:usual]]
+        self._placed = sum(x.default is x.empty for x in positional) == arity + 1
+        named = [x for x in parameters if x.name == "key" and x not in positional[:arity]]
         self.takes_key = self._placed or any(
             x.default is x.empty or x.default is None for x in named
         )
@@ -183,7 +184,7 @@ class Keyed:
         key = own = None if seed is None else as_key(seed)
         if key is not None and self.takes_key and model.has_streams:
             key, own = jax.random.split(key)
-        return self.on_model(model.training(weights, own), *arguments, key=key)
+        return self.on_model(model.training_mode(weights, own), *arguments, key=key)
 
     def on_model(self, *arguments: Any, key: Array | None) -> Any:
         if self._placed:
@@ -203,47 +204,61 @@ def widened(tree: Any) -> Any:
     return jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, jnp.float32)), tree)
 
 
-def _square(grad: Any) -> Any:
+def all_finite(tree: Any) -> Array:
+    return ~jnp.isnan(zero_if_finite(tree))
+
+
+def example_of(rows: Any) -> Any:
+    """The shapes and dtypes of one row."""
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), rows)
+
+
+def _squared_norm(grad: Any) -> Any:
     return sum((x.astype(float) ** 2).sum() for x in jax.tree.leaves(grad))
 
 
 class GradientStep:
     """An optimizer's step on a batch's mean gradient, with each example's gradient clipped or not.
 
-    `usual` is a number of slots that few batches pass. Given that, the others skip their padding.
+    Given `typical_slots`, a batch that fits in so many slots skips the padding after them.
     """
 
     takes_masks = True
 
     def __init__(
-        self, model: Model, objective: Keyed, optimizer: Any, clip: Any, usual: int | None
+        self, model: Model, objective: Keyed, optimizer: Any, clip: Any, typical_slots: int | None
     ) -> None:
-        self._model, self.function, self._clip, self._usual = model, objective, clip, usual
-        self.optimizer = optimizer
+        self._model, self._objective, self._optimizer = model, objective, optimizer
+        self._clip, self._typical_slots = clip, typical_slots
 
     def start(self) -> Any:
-        return self.optimizer.init(self._model.weights)
+        return self._optimizer.init(self._model.weights)
 
     def objective(self, weights: Any, example: Any, seed: Words | None) -> Array:
-        return one_number(self.function(self._model, weights, example, seed=seed), "objective")
+        value = one_number(self._objective(self._model, weights, example, seed=seed), "objective")
+        if not jnp.issubdtype(value.dtype, jnp.floating):
+            raise ValueError(f"objective must return a float to descend, but returns {value.dtype}")
+        return value
 
     def values(self, weights: Any, batch: Batch) -> Array:
         return jax.vmap(self.objective, (None, 0, 0))(weights, batch.rows, batch.keys)
 
     def total(self, weights: Any, batch: Batch) -> Any:
+        """The sum of the objective over the slots that count."""
+
         def gated(example: Any, seed: Words | None, counted: Array) -> Array:
             # A cotangent of 0 does not silence a rule that is not linear.
             own = jax.tree.map(lambda w: jnp.where(counted, w, jax.lax.stop_gradient(w)), weights)
             return self.objective(own, example, seed)
 
         def values(part: Batch) -> Array:
-            if self._traits(weights, part).linear:
+            if self._traits(part).linear:
                 return self.values(weights, part)
             return jax.vmap(gated)(part.rows, part.keys, part.counted)
 
         return sum(jnp.where(x.counted, values(x), 0).sum() for x in batch.parts)
 
-    def _traits(self, weights: Any, batch: Batch) -> _Traits:
+    def _traits(self, batch: Batch) -> _Traits:
         def read() -> _Traits:
             def slope(weights: Any, *example: Any) -> Any:
                 return jax.jvp(lambda x: self.objective(x, *example), (weights,), (weights,))
@@ -254,25 +269,27 @@ class GradientStep:
                 traced = trace(slope, *shapes)
             return _Traits(not traced.has_custom_vjp, traced.convolves)
 
-        def shape(skipped: int) -> Callable:
-            return lambda x: jax.ShapeDtypeStruct(x.shape[skipped:], x.dtype)
+        weights = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), self._model.weights
+        )
+        shapes = weights, *example_of((batch.rows, batch.keys))
+        return shared((_Traits, self._objective, *jax.tree.leaves(shapes)), read)
 
-        shapes = jax.tree.map(shape(0), weights), *jax.tree.map(shape(1), (batch.rows, batch.keys))
-        return shared((_Traits, self.function, *jax.tree.leaves(shapes)), read)
-
-    def gradients_held(self, weights: Any, batch: Batch) -> int:
+    def gradients_held(self, batch: Batch) -> int:
         """How many examples' gradients a step forms at one time: 0 if it needs only their sum.
 
         Weighting an example's cotangent is not the same as weighting its finished gradient. That
         silences a row only if the backward pass is linear, and rounding can take it past a clip.
         """
-        traits, count = self._traits(weights, batch), len(batch.counted)
+        traits, count = self._traits(batch), len(batch.counted)
         if self._clip is None and traits.linear:
             return 0
         # On a CPU a convolution is slow inside a loop.
         if traits.convolves and self._clip is not None:
             return count
-        return even_part(count, block_size(4 * entries(weights), on_cpu=_GRADIENT_BYTES))
+        return even_part(
+            count, block_size(4 * entries(self._model.weights), on_cpu=_GRADIENT_BYTES)
+        )
 
     def gradient(self, weights: Any, batch: Batch) -> tuple[Array, Any]:
         """The objective's mean and its gradient. The mean is NaN if clipping would hide one.
@@ -281,26 +298,28 @@ class GradientStep:
         """
 
         def summed(batch: Batch) -> tuple[Array, Any]:
-            if not self.gradients_held(weights, batch):
+            if not self.gradients_held(batch):
                 return jax.value_and_grad(self.total)(weights, batch)
-            return jax.tree.map(lambda *x: sum(x), *(self._apart(weights, x) for x in batch.parts))
+            return jax.tree.map(
+                lambda *x: sum(x), *(self._by_example(weights, x) for x in batch.parts)
+            )
 
-        if self._usual is None or self._usual == len(batch.counted):
+        if self._typical_slots in (None, len(batch.counted)):
             value, grad = summed(batch)
         else:
-            short = batch.first(self._usual)
+            short = batch.first(self._typical_slots)
             value, grad = jax.lax.cond(
-                batch.filled <= self._usual, lambda: summed(short), lambda: summed(batch)
+                batch.filled <= self._typical_slots, lambda: summed(short), lambda: summed(batch)
             )
         scaled = jax.tree.map(lambda g: (g * (1 / batch.divisor)).astype(g.dtype), grad)
         return value / batch.divisor, scaled
 
-    def _factors(self, squares: Array, batch: Batch) -> Array:
-        """What clips gradients of these squared norms, and drops those that do not count."""
+    def _clip_factors(self, squares: Array, batch: Batch) -> Array:
+        """The factors that clip gradients of these squared norms. A slot that is left out has 0."""
         clip = jnp.asarray(self._clip)[batch.step] if jnp.ndim(self._clip) else self._clip
         return batch.counted * clip * jax.lax.rsqrt(jnp.maximum(squares, clip**2))
 
-    def _apart(self, weights: Any, batch: Batch) -> tuple[Array, Any]:
+    def _by_example(self, weights: Any, batch: Batch) -> tuple[Array, Any]:
         """The sums of the objective and of each example's finished gradient, block by block."""
 
         def summed(part: Batch) -> tuple[Array, Any]:
@@ -311,8 +330,8 @@ class GradientStep:
             )
             total, factors = jnp.where(part.counted, values, 0).sum(), part.counted
             if self._clip is not None:
-                squares = jnp.where(part.counted, jax.vmap(_square)(grads), 0)
-                total, factors = total + zero_if_finite(squares), self._factors(squares, part)
+                squares = jnp.where(part.counted, jax.vmap(_squared_norm)(grads), 0)
+                total, factors = total + zero_if_finite(squares), self._clip_factors(squares, part)
             return total, jax.tree.map(
                 lambda g: jnp.tensordot(factors.astype(g.dtype), g, 1, precision="highest"), grads
             )
@@ -320,7 +339,7 @@ class GradientStep:
         def add(total: Any, slots: Array) -> tuple[Any, None]:
             return jax.tree.map(jnp.add, total, summed(batch.at(slots))), None
 
-        count, size = len(batch.counted), self.gradients_held(weights, batch)
+        count, size = len(batch.counted), self.gradients_held(batch)
         if size == count:
             return summed(batch)
         blocks = jnp.arange(count + -count % size).reshape(-1, size)
@@ -328,7 +347,7 @@ class GradientStep:
         return jax.lax.scan(add, jax.tree.map(jnp.zeros_like, shapes), blocks)[0]
 
     def updates(self, weights: Any, state: Any, grad: Any, /, **options: Any) -> tuple[Any, Any]:
-        updates, after = self.optimizer.update(grad, state, weights, **options)
+        updates, after = self._optimizer.update(grad, state, weights, **options)
         return updates, keep_dtypes(after, state)
 
     def update(self, weights: Any, state: Any, grad: Any, /, **options: Any) -> tuple[Any, Any]:
@@ -336,7 +355,7 @@ class GradientStep:
         return apply_updates(weights, updates), after
 
     def __call__(self, weights: Any, state: Any, batch: Batch) -> tuple[Any, Any, Array]:
-        """The weights and the state after the step, and 0, or NaN if a NaN may have been hidden."""
+        """The weights and the state after the step, and whether all its numbers were finite."""
         value, grad = self.gradient(weights, batch)
         grad = keep_dtypes(grad, weights)
 
@@ -349,7 +368,7 @@ class GradientStep:
         # A NaN that reaches the weights stays in them, but an optimizer that tests its numbers may
         # drop one on the way.
         hidden = grad if trace(update, grad).tests_floats else ()
-        return *update(grad), zero_if_finite((value, hidden))
+        return *update(grad), all_finite((value, hidden))
 
 
 class OwnStep:
@@ -358,21 +377,20 @@ class OwnStep:
     takes_masks = False
 
     def __init__(self, model: Model, step: Keyed, state: Callable | None) -> None:
-        self._model, self.function, self._state = model, step, state
-        self.has_state = state is not None
+        self._model, self._step, self._state = model, step, state
 
     def start(self) -> Any:
         if self._state is None:
             return ()
         return jax.tree.map(
-            jnp.asarray, self._state(self._model.training(self._model.weights, None))
+            jnp.asarray, self._state(self._model.training_mode(self._model.weights, None))
         )
 
     def on_rows(self, weights: Any, state: Any, rows: Any, seed: Words | None) -> tuple[Any, Any]:
         if self._state is None:
-            moved, after = self.function(self._model, weights, rows, seed=seed), ()
+            moved, after = self._step(self._model, weights, rows, seed=seed), ()
         else:
-            found = self.function(self._model, weights, state, rows, seed=seed)
+            found = self._step(self._model, weights, state, rows, seed=seed)
             if not (isinstance(found, tuple | list) and len(found) == 2):
                 raise ValueError("with state=, step must return a pair: the weights and the state")
             moved, after = found
@@ -403,4 +421,4 @@ class OwnStep:
         else:
             moved = on_first(slots)()
         moved, after = jax.tree.map(lambda *x: jnp.where(count > 0, *x), moved, (weights, state))
-        return moved, after, jnp.zeros(())
+        return moved, after, jnp.bool_(True)

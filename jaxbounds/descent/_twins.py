@@ -1,308 +1,268 @@
-"""Runs on one fixed data set, alone or with twins that leave out some of its rows.
+"""The twins of a run on one data set: the rows that they leave out, and the gains that steer them.
 
-The run has a program of its own, which leaves a trail for the twins' program to follow. So its
-weights are the same to the last digit, with twins or without.
+A twin's gain at a step is the share of its difference from the run that the step's push removes.
+Any gains that end in 1 give a true bound, and good ones give a tight one.
 """
 
+import functools
 import math
-import secrets
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+import optax
+from jaxtyping import Array, Float
 
 from .._core import (
-    LOOP_TRIPS,
-    as_key,
-    block_size,
+    Flag,
+    Values,
+    cast,
     check_interrupt,
     compiled,
+    float64,
     is_traced,
-    one_trace,
-    outside_mesh,
+    namespace,
     progress_bar,
-    refuse_memory,
-    seed_for,
     to_numpy,
-    under_trace,
 )
-from ..montecarlo import Words, even_part, read_law, zero_if_finite
-from ._batches import Batch
-from ._checks import find_faults, is_stepwise, try_out
-from ._run import Recipe, Run
-from ._steering import Lane
-from ._steps import Model
+from ..bounds import Params, check_shapes
+from ..measures import safe_sqrt
+from ..montecarlo import Words, take
+from ._batches import Poisson
+from ._run import LearnerFields, Run, StepRecord, checkpointed_loop
+from ._steering import RunState, Settled
 
-# The bytes of a trail and of a block of twins on a CPU, and the run's multiplications in one call.
-_TRAIL_BYTES, _TWIN_BYTES, _PIECE = 2**22, 2**28, 2**30
-
-
-class Omissions(NamedTuple):
-    """Twins. Each leaves out the rows whose rank is at least its `low` and below its `high`."""
-
-    low: Any
-    high: Any
-    # What a Poisson batch's divisor is multiplied by.
-    share: Any
-    # The index of each twin's gains.
-    schedule: Any
+# Learnt gains are `_even_gains` times a piecewise-linear factor with this many knots.
+_KNOTS = 8
+_OPTIMIZER = optax.adam(0.15)
 
 
-class Removals(NamedTuple):
-    """Twins. Each trains as shuffled epochs would on a data set that never held its row."""
+class WithoutSets(eqx.Module):
+    """Twins that each drop a set of rows from the run's own batches."""
 
-    row: Any
-    schedule: Any
+    # [twin, row]: whether the twin leaves the row out.
+    omitted: Values
+    # The share of the rows that each twin keeps.
+    share: Values
+
+    def __init__(self, omitted: Values) -> None:
+        n = omitted.shape[1]
+        self.omitted = omitted
+        self.share = namespace(omitted).maximum(n - omitted.sum(1), 1) / n
+
+    def __len__(self) -> int:
+        return len(self.omitted)
+
+    def batches(
+        self, run: Run, step: Array, rows: Any, places: Array, order: Array
+    ) -> tuple[Array, Callable]:
+        """The order of the twins' own epoch, and a function from one twin to its batch."""
+        batch = run.batch(step, rows, places)
+        return order, lambda twin: run.without(batch, take(twin.omitted, places), twin.share)
 
 
-class Trail(NamedTuple):
-    """What a twin needs of one step of the run."""
+class WithoutRows(eqx.Module):
+    """Twins that each train as the learner would on a data set that never held one row."""
 
-    places: Array
-    goal: Any
-    normal: Any
+    row: Values
 
+    def __len__(self) -> int:
+        return len(self.row)
 
-def lead(run: Run, rows: Any, step: Array, lane: Lane, order: Array) -> tuple[Lane, Array, Trail]:
-    """One step of the run."""
-    order, places = run.next_places(step, order)
-    own, normal = run.propose(lane, run.batch(step, rows, places)), run.noise(step)
-    return run.unsteered(own, step, normal), order, Trail(places, own.point, normal)
-
-
-def follow(
-    run: Run, rows: Any, step: Array, carry: tuple, trail: Trail, twins: tuple
-) -> tuple[tuple, Array]:
-    """One step of each twin, and its two terms. `twins` holds the twins, the ranks and the gains.
-
-    `carry` holds their lanes, and the order of the rows in their own epoch, if they have one.
-    """
-    (lanes, order), (each, ranks, gains) = carry, twins
-    if isinstance(each, Removals):
+    def batches(
+        self, run: Run, step: Array, rows: Any, places: Array, order: Array
+    ) -> tuple[Array, Callable]:
+        if isinstance(run.batches, Poisson):
+            batch = run.batch(step, rows, places)
+            return order, lambda twin: run.without(batch, places == twin.row, 1.0)
         order, without = run.less_one(step, rows, order)
-        own = each.row
-    else:
-        batch, own = run.batch(step, rows, trail.places), each
-        ranks = jnp.take(ranks, trail.places, mode="clip")
-
-        def without(twin: Omissions) -> Batch:
-            return run.without(batch, (twin.low <= ranks) & (ranks < twin.high), twin.share)
-
-    def one(lane: Lane, twin: Any, schedule: Array) -> tuple[Lane, Array]:
-        gain, meets = gains[schedule, step], gains[schedule, -1] == 1
-        proposal = run.propose(lane, without(twin))
-        return run.steered(proposal, trail.goal, gain, meets, step, trail.normal)
-
-    lanes, terms = jax.vmap(one)(lanes, own, each.schedule)
-    return (lanes, order), terms
+        return order, lambda twin: without(twin.row)
 
 
-class _Shape(NamedTuple):
-    """What is static in the programs. With a length of 1 they hold no loop."""
-
-    n: int
-    length: int
-    branching: bool
+Twins = WithoutSets | WithoutRows
 
 
-def _steps(shape: _Shape, span: Array, step: Callable, carry: Any) -> tuple[Any, Any]:
-    """As `lax.scan` over the steps of `span`, whose outputs are padded to the fixed length."""
-    if shape.length == 1:
-        carry, output = step(span[0], carry)
-        return carry, jax.tree.map(lambda x: x[None], output)
+def advance_twins(
+    run: Run, step: Array, rows: Any, carry: tuple, record: StepRecord, twins: Twins, gains: Array
+) -> tuple[tuple, Array]:
+    """One step of each twin, and its terms [twin, 2].
 
-    def body(number: Array, both: tuple) -> tuple:
-        carry, output = step(number, both[0])
-        return carry, jax.tree.map(lambda x, y: x.at[number - span[0]].set(y), both[1], output)
+    `carry` holds the twins' states and the order of their own epoch. `gains` is [twin, step], or
+    [1, step] if they share them.
+    """
+    states, order = carry
+    order, batch_of = twins.batches(run, step, rows, record.places, order)
 
-    shapes = jax.eval_shape(step, span[0], carry)[1]
-    empty = jax.tree.map(lambda x: jnp.zeros((shape.length, *x.shape), x.dtype), shapes)
-    return jax.lax.fori_loop(span[0], span[1], body, (carry, empty))
+    def one(state: RunState, twin: Twins, gain: Array, meets: Array) -> Settled:
+        return run.steer(run.propose(state, batch_of(twin)), step, record, gain, meets)
 
-
-def _begin(run: Run, shape: _Shape, rows: Any, own: None) -> tuple:
-    return run.start(), run.batches.start()
-
-
-def _lead(run: Run, shape: _Shape, rows: Any, carry: tuple, span: Array) -> tuple:
-    def step(number: Array, carry: tuple) -> tuple:
-        lane, order, trail = lead(run, rows, number, *carry)
-        return (lane, order), trail
-
-    return _steps(shape, span, step, carry)
+    now, last = (jnp.broadcast_to(gains[:, x], len(twins)) for x in (step, -1))
+    states, terms = jax.vmap(one)(states, twins, now, last == 1)
+    return (states, order), terms
 
 
-def _follow(run: Run, shape: _Shape, rows: Any, own: tuple, span: Array, twins: tuple) -> tuple:
-    carry, trails = own
-
-    def step(number: Array, carry: tuple) -> tuple:
-        trail = jax.tree.map(lambda x: x[number - span[0]], trails)
-        return follow(run, rows, number, carry, trail, twins)
-
-    return _steps(shape, span, step, carry)
+SteeringKind = Literal["learnt", "whole path", "none"]
 
 
-def _check(run: Run, shape: _Shape, rows: Any, own: tuple, steps: Array, steered: Array) -> dict:
-    lane, lanes = own
-    met = jax.tree.map(
-        lambda v, w: jnp.where(steered.reshape(-1, *[1] * w.ndim), v, w),
-        lanes.weights,
-        lane.weights,
-    )
-    finite = zero_if_finite([(x.weights, x.health) for x in own])
-    faults = run.faults(lane, rows, steps)
-    return {"diverged": jnp.isnan(finite), **faults, "unmet": run.unmet(lane.weights, met)}
+class Steering:
+    """How a learner's twins get their gains.
 
+    "learnt" gains have parameters, "whole path" has gains of 1, and "none" has gains of 0. With a
+    learner that allows only the whole path, that takes the place of "learnt".
+    """
 
-def _for_runs(
-    part: Callable, learner: Any, shape: _Shape, seeds: Any, rows: Any, own: Any, *shared: Any
-) -> Any:
-    """A part of the work, for each of a block of runs. `own` has an axis of runs."""
+    def __init__(self, learner: LearnerFields, kind: SteeringKind = "learnt") -> None:
+        self._learner = learner
+        self.kind = "whole path" if kind == "learnt" and learner.whole_path else kind
 
-    def one(seeds: Words, own: Any) -> Any:
-        return part(Run(learner, shape.n, seeds, shape.branching), shape, rows, own, *shared)
+    def first_params(self) -> Params:
+        dtype = self._learner.noise.dtype
+        return {"factors": jnp.ones(_KNOTS, dtype)} if self.kind == "learnt" else {}
 
-    if len(seeds) > 1:
-        return jax.vmap(one)(seeds, own)
-    # An axis of length 1 would turn the matrix products into slower batched ones.
-    return jax.tree.map(lambda x: x[None], one(*jax.tree.map(lambda x: x[0], (seeds, own))))
+    def check_params(self, params: Params) -> None:
+        if self.kind != "learnt":
+            return check_shapes(params, {})
+        shapes = jax.tree.map(np.shape, params)
+        factors, gains = {"factors": (_KNOTS,)}, {"gains": (self._learner.steps,)}
+        if shapes not in (factors, gains):
+            raise ValueError(f"params must have the shapes {factors} or {gains}, not {shapes}")
 
+    def gains(self, params: Params, steps: int | None = None) -> Float[Array, " T"]:
+        """The gains of a run that stops after `steps`, by default all, and then zeros."""
+        noise, steps = jnp.asarray(self._learner._step_noise), steps or self._learner.steps
+        if self.kind == "learnt":
+            return _learnt_gains(params, noise, np.int32(steps))
+        return (jnp.arange(len(noise)) < steps) * jnp.full_like(noise, self.kind != "none")
 
-def _judged(learner: Any, seeds: Any, weights: Any) -> Any:
-    return Model(learner._code.init(as_key(seeds[0]))).judged(weights)
+    def check_noise(self) -> None:
+        """Raise unless there is noise at the steps that are steered whatever the parameters."""
+        if self.kind != "none" and not is_traced(noise := self._learner._step_noise):
+            is_last = np.arange(len(noise)) == len(noise) - 1
+            self.check_gains(is_last | (self.kind == "whole path"))
 
-
-class Ended(NamedTuple):
-    """A block of runs with a block of twins, at its end."""
-
-    # With an axis of runs, and for the twins an axis of twins after it.
-    weights: Any
-    twins: Any
-    # The sums over the steps [run, twin] of <u, xi> and |u|^2 / 2, and of their sizes, in float64.
-    along: np.ndarray
-    divergence: np.ndarray
-    size: np.ndarray
-
-    @property
-    def log_ratio(self) -> np.ndarray:
-        """L, with a margin for the rounding of each step's sums over the weights."""
-        return self.along + self.divergence + 64 * np.finfo(np.float32).eps * self.size
-
-
-class Runner:
-    """A learner on one data set. It lasts for one public call."""
-
-    def __init__(self, learner: Recipe, rows: Any, loss: Any = None) -> None:
-        self.learner, self.n = learner, len(jax.tree.leaves(rows)[0])
-        example = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), rows)
-        self.cost = try_out(learner, self.n, example, loss)
-        self._stepwise = is_stepwise(learner, self.n, example)
-        self._word = jnp.result_type(float).itemsize
-        self._bytes = self._word * self.cost.held
-        self.check_memory(0)
-        self.rows = jax.device_put(rows)
-
-    def check_memory(self, twins: int, differentiated: bool = False) -> None:
-        """Raise unless a run fits with so many twins, and with what its gradient would keep."""
-        weights, steps = self.cost.weights, self.learner.steps
-        # Beside a step's own arrays there are the weights before it, its goal and its noise.
-        needed = (1 + twins) * (self._bytes + 3 * self._word * weights)
-        if differentiated:
-            needed += (1 + twins) * 2 * math.isqrt(steps) * self._word * weights
-        what = f"a run of {weights:,} weights" + f" with {twins} twins" * (twins > 0)
-        hint = "lower batch_size, or shrink the model" + ", or pass gain_steps=0" * differentiated
-        refuse_memory(needed, what, hint)
-
-    def blocks(self, runs: int, twins: int) -> tuple[int, int]:
-        """How many runs, and twins of each, go through at one time."""
-        twins = even_part(twins, block_size(self._bytes, on_cpu=_TWIN_BYTES))
-        return even_part(runs, block_size((twins + 1) * self._bytes)), twins
-
-    def go(self, seeds: np.ndarray, twins: tuple | None, bar: Any, repeats: int = 1) -> Ended:
-        """A block of runs, by their seeds [run, 3, 2]. `repeats` is how many such blocks there are.
-
-        `twins` holds their `Omissions` or `Removals`, each row's rank, and gains [schedule, step].
-        """
-        steps, cost, count = self.learner.steps, self.cost, len(twins[0].schedule) if twins else 0
-        fitting = block_size(3 * self._word * cost.weights * len(seeds), on_cpu=_TRAIL_BYTES)
-        length = min(steps, fitting, max(1, _PIECE // (cost.work * len(seeds))))
-        shape = _Shape(
-            self.n, 1 if self._stepwise else length, len(seeds) == 1 and not self._stepwise
+    def check_gains(self, gains: Any) -> Flag:
+        """Whether each step that is steered has noise. Concrete gains that fail raise."""
+        noise = self._learner._step_noise
+        if is_traced(gains, noise):
+            return ((gains == 0) | (noise > 0)).all()
+        gains, noise = to_numpy((gains, noise))
+        if not np.isfinite(gains).all():
+            raise ValueError("params must be finite")
+        silent = (gains != 0) & (noise == 0)
+        if not silent.any():
+            return True
+        if not noise.any():
+            raise ValueError(
+                "steering a twin needs noise, and the learner has none: give GradientDescent a "
+                "noise, or use Coupling(), which covers plain SGD"
+            )
+        if silent[-1]:
+            raise ValueError(
+                "steering a twin needs noise at the last step, where the two runs must meet: end "
+                "the schedule above 0, or use Coupling()"
+            )
+        raise ValueError(
+            "steering a twin needs noise at each step whose gain is not 0, and step "
+            f"{silent.argmax()} has none"
         )
-        learner, seeds, twins = jax.device_put((self.learner, seeds, twins))
-
-        def call(part: Callable, trips: float, *arguments: Any) -> Any:
-            program = compiled(_for_runs, runs=repeats * trips)
-            return program(part, learner, shape, seeds, self.rows, *arguments)
-
-        trips = steps if shape.length == 1 else steps / LOOP_TRIPS
-        carry = call(_begin, 1, None)
-        lanes = jax.tree.map(lambda x: jnp.repeat(x[:, None], count, 1), carry[0])
-        order = carry[1] if twins and isinstance(twins[0], Removals) else None
-        sums = np.zeros((3, len(seeds), count))
-        for first in range(0, steps, shape.length):
-            check_interrupt()
-            span = np.array([first, min(first + shape.length, steps)], np.int32)
-            carry, trails = call(_lead, trips, carry, span)
-            if twins:
-                (lanes, order), terms = call(_follow, trips, ((lanes, order), trails), span, twins)
-                terms = np.asarray(terms, np.float64)
-                with np.errstate(invalid="ignore"):
-                    sums += [*np.moveaxis(terms.sum(1), -1, 0), np.abs(terms).sum((1, -1))]
-            _refuse({"diverged": np.isnan(carry[0].health)})
-            bar.update(int(span[1]) - first)
-        steered = twins[2][twins[0].schedule, -1] == 1 if twins else np.zeros(0, bool)
-        faults = call(_check, 1, (carry[0], lanes), np.int32(steps), steered)
-        _refuse(faults | {"overflow": ~np.isfinite(sums)}, twins is not None)
-        return Ended(carry[0].weights, lanes.weights, *sums)
-
-    def model(self, seeds: np.ndarray, weights: Any) -> Any:
-        """The whole model at these weights, in evaluation mode."""
-        return compiled(_judged, runs=1)(self.learner, seeds, weights)
 
 
-def _refuse(checks: dict[str, Any], steered: bool = False) -> None:
-    needs = frozenset({"density"} if steered else ())
-    for message, wrong in find_faults(None, to_numpy(checks), needs).items():
-        if wrong.any():
-            raise ValueError(f"the run {message}")
+def _even_gains(noise: Float[Array, " T"]) -> Float[Array, " T"]:
+    """Each step's share of the variance still to come: 1 / (steps left) for constant noise.
+
+    These gains remove a constant difference with the least divergence.
+    """
+    variance = (noise / jnp.where(noise.max() > 0, noise.max(), 1)) ** 2
+    remaining = jnp.cumsum(variance[::-1])[::-1]
+    # The floor keeps the quotient's derivative finite. It only lowers a gain.
+    return variance / jnp.maximum(remaining, jnp.finfo(noise.dtype).tiny ** 0.5)
 
 
-def first_model(learner: Recipe) -> Any:
-    """A model of the structure that `train` returns."""
-    model = Model(learner._code.init(jax.random.key(0)))
-    return model.judged(model.weights)
+@functools.partial(compiled, runs=10)
+def _learnt_gains(params: Params, noise: Float[Array, " T"], steps: Any) -> Array:
+    """The gains of a run that stops after `steps`, the last of them exactly 1, and then zeros."""
+    total = len(noise)
+    left = steps - jnp.arange(total)
+    if "gains" in params:
+        gains = params["gains"]
+    else:
+        # The knots are evenly spaced in log(steps left), from 2 steps to all of them.
+        span = math.log(max(total, 3) / 2)
+        place = (_KNOTS - 1) * jnp.log(jnp.maximum(left, 2).astype(noise.dtype) / 2) / span
+        below = jnp.clip(place.astype(jnp.int32), 0, _KNOTS - 2)
+        low, high = params["factors"][below], params["factors"][below + 1]
+        factors = low + (place - below) * (high - low)
+        gains = factors * _even_gains(jnp.where(left > 0, noise, 0))
+    return jnp.where(left > 1, gains, left == 1).astype(noise.dtype)
 
 
-def read_rows(data: Any) -> Any:
-    if is_traced(data):
-        raise ValueError("data must be concrete: this function cannot run under jit, vmap or grad")
-    if callable(data):
-        raise ValueError("data must hold arrays with a row for each example, but is a function")
-    return read_law(data).rows
+def _gains_at(learner: LearnerFields, factors: Any) -> Array:
+    """The gains [twin, step] that have these factors [twin, knot]."""
+    return jax.vmap(lambda x: Steering(learner).gains({"factors": x}))(factors)
 
 
-def seeds_of(key: Any, purpose: str = "train", runs: int = 1) -> np.ndarray:
-    """The seeds [run, 3, 2] of independent runs. More runs leave the earlier ones as they are."""
-    return np.random.SeedSequence(seed_for(key, purpose)).generate_state(6 * runs).reshape(-1, 3, 2)
+def differentiable_run(
+    learner: LearnerFields, rows: Any, seeds: Words, twins: Twins, factors: Array | None = None
+) -> tuple[Any, Array]:
+    """A run's last model, and each twin's divergence, which is +inf if the run has a fault.
+
+    `factors` [twin, knot] give the twins' gains, and are 1 by default.
+    """
+    gains = _gains_at(learner, jnp.ones((1, _KNOTS)) if factors is None else factors)
+    run = Run(learner, len(jax.tree.leaves(rows)[0]), seeds)
+
+    def step(number: Array, carry: tuple) -> tuple:
+        state, order, others, divergence = carry
+        state, order, record = run.advance(number, rows, state, order)
+        others, terms = advance_twins(run, number, rows, others, record, twins, gains)
+        return state, order, others, divergence + terms[:, 1]
+
+    order = run.batches.start()
+    first = run.start(), order, (run.start(len(twins)), order), jnp.zeros(len(twins))
+    state, _, (states, _), divergence = checkpointed_loop(step, first, learner.steps)
+    faults = run.faults(state, states, True, rows, learner.steps)
+    valid = jnp.isfinite(divergence).all() & ~jnp.stack(list(faults.values())).any()
+    return run.model.inference_mode(state.weights), jnp.where(valid, divergence, jnp.inf)
 
 
-def training_seeds(learner: Recipe, key: Any) -> np.ndarray:
-    """The seeds [1, 3, 2] of the run whose weights are returned."""
-    if key is None and learner.noise_multiplier is not None:
-        # They come from no key, so nothing else that a call draws or keeps can lead back to them.
-        return np.frombuffer(secrets.token_bytes(24), np.uint32).reshape(1, 3, 2)
-    return seeds_of(key)
+def _improve(learner: Any, rows: Any, seeds: Any, twins: Twins, factors: Any, state: Any) -> tuple:
+    def objective(factors: Array) -> Array:
+        return safe_sqrt(differentiable_run(learner, rows, seeds, twins, factors)[1]).mean()
+
+    value, grad = jax.value_and_grad(objective)(factors)
+    updates, state = _OPTIMIZER.update(grad, state)
+    return value, optax.apply_updates(factors, updates), state
 
 
-@one_trace()
-def train(learner: Recipe, data: Any, key: Any, progress: bool | None) -> Any:
-    if under_trace(learner):
-        raise ValueError("train cannot run under jit, vmap or grad")
-    with outside_mesh(), progress_bar(learner.steps, "training", progress) as bar:
-        runner, seeds = Runner(learner, read_rows(data)), training_seeds(learner, key)
-        weights = runner.go(seeds, None, bar).weights
-        return runner.model(seeds[0], jax.tree.map(lambda x: x[0], weights))
+def fit_gains(
+    learner: LearnerFields,
+    rows: Any,
+    seeds: np.ndarray,
+    twins: Twins,
+    *,
+    count: int,
+    steps: int,
+    progress: bool | None,
+) -> np.ndarray:
+    """Gains [count, step], for each twin or one for all, after so many steps of search.
+
+    The noise of `seeds` must not be that of any run that reports.
+    """
+    best = factors = np.ones((count, _KNOTS), jnp.result_type(float))
+    if steps:
+        least, state = np.inf, _OPTIMIZER.init(factors)
+        improve = compiled(_improve, runs=steps + 1)
+        with progress_bar(steps + 1, "learning the gains", progress) as bar:
+            for _ in range(steps + 1):
+                check_interrupt()
+                value, *after = improve(learner, rows, seeds, twins, factors, state)
+                if not np.isfinite(value):
+                    break
+                least, best = (value, factors) if value < least else (least, best)
+                factors, state = to_numpy(after)
+                bar.update()
+    with float64():
+        return to_numpy(_gains_at(*cast((learner, best), np.float64)))

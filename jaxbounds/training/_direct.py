@@ -23,7 +23,6 @@ from .._core import (
     replace,
     tracing,
 )
-from ..descent import extremes
 from ..finite import comparable_losses
 from ..montecarlo import (
     GAUSSIAN_DRAWS,
@@ -44,39 +43,44 @@ from ..montecarlo import (
     with_example,
     words,
 )
-from ._setup import Outcome, Setup, Sizes, Trial
+from ._setup import Setup, Sizes, Trial, TrialResult, loss_checks
+
+# A swap costs far less than a run here.
+_SWAPS, _LEAST_RUNS, _MOST_RUNS = 16, 640, 6000
+# The samples on which an output that could be weights or probabilities is looked at.
+_TRIED = 4
 
 
-class Swaps(Trial):
+class SwapTrial(Trial):
     """The learner's output on the sample, and on the sample after each swap."""
 
     # Whether it also has the test risk, and the terms that cost more than a pass over an output.
-    thorough = False
+    all_terms = False
 
-    def finish(self, carry: Any, steps: Any) -> Outcome:
-        setup, lanes = self.setup, slice(None if self.swapped else 1)
+    def finish(self, carry: Any, steps: Any) -> TrialResult:
+        setup, wanted = self.setup, slice(None if self.swapped else 1)
 
         def swapped(place: Array, example: Any) -> tuple[Any, Faults]:
             return setup.output(as_key(self.learner_seeds[0]), self.sample, place, example)
 
-        given = jax.tree.map(lambda x: x[lanes], (self.places, self.examples))
+        given = _member((self.places, self.examples), wanted)
         outputs, faults = eqx.filter_vmap(swapped)(*given)
         first, checks = _member(outputs, 0), jax.tree.map(jnp.any, faults)
 
         def pair(twin: Any, example: Any, number: Array) -> tuple[dict[str, Array], Any]:
             key = as_key(words(self.draw_seed, 1, number))
-            return first.pair(twin, setup.loss_at(example), key, self.thorough)
+            return first.pair(twin, setup.loss_at(example), key, self.all_terms)
 
         terms, read = {}, []
         if self.swapped:
             twins = _member((outputs, self.examples), slice(1, None))
             terms, *read = eqx.filter_vmap(pair, out_axes=eqx.if_array(-1))(*twins, self.swaps)
         if not setup.has_loss:
-            return Outcome(terms, checks)
-        for name, rows in (("training", self.sample), ("test", self.unseen))[: 1 + self.thorough]:
+            return TrialResult(terms, checks)
+        for name, rows in (("training", self.sample), ("test", self.unseen))[: 1 + self.all_terms]:
             risks, losses = self._risks(first, rows)
             terms[name], read = risks.mean(), [*read, losses]
-        return Outcome(terms, checks | extremes(*read))
+        return TrialResult(terms, checks | loss_checks(*read))
 
     def _risks(self, output: Any, rows: Any) -> tuple[Array, Array]:
         def risk(example: Any, key: Array) -> tuple[Array, Array]:
@@ -86,16 +90,18 @@ class Swaps(Trial):
         return jax.vmap(risk)(rows, as_key(words(self.draw_seed, 0, jnp.arange(count))))
 
 
-class ThoroughSwaps(Swaps):
-    thorough = True
+class AllTermsTrial(SwapTrial):
+    all_terms = True
 
 
-class OneOutput(ThoroughSwaps):
+class SingleOutputTrial(AllTermsTrial):
     swapped = False
 
 
-class Direct(Setup):
-    alone: ClassVar = OneOutput
+class DirectSetup(Setup):
+    """A learner that gives its output in one call."""
+
+    single_trial: ClassVar = SingleOutputTrial
 
     @abc.abstractmethod
     def output(self, key: Array, sample: Any, place: Array, example: Any) -> tuple[Any, Faults]:
@@ -110,24 +116,20 @@ def _member(outputs: Any, index: Any) -> Any:
     return jax.tree.map(lambda x: x[index] if eqx.is_array(x) else x, outputs)
 
 
-# A swap costs far less than a run here.
-_SWAPS, _LEAST_RUNS, _MOST_RUNS = 16, 640, 6000
-
-
-class OnTable(Direct):
+class TableSetup(DirectSetup):
     """An example is a row of losses, in the three parts that `read_table` gives."""
 
-    def tried(self, law: Law, returns: str | None) -> Setup:
+    def checked(self, law: Law, returns: str | None) -> Setup:
         count, prior = law.example()[0].shape[0], getattr(self.learner, "prior", None)
         if prior is not None:
             check_shape(prior, (count,), "prior", "an entry for each column of the table")
         sizes = Sizes(4 * count, 32 * count, self.sizes.example)
         return replace(self, sizes=sizes, returns="probabilities", rows_are_losses=True)
 
-    def paired(self, thorough: bool) -> type[Trial]:
-        return ThoroughSwaps if thorough else Swaps
+    def paired_trial(self, all_terms: bool) -> type[Trial]:
+        return AllTermsTrial if all_terms else SwapTrial
 
-    def usual(self) -> tuple[int, int]:
+    def default_runs(self) -> tuple[int, int]:
         return int(np.clip(2**28 // (_SWAPS * self.sizes.held), _LEAST_RUNS, _MOST_RUNS)), _SWAPS
 
     def output(self, key: Array, sample: Any, place: Array, example: Any) -> tuple[Any, Faults]:
@@ -195,23 +197,19 @@ def _parts(losses: Any, loss_range: Range | None) -> tuple:
     return own, errors, (np.float64(losses.min(-1)) - origin_of(loss_range)) - own.min(-1)
 
 
-# The samples on which an output that could be weights or probabilities is looked at.
-_TRIED = 4
-
-
-class Called(Direct):
+class FunctionSetup(DirectSetup):
     """Its `learner` is an `Opaque` that holds the function."""
 
-    def tried(self, law: Law, returns: str | None) -> Setup:
+    def checked(self, law: Law, returns: str | None) -> Setup:
         check_function(self.learner.value, "learner", "learner(key, rows), or built in")
-        kind, is_table, held = _try_out(self.learner, self.n, law, self.loss, returns)
+        kind, is_table, held = _read_output(self.learner, self.n, law, self.loss, returns)
         sizes = Sizes(held, 8 * held, self.sizes.example)
         return replace(self, sizes=sizes, returns=kind, rows_are_losses=is_table)
 
-    def paired(self, thorough: bool) -> type[Trial]:
-        return ThoroughSwaps
+    def paired_trial(self, all_terms: bool) -> type[Trial]:
+        return AllTermsTrial
 
-    def usual(self) -> tuple[int, int]:
+    def default_runs(self) -> tuple[int, int]:
         return 3200, 3
 
     def output(self, key: Array, sample: Any, place: Array, example: Any) -> tuple[Any, Faults]:
@@ -227,12 +225,15 @@ class Called(Direct):
         def loss(weights: Any) -> Array:
             return excess(one_number(self.loss(weights, example), "loss"), self.loss_range)
 
-        if self.returns == "probabilities":
-            return lambda count: jax.vmap(loss)(jnp.arange(count))
-        return loss
+        return _for_output(self.returns, loss)
 
 
-def _try_out(
+def _for_output(kind: str, loss: Callable) -> Callable:
+    """A loss of the weights, in the form that `loss_at` gives for this kind of output."""
+    return (lambda count: jax.vmap(loss)(jnp.arange(count))) if kind == "probabilities" else loss
+
+
+def _read_output(
     learner: Opaque, n: int, law: Law, loss: Any, returns: str | None
 ) -> tuple[str, bool, int]:
     """What a user's function returns, whether an example is its losses, and a call's entries."""
@@ -252,18 +253,12 @@ def _try_out(
     is_pair = type(seen[0]) is tuple and len(seen[0]) == 2
 
     def check(kind: str) -> None:
-        def judged(key: Array, sample: Any, example: Any) -> Any:
+        def risk(key: Array, sample: Any, example: Any) -> Any:
             output = OUTPUTS[kind].read(learner.value(key, sample))[0]
-
-            def of(weights: Any) -> Array:
-                return one_number(loss(weights, example), "loss")
-
-            each = (
-                (lambda count: jax.vmap(of)(jnp.arange(count))) if kind == "probabilities" else of
-            )
+            each = _for_output(kind, lambda weights: one_number(loss(weights, example), "loss"))
             return None if loss is None else output.risk(each, key)
 
-        tracing.trace(judged, key, sample, example, name="loss")
+        tracing.trace(risk, key, sample, example, name="loss")
 
     if returns is not None:
         kinds = [returns]

@@ -20,8 +20,18 @@ from .._core import (
     seed_for,
     to_numpy,
 )
-from ..bounds import Bound, Chain, Coupling, MutualInformation, Params, Scope, Settings, form_of
-from ..descent import find_faults
+from ..bounds import (
+    Bound,
+    Chain,
+    Coupling,
+    MutualInformation,
+    Params,
+    Scope,
+    Settings,
+    check_shapes,
+    form_of,
+)
+from ..descent import Steering
 from ..measures import safe_sqrt
 from ..montecarlo import EPSILONS, MeanForm, Report, remembered
 from ._bounds import (
@@ -32,9 +42,9 @@ from ._bounds import (
     TotalVariation,
     WholePath,
 )
-from ._descending import Reference
+from ._descending import ReferenceTrial
 from ._problem import TrainingProblem, gain_params
-from ._setup import Trial
+from ._setup import Trial, find_faults
 from ._simulate import PIECE, STEP_OVERHEAD, Job, differentiable, identity, plan, simulate
 
 # The runs of a plain call. A search may see them, so they never report.
@@ -49,6 +59,10 @@ _FREE_WORK = 2**35
 # On an accelerator a step takes as long with many runs as with one, and as long as all the runs
 # that report. So it takes a few steps, with up to so many runs in each.
 _FEW_STEPS, _MANY_RUNS = 6, 32
+_ON_THE_SAMPLE = (
+    f"{INDEPENDENT}; a loss in the stated range; one-sided, and it reads the loss on the training "
+    "sample only"
+)
 
 Terms = dict[str, Any]
 
@@ -66,26 +80,31 @@ class PairedForm(MeanForm[Bound, TrainingProblem]):
     linear: ClassVar = True
     needs_range: ClassVar = True
     # Whether it reads a term that a trial may leave out for its cost.
-    thorough: ClassVar = False
+    all_terms: ClassVar = False
 
     def __check_init__(self) -> None:
         setup = self.problem._setup
         if self.reads_loss and not setup.has_loss:
             raise ValueError("this bound reads the loss, and the problem has none: pass loss=")
-        if self.needs_range and not math.isfinite(setup.width):
+        if self.needs_range and not math.isfinite(self.width):
             raise ValueError("this bound needs a bounded loss: pass loss_range=(least, greatest)")
         if "floor" in self.needs and setup.loss_range and setup.loss_range[0] == -math.inf:
             raise ValueError("this bound needs a loss that is bounded below: see loss_range")
-        setup.check_steering(self.steering)
+        if self.steering:
+            self.steering.check_noise()
 
     @property
-    def steering(self) -> str:
-        asked = isinstance(self.bound, WholePath | GradientVariance)
-        return "whole path" if asked or self.problem._setup.whole_path else "learnt"
+    def steering(self) -> Steering | None:
+        """What gives the twins their gains, if the learner is gradient descent."""
+        if isinstance(self.bound, WholePath | GradientVariance):
+            return self.problem._setup.steering("whole path")
+        return self.problem._setup.steering(
+            "none" if isinstance(self.bound, Coupling) else "learnt"
+        )
 
     @property
     def width(self) -> float:
-        return self.problem._setup.width
+        return self.problem._loss_width
 
     def value(self, terms: Terms, params: Params) -> Any:
         """The value at the terms' means. That of a linear form also takes each run's own terms."""
@@ -99,16 +118,16 @@ class PairedForm(MeanForm[Bound, TrainingProblem]):
         return self.problem._job
 
     def trial(self) -> type[Trial]:
-        return self.problem._setup.paired(self.thorough)
+        return self.problem._setup.paired_trial(self.all_terms)
 
     def gains(self, params: Params, steps: int | None = None) -> Any:
-        return self.problem._setup.gains(self.steering, gain_params(params), steps)
+        return self.steering and self.steering.gains(gain_params(params), steps)
 
     def scope(self) -> Scope:
         problem = self.problem
         samples = INDEPENDENT if problem.replace else f"random splits of {problem._rows} rows"
         assumptions = self.assumptions.replace(INDEPENDENT, samples)
-        if problem._setup.whole_path and self.steering != "none":
+        if getattr(problem.learner, "whole_path", False) and not isinstance(self.bound, Coupling):
             assumptions += (
                 "; it bounds the whole path, as no twin can be steered through this optimizer"
             )
@@ -122,10 +141,12 @@ class PairedForm(MeanForm[Bound, TrainingProblem]):
         return None
 
     def init(self) -> Params:
-        return self.problem._setup.first_params(self.steering)
+        return self.steering.first_params() if self.steering else {}
 
     def check(self, params: Params) -> None:
-        self.problem._setup.check_params(self.steering, gain_params(params))
+        if self.steering:
+            return self.steering.check_params(gain_params(params))
+        check_shapes(gain_params(params), {})
 
     def settle(self, params: Params, key: Array) -> Params:
         return gain_params(params)
@@ -133,7 +154,7 @@ class PairedForm(MeanForm[Bound, TrainingProblem]):
     def __call__(self, params: Params) -> Array:
         setup, gains = self.problem._setup, self.gains(params)
         found = differentiable(self.job(), self.trial(), _CALL_SEED, gains)
-        valid = setup.check_gains(gains)
+        valid = not self.steering or self.steering.check_gains(gains)
         for wrong in find_faults(setup.loss_range, found.checks, self.needs).values():
             valid &= ~wrong.any()
         means = {name: found.terms[name].mean(0) for name in self.reads}
@@ -147,7 +168,8 @@ class PairedForm(MeanForm[Bound, TrainingProblem]):
         """The terms of all the runs or of a few, which stop after `steps`."""
         self.check(params)
         job, gains = self.job(), to_numpy(self.gains(params, steps))
-        job.setup.check_gains(gains)
+        if self.steering:
+            self.steering.check_gains(gains)
         runs = max(2, job.runs // 16) if few else job.runs
         if isinstance(self.bound, WholePath) and not self.linear:
             runs = min(runs, self.problem._few_runs or runs)
@@ -198,9 +220,9 @@ class PairedForm(MeanForm[Bound, TrainingProblem]):
         return job._replace(runs=max(1, fitting // kept))
 
     def settings(self) -> Settings:
-        job, usual = self.job(), super().settings()
-        if self.steering != "learnt" or not job.setup.steps:
-            return usual._replace(steps=0)
+        job, defaults = self.job(), super().settings()
+        if not (self.steering and self.steering.kind == "learnt"):
+            return defaults._replace(steps=0)
         step = _GRADIENT_COST * _work(self._searched())
         step *= _LOOP_COST if job.setup.stepwise(job.law) else 1
         # The search takes at most about a quarter as long as the runs that report.
@@ -208,7 +230,7 @@ class PairedForm(MeanForm[Bound, TrainingProblem]):
         if current_device().platform != "cpu":
             steps = _FEW_STEPS
         piece = int(np.clip(PIECE // step, 1, 20))
-        return usual._replace(steps=steps, piece=piece, learning_rate=0.15)
+        return defaults._replace(steps=steps, piece=piece, learning_rate=0.15)
 
     def searched(self, options: Hashable, search: Callable[[], Any]) -> Any:
         job = self._searched()
@@ -218,36 +240,6 @@ class PairedForm(MeanForm[Bound, TrainingProblem]):
 
 def _work(job: Job) -> int:
     return job.runs * job.setup.steps * ((job.swaps + 1) * job.setup.sizes.work + STEP_OVERHEAD)
-
-
-def largest_gap(training: Array, divergence: Array) -> Array:
-    """The largest p - q with kl(p, q) <= divergence, for q = `training` strictly inside (0, 1).
-
-    The unknown is the first argument of kl, where `kl_inverse` solves for the second.
-    Gradients are implicit.
-    """
-    q, budget = jax.lax.stop_gradient((training, divergence))
-    # Pinsker's inequality gives the upper end.
-    high = jnp.minimum(1 - q, jnp.sqrt(budget / 2))
-    gap = bisect(lambda x: _kl(x, q) > budget, unsafe=jnp.zeros_like(high), safe=high, steps=80)
-    inside = (gap > 0) & (gap < 1 - q)
-    point = jnp.where(inside, gap, (1 - q) / 2)
-    # This is 0 in value, and carries the derivatives in q and in the divergence.
-    residual = jnp.where(inside, divergence, 0) - _kl(point, training)
-    slope = jnp.log1p(point / q) - jnp.log1p(-point / (1 - q))
-    moved = gap + (residual - jax.lax.stop_gradient(residual)) / slope
-    return round_up(jnp.where(inside, moved, jnp.where(gap > 0, 1 - training, gap)))
-
-
-def _kl(gap: Array, q: Array) -> Array:
-    rest = 1 - q - gap
-    return (q + gap) * jnp.log1p(gap / q) + jnp.where(rest > 0, rest * jnp.log1p(-gap / (1 - q)), 0)
-
-
-_ON_THE_SAMPLE = (
-    f"{INDEPENDENT}; a loss in the stated range; one-sided, and it reads the loss on the training "
-    "sample only"
-)
 
 
 @form_of(Chain, TrainingProblem)
@@ -267,20 +259,16 @@ class CoupledForm(PairedForm):
     reads: ClassVar = ("coupled",)
     needs: ClassVar = frozenset()
     needs_range: ClassVar = False
-    thorough: ClassVar = True
+    all_terms: ClassVar = True
     one_sided: ClassVar = True
     reads_loss: ClassVar = True
     assumptions: ClassVar = f"{INDEPENDENT}; one-sided, and it reads the loss"
-
-    @property
-    def steering(self) -> str:
-        return "none"
 
 
 @form_of(HockeyStick, TrainingProblem)
 class HockeyStickForm(PairedForm):
     reads: ClassVar = ("stick", "training")
-    thorough: ClassVar = True
+    all_terms: ClassVar = True
     one_sided: ClassVar = True
     reads_loss: ClassVar = True
     assumptions: ClassVar = _ON_THE_SAMPLE
@@ -354,11 +342,32 @@ class InformationForm(PairedForm):
         # So it is kept at least one error in all their examples away from each end.
         margin = max(1 / (problem.runs * problem.n + 2), float(jnp.finfo(divergence.dtype).eps))
         training = terms["training"] / (self.width or 1)
-        gap = _largest_gap(jnp.clip(training, margin, 1 - margin), divergence)
+        gap = compiled(largest_gap, runs=10)(jnp.clip(training, margin, 1 - margin), divergence)
         return self.width * jnp.where(jnp.isinf(divergence), 1 - training, gap)
 
 
-_largest_gap = compiled(largest_gap, runs=10)
+def largest_gap(training: Array, divergence: Array) -> Array:
+    """The largest p - q with kl(p, q) <= divergence, for q = `training` strictly inside (0, 1).
+
+    The unknown is the first argument of kl, where `kl_inverse` solves for the second.
+    Gradients are implicit.
+    """
+    q, budget = jax.lax.stop_gradient((training, divergence))
+    # Pinsker's inequality gives the upper end.
+    high = jnp.minimum(1 - q, jnp.sqrt(budget / 2))
+    gap = bisect(lambda x: _kl(x, q) > budget, unsafe=jnp.zeros_like(high), safe=high, steps=80)
+    inside = (gap > 0) & (gap < 1 - q)
+    point = jnp.where(inside, gap, (1 - q) / 2)
+    # This is 0 in value, and carries the derivatives in q and in the divergence.
+    residual = jnp.where(inside, divergence, 0) - _kl(point, training)
+    slope = jnp.log1p(point / q) - jnp.log1p(-point / (1 - q))
+    moved = gap + (residual - jax.lax.stop_gradient(residual)) / slope
+    return round_up(jnp.where(inside, moved, jnp.where(gap > 0, 1 - training, gap)))
+
+
+def _kl(gap: Array, q: Array) -> Array:
+    rest = 1 - q - gap
+    return (q + gap) * jnp.log1p(gap / q) + jnp.where(rest > 0, rest * jnp.log1p(-gap / (1 - q)), 0)
 
 
 @form_of(GradientVariance, TrainingProblem)
@@ -370,7 +379,7 @@ class GradientVarianceForm(VariationForm):
         return self.problem._job._replace(runs=self.problem._few_runs or self.problem.runs)
 
     def trial(self) -> type[Trial]:
-        return Reference
+        return ReferenceTrial
 
     def value(self, terms: Terms, params: Params) -> Any:
         return self.width * safe_sqrt(terms["information"] / (2 * self.problem.n))

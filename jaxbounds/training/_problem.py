@@ -29,7 +29,7 @@ from .._core import (
     under_trace,
 )
 from ..bounds import Coupling, Params, read_params
-from ..descent import GradientDescent
+from ..descent import GradientDescent, Steering
 from ..finite import RiskLearner
 from ..montecarlo import (
     Estimate,
@@ -44,8 +44,8 @@ from ..montecarlo import (
     read_law,
 )
 from ..optimize import Result
-from ._descending import Descending
-from ._direct import Called, OnTable, read_table, table_range
+from ._descending import DescentSetup
+from ._direct import FunctionSetup, TableSetup, read_table, table_range
 from ._setup import Setup, Sizes
 from ._simulate import Job, bytes_for, simulate
 
@@ -176,13 +176,13 @@ class TrainingProblem(MonteCarloProblem):
         self._sizes = (0, 0, entries(law.example()))
         bytes_for(self._setup, 1)
         refuse_above(self.n, _LARGEST_N, "the examples of a sample", "lower n")
-        setup = self._setup.tried(law, returns)
+        setup = self._setup.checked(law, returns)
         bytes_for(setup, 2)
         self._returns, self._rows_are_losses = setup.returns, setup.rows_are_losses
         self._sizes = tuple(setup.sizes)
         if self._function and self._rows_are_losses and law.rows is not None:
             self.loss_range = table_range(law.rows, self.loss_range)
-        self.runs, self.swaps = _read_counts(runs, swaps, *setup.usual())
+        self.runs, self.swaps = _read_counts(runs, swaps, *setup.default_runs())
         refuse_memory(_RUN_BYTES * self.runs, "keeping each run", "lower runs", on_host=True)
         self._few_runs = _FEW_RUNS if runs is None else None
 
@@ -203,9 +203,9 @@ class TrainingProblem(MonteCarloProblem):
 
         A small gap is of use only beside these: a model that learns nothing has none.
         """
-        terms, setup = self._on(mesh)._tested(key, runs), self._setup
+        terms = self._on(mesh)._risk_terms(key, runs)
         training, test = (
-            estimate_of(terms[name], f"the {name} risk", setup.width)
+            estimate_of(terms[name], f"the {name} risk", self._loss_width)
             for name in ("training", "test")
         )
         origin = origin_of(self.loss_range)
@@ -220,32 +220,32 @@ class TrainingProblem(MonteCarloProblem):
         those that a search starts from.
         """
         self._valid()
-        job = self._on(mesh)._job
-        gains = self.gains(params) if job.setup.steps else None
-        job.setup.check_gains(gains)
-        if gains is not None and gains[-1] != 1:
-            raise ValueError("params is a result of Coupling(), which has no divergence")
-        trial, seed = job.setup.paired(False), seed_for(key, "divergence")
+        job, gains = self._on(mesh)._job, None
+        if steering := job.setup.steering("learnt"):
+            steering.check_gains(gains := self.gains(params))
+            if gains[-1] != 1:
+                raise ValueError("params is a result of Coupling(), which has no divergence")
+        trial, seed = job.setup.paired_trial(False), seed_for(key, "divergence")
         terms = simulate(job, trial, seed, gains=gains, needs=frozenset({"density"}))
         subject = "E KL(P, Q)" if gains is None else "the twin's bound on E KL(P, Q)"
         return estimate_of(terms["divergence"], subject)
 
     def gains(self, params: Any = None) -> np.ndarray:
         """The gains [steps] that steer the twin, for `params` as in :meth:`estimate_divergence`."""
-        if not self._setup.steps:
+        if not isinstance(self.learner, GradientDescent):
             raise ValueError("only a GradientDescent learner has gains")
-        steering = "learnt"
+        kind = "learnt"
         if isinstance(params, Result):
             if not gain_params(params.params):
-                steering = "none" if isinstance(params.bound, Coupling) else "whole path"
+                kind = "none" if isinstance(params.bound, Coupling) else "whole path"
             params = params.params
         with float64():
-            setup = cast(self._setup, np.float64)
-            params = setup.first_params(steering) if params is None else read_params(params)
-            setup.check_params(steering, params := cast(gain_params(params), np.float64))
-            return to_numpy(setup.gains(steering, params))
+            steering = Steering(cast(self.learner, np.float64), kind)
+            params = steering.first_params() if params is None else read_params(params)
+            steering.check_params(params := cast(gain_params(params), np.float64))
+            return to_numpy(steering.gains(params))
 
-    def _tested(self, key: Any, runs: Any = None, steps: int | None = None) -> dict[str, Any]:
+    def _risk_terms(self, key: Any, runs: Any = None, steps: int | None = None) -> dict[str, Any]:
         self._valid()
         job = self._job
         if not job.setup.has_loss:
@@ -254,11 +254,11 @@ class TrainingProblem(MonteCarloProblem):
             raise ValueError("estimate_gap and estimate_risks cannot run under jit, vmap or grad")
         runs = self.runs if runs is None else read_count(runs, "runs", 2)
         seed, label = seed_for(key, "report"), f"gap, {runs} runs"
-        return simulate(job, job.setup.alone, seed, runs=runs, steps=steps, label=label)
+        return simulate(job, job.setup.single_trial, seed, runs=runs, steps=steps, label=label)
 
     def _gap(self, key: Any, runs: Any = None, steps: int | None = None) -> Estimate:
-        terms = self._tested(key, runs, steps)
-        return estimate_of(terms["test"] - terms["training"], "E gen", self._setup.width)
+        terms = self._risk_terms(key, runs, steps)
+        return estimate_of(terms["test"] - terms["training"], "E gen", self._loss_width)
 
     def _risks(self, key: Any) -> tuple[Estimate, Estimate] | None:
         return self.estimate_risks(key=key) if self._setup.has_loss else None
@@ -268,8 +268,8 @@ class TrainingProblem(MonteCarloProblem):
 
     @property
     def _setup(self) -> Setup:
-        kind = Descending if isinstance(self.learner, GradientDescent) else OnTable
-        return (Called if self._function else kind)(
+        kind = DescentSetup if isinstance(self.learner, GradientDescent) else TableSetup
+        return (FunctionSetup if self._function else kind)(
             self._function or self.learner,
             self.n,
             self._loss_function,
@@ -348,11 +348,11 @@ def gain_params(params: Params) -> Params:
     return {name: x for name, x in params.items() if name != "epsilon"}
 
 
-def _read_counts(runs: Any, swaps: Any, usual_runs: int, usual_swaps: int) -> tuple[int, int]:
-    """The runs and the swaps. One that is left out keeps about the usual cost."""
-    trainings = usual_runs * (usual_swaps + 1)
+def _read_counts(runs: Any, swaps: Any, default_runs: int, default_swaps: int) -> tuple[int, int]:
+    """The runs and the swaps. One that is left out keeps about the default cost."""
+    trainings = default_runs * (default_swaps + 1)
     runs = None if runs is None else read_count(runs, "runs", 2)
     if swaps is None:
-        swaps = np.clip(trainings // (runs or usual_runs) - 1, usual_swaps, _MOST_SWAPS)
+        swaps = np.clip(trainings // (runs or default_runs) - 1, default_swaps, _MOST_SWAPS)
     swaps = read_count(swaps, "swaps")
-    return runs or int(np.clip(trainings // (swaps + 1), _FEW_RUNS, 2 * usual_runs)), swaps
+    return runs or int(np.clip(trainings // (swaps + 1), _FEW_RUNS, 2 * default_runs)), swaps

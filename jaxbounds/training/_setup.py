@@ -1,4 +1,4 @@
-"""What is trained, and what one run of it computes."""
+"""What each kind of learner must provide: its `Setup`, and the `Trial`s that make one run of it."""
 
 import abc
 import math
@@ -9,15 +9,37 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._core import Flag, float64
-from ..bounds import Params, check_shapes
-from ..montecarlo import Law, Opaque, Range, Words, below, words
+from .._core import Flag, float64, is_traced, namespace
+from ..descent import RUN_FAULTS, STEERING_FAULTS, Steering, SteeringKind
+from ..montecarlo import (
+    LOSS_SLACK,
+    OUTPUT_FAULTS,
+    Faults,
+    Law,
+    Opaque,
+    Range,
+    Words,
+    below,
+    origin_of,
+    words,
+)
 
 # A run's risk is taken on n fresh examples, and on at least so many.
 _LEAST_TESTS = 64
 
+# The message for each check of a `TrialResult`. Only some bounds need the outputs' densities.
+_FAULTS = {
+    **RUN_FAULTS,
+    **{fault: f"has an output of the learner that {fault}" for fault in OUTPUT_FAULTS},
+    "bad loss": "has a loss that is NaN or inf",
+}
+_DENSITY_FAULTS = {
+    "singular": "has a Gaussian with a variance of 0, and so no density: use Coupling()",
+    **STEERING_FAULTS,
+}
 
-class Outcome(NamedTuple):
+
+class TrialResult(NamedTuple):
     # Numbers whose means over swaps and runs are the bounds. Swaps are along the last axis.
     terms: dict[str, Any]
     # Numbers whose largest values show a fault.
@@ -32,39 +54,39 @@ class Sizes(NamedTuple):
 
 
 class Setup(eqx.Module):
-    """A learner with its loss and its sample size. Each kind of learner has a subclass.
+    """A learner with its loss and its sample size: all that a compiled run depends on but the data.
 
-    The defaults are those of a learner that gives its output in one call, and so has no twin to
-    steer. `steering` is "none", "learnt" or "whole path".
+    Each kind of learner has a subclass. The defaults are those of a learner that gives its output
+    in one call, and so has no steps, and no twin to steer.
     """
 
     learner: Any
     n: int = eqx.field(static=True)
-    loss_function: Opaque | None = eqx.field(static=True, default=None)
-    loss_range: Range | None = eqx.field(static=True, default=None)
+    loss_function: Opaque | None = eqx.field(static=True)
+    loss_range: Range | None = eqx.field(static=True)
     # Whether a sample's examples are independent, and not distinct rows.
-    replace: bool = eqx.field(static=True, default=True)
+    replace: bool = eqx.field(static=True)
     # Whether it runs with float64 enabled.
-    wide: bool = eqx.field(static=True, default=False)
-    sizes: Sizes = eqx.field(static=True, default=Sizes(0, 0, 0))
+    wide: bool = eqx.field(static=True)
+    sizes: Sizes = eqx.field(static=True)
     # The kind of its output, and whether an example is the losses of all the hypotheses.
-    returns: str = eqx.field(static=True, default="weights")
-    rows_are_losses: bool = eqx.field(static=True, default=False)
+    returns: str = eqx.field(static=True)
+    rows_are_losses: bool = eqx.field(static=True)
 
-    # The trial of one run with no twin.
-    alone: ClassVar[type["Trial"]]
+    # The trial of one run with no swaps.
+    single_trial: ClassVar[type["Trial"]]
 
     @abc.abstractmethod
-    def tried(self, law: Law, returns: str | None) -> "Setup":
+    def checked(self, law: Law, returns: str | None) -> "Setup":
         """This with its sizes and its kind of output. It raises unless the parts fit together."""
 
     @abc.abstractmethod
-    def paired(self, thorough: bool) -> type["Trial"]:
-        """The trial of a run with its swaps. Unless `thorough`, it may leave out costly terms."""
+    def paired_trial(self, all_terms: bool) -> type["Trial"]:
+        """The trial of a run with its swaps. Unless `all_terms`, it may leave out costly ones."""
 
     @abc.abstractmethod
-    def usual(self) -> tuple[int, int]:
-        """The default runs, and swaps in each."""
+    def default_runs(self) -> tuple[int, int]:
+        """The default number of runs, and of swaps in each."""
 
     @property
     def steps(self) -> int:
@@ -78,15 +100,6 @@ class Setup(eqx.Module):
     def has_loss(self) -> bool:
         return self.loss_function is not None or self.rows_are_losses
 
-    @property
-    def width(self) -> float:
-        return self.loss_range[1] - self.loss_range[0] if self.loss_range else math.inf
-
-    @property
-    def whole_path(self) -> bool:
-        """Whether its twins can only be steered with gains of 1."""
-        return False
-
     def flags(self) -> Any:
         """The context of the flags that the problem was built under, for all of the user's code."""
         return float64() if self.wide else jax.enable_x64(False)
@@ -99,31 +112,23 @@ class Setup(eqx.Module):
         """Checks the learner's leaves again, as `Problem._valid` does."""
         return True
 
-    def check_steering(self, steering: str) -> None:
-        """Raise ValueError if its twins cannot be steered in this way."""
-        if steering == "whole path":
+    def steering(self, kind: SteeringKind) -> Steering | None:
+        """What gives its twins their gains, or None if it has no steps to steer."""
+        if kind == "whole path":
             raise ValueError("this bound follows a path, so the learner must be GradientDescent")
-
-    def first_params(self, steering: str) -> Params:
-        return {}
-
-    def check_params(self, steering: str, params: Params) -> None:
-        check_shapes(params, {})
-
-    def gains(self, steering: str, params: Params, steps: int | None = None) -> Any:
-        """The gains of a run that stops after `steps`, or None."""
-        return None
-
-    def check_gains(self, gains: Any) -> Flag:
-        """Whether the gains are allowed. Concrete ones that are not raise ValueError."""
-        return True
 
 
 class Trial:
     """One independent run. It is built under a trace, and its number gives all its randomness.
 
-    A swap's place and example depend only on the seed and on the numbers of the run and the swap,
-    so neither blocks nor a mesh change a result. The first run is the same in every kind of trial.
+    A *swap* replaces one example of the sample by a fresh one. Its place and example depend only on
+    the seed and on the numbers of the run and the swap, so neither blocks nor a mesh change a
+    result. The run on the sample itself is the same in every kind of trial.
+
+    Attributes:
+        sample: the n examples that are trained on.
+        places, examples: where each swap puts which example. The first of them changes nothing.
+        unseen: fresh examples, for the test risk.
     """
 
     # Whether it has swaps, and so a term for each of them.
@@ -132,9 +137,18 @@ class Trial:
     def __init__(
         self, setup: Any, law: Law, seed: Words, number: Array, swaps: Array, gains: Any
     ) -> None:
-        self.setup, self.law, self.swaps, self.gains = setup, law, swaps, gains
-        self.draw(seed, number)
-        self.prepare()
+        self.setup, self.swaps, self.gains, n = setup, swaps, gains, setup.n
+        # The numbers of a run's words are 4 i for seeds, 4 i + 1 for the sample, 4 i + 2 for the
+        # other examples, and 4 i + 3 for the swaps' places. Saved results rely on them.
+        swaps = jnp.concatenate([swaps[:1], swaps])
+        own, others = jnp.arange(law.words_for(n, setup.replace)), jnp.arange(self.tests(setup))
+        parts = [4 * jnp.arange(4), 4 * own + 1, 4 * swaps + 2, 4 * others + 2, 4 * swaps + 3]
+        bits = words(seed, number, jnp.concatenate(parts))
+        seeds, sample, swapped, unseen, places = jax.lax.split(bits, [len(x) for x in parts])
+        self.learner_seeds, self.draw_seed = seeds[:3], seeds[3]
+        self.sample, fresh = law.sample(sample, n, setup.replace)
+        self.examples, self.unseen = fresh.draw(swapped), fresh.survey(unseen)
+        self.places = below(places, n).at[0].set(-1)
 
     @classmethod
     def tests(cls, setup: Any) -> int:
@@ -146,30 +160,42 @@ class Trial:
         """How many plain runs it costs as much as."""
         return 1 + swaps * cls.swapped
 
-    def draw(self, seed: Words, number: Array) -> None:
-        """Set the sample, the swaps' examples and places, and `unseen`, which the sample is not."""
-        n, replace = self.setup.n, self.setup.replace
-        # The numbers of a run's words are 4 i for seeds, 4 i + 1 for the sample, 4 i + 2 for the
-        # other examples, and 4 i + 3 for the swaps' places. Saved results rely on them.
-        lanes = jnp.concatenate([self.swaps[:1], self.swaps])
-        own, others = jnp.arange(self.law.words_for(n, replace)), jnp.arange(self.tests(self.setup))
-        parts = [4 * jnp.arange(4), 4 * own + 1, 4 * lanes + 2, 4 * others + 2, 4 * lanes + 3]
-        bits = words(seed, number, jnp.concatenate(parts))
-        seeds, sample, swapped, unseen, places = jax.lax.split(bits, [len(x) for x in parts])
-        self.learner_seeds, self.draw_seed = seeds[:3], seeds[3]
-        self.sample, fresh = self.law.sample(sample, n, replace)
-        self.examples, self.unseen = fresh.draw(swapped), fresh.survey(unseen)
-        # The first run is a swap that changes no place.
-        self.places = below(places, n).at[0].set(-1)
-
-    def prepare(self) -> None:
-        """Set up what the steps share."""
-
     def start(self) -> Any:
         return ()
 
     def step(self, step: Array, carry: Any) -> Any:
         return carry
 
-    def finish(self, carry: Any, steps: Any) -> Outcome:
+    def finish(self, carry: Any, steps: Any) -> TrialResult:
         raise NotImplementedError
+
+
+def loss_checks(*losses: Array) -> dict[str, Array]:
+    """The checks of losses that are measured from their range's origin."""
+    flat = jax.lax.stop_gradient(jnp.concatenate([x.ravel() for x in losses]))
+    finite = jnp.isfinite(flat)
+    flat = jnp.where(finite, flat, flat[0])
+    return {"bad loss": ~finite.all(), "below": -flat.min(), "above": flat.max()}
+
+
+def find_faults(loss_range: Range | None, checks: dict[str, Any], needs: frozenset[str]) -> Faults:
+    """For each way of being wrong, which runs are. `needs` may hold "density" and "floor"."""
+    known = _FAULTS | (_DENSITY_FAULTS if "density" in needs else {})
+    faults = {message: checks[name] > 0 for name, message in known.items() if name in checks}
+    if "below" not in checks or (loss_range is None and "floor" not in needs):
+        return faults
+    (low, high), origin = loss_range or (0.0, math.inf), origin_of(loss_range)
+    under, above, width = checks["below"], checks["above"], high - low
+    slack = LOSS_SLACK * (width if math.isfinite(width) else namespace(above).abs(above))
+
+    def fault(wrong: Any, losses: Any, rest: str) -> Faults:
+        shown = losses.shape if is_traced(wrong) else f"{origin + losses[wrong.argmax()]:.8g}"
+        return {f"has a loss of {shown}, {rest}": wrong}
+
+    if loss_range is None:
+        return faults | fault(under > slack, -under, "which is negative: pass loss_range=")
+    hint = f"loss_range ({low:.10g}, {high:.10g}): widen the range, or clip the loss"
+    faults |= fault(above > high - origin + slack, above, f"outside {hint}")
+    if math.isfinite(low):
+        faults |= fault(under > slack, -under, f"under {hint}")
+    return faults

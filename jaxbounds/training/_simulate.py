@@ -28,9 +28,9 @@ from .._core import (
     to_numpy,
     tracing,
 )
-from ..descent import find_faults, through_steps
+from ..descent import checkpointed_loop, map_runs
 from ..montecarlo import Faults, Law, even_part, in_blocks, refuse, remembered
-from ._setup import Outcome, Setup, Trial
+from ._setup import Setup, Trial, TrialResult, find_faults
 
 # Multiplications between two looks at Ctrl-C: a second or two on a CPU core.
 PIECE = 2**33
@@ -59,7 +59,7 @@ class Job(NamedTuple):
     mesh: Mesh | None = None
 
 
-class Blocks(NamedTuple):
+class BlockSizes(NamedTuple):
     """How many runs, swaps of each, and steps go through at one time."""
 
     runs: int
@@ -76,7 +76,7 @@ def bytes_for(setup: Setup, copies: int) -> int:
     return needed
 
 
-def plan(job: Job, trial: type[Trial]) -> Blocks:
+def plan(job: Job, trial: type[Trial]) -> BlockSizes:
     setup, devices = job.setup, job.mesh.size if job.mesh else 1
     held = (8 if setup.wide else 4) * setup.sizes.held
     most = max(_LEAST_SWAPS, block_size(held, on_cpu=_SWAP_BYTES))
@@ -90,13 +90,13 @@ def plan(job: Job, trial: type[Trial]) -> Blocks:
         fitting = 1
     each = even_part(-(-job.runs // devices), fitting)
     steps = PIECE // (each * step + STEP_OVERHEAD)
-    return Blocks(each * devices, swaps, max(1, steps))
+    return BlockSizes(each * devices, swaps, max(1, steps))
 
 
-def means(outcome: Outcome, kept: Array, count: Any) -> Outcome:
+def _means(outcome: TrialResult, kept: Array, count: Any) -> TrialResult:
     """One block's part of each term's mean over `count` swaps."""
     terms = {k: jnp.where(kept, x, 0).sum(-1) / count for k, x in outcome.terms.items()}
-    return Outcome(terms, {k: jnp.asarray(x, float) for k, x in outcome.checks.items()})
+    return TrialResult(terms, {k: jnp.asarray(x, float) for k, x in outcome.checks.items()})
 
 
 def _advance(
@@ -122,16 +122,12 @@ def _advance(
             return part(run, span, carry, count)
         carry = run.start() if carry is None else carry
         carry = jax.lax.fori_loop(span[0], span[1], run.step, carry)
-        return carry, means(run.finish(carry, span[1]), swaps < count, count)
+        return carry, _means(run.finish(carry, span[1]), swaps < count, count)
 
-    if len(runs) > 1:
-        return jax.vmap(one)(runs, carry)
-    # An axis of length 1 would turn the matrix products into slower batched ones.
-    found = one(runs[0], jax.tree.map(lambda x: x[0], carry))
-    return jax.tree.map(lambda x: x[None], found)
+    return map_runs(one, runs, carry)
 
 
-def _advance_by_steps(passes: float, *given: Any) -> tuple[Any, Outcome]:
+def _advance_by_steps(passes: float, *given: Any) -> tuple[Any, TrialResult]:
     """As `_advance`, with a call from Python for each step. The carry keeps what was drawn."""
     *fixed, span, kept = given
     ends: Any = compiled(_advance, runs=passes)
@@ -153,8 +149,8 @@ def _one_step(run: Trial, step: Array, kept: tuple, count: Array) -> Any:
     return run.step(step, carry)
 
 
-def _finish(run: Trial, steps: Array, carry: Any, count: Array) -> Outcome:
-    return means(run.finish(carry, steps), run.swaps < count, count)
+def _finish(run: Trial, steps: Array, carry: Any, count: Array) -> TrialResult:
+    return _means(run.finish(carry, steps), run.swaps < count, count)
 
 
 def identity(job: Job) -> Hashable:
@@ -165,9 +161,9 @@ def identity(job: Job) -> Hashable:
     """
     arrays, rest = eqx.partition((job.setup, job.law), eqx.is_array)
 
-    def run(arrays: Any, seed: Array, numbers: tuple, span: Array, gains: Any) -> Outcome:
+    def run(arrays: Any, seed: Array, numbers: tuple, span: Array, gains: Any) -> TrialResult:
         setup, law = eqx.combine(arrays, rest)
-        return _advance(setup.paired(True), setup, law, gains, seed, numbers, span, None)[1]
+        return _advance(setup.paired_trial(True), setup, law, gains, seed, numbers, span, None)[1]
 
     def code() -> Hashable:
         one, gains = np.zeros(1, np.int32), np.zeros(job.setup.steps, np.float32)
@@ -210,16 +206,16 @@ def simulate(
     first_runs = identity(job), seed.tobytes(), runs, steps
     steering = None if gains is None else np.asarray(gains, np.float64).tobytes()
 
-    def make() -> Outcome:
+    def make() -> TrialResult:
         with outside_mesh(), setup.flags():
             blocks = list(_blocks(job, trial, seed, runs, gains, steps, needs, label))
         return jax.tree.map(lambda *x: np.concatenate(x), *blocks)
 
-    def find() -> Outcome:
+    def find() -> TrialResult:
         return remembered((first_runs, trial, job.swaps, steering, job.mesh), make)
 
     # Every trial has the same first runs, so within a call any that tests them serves for these.
-    outcome = shared(first_runs, find) if trial is setup.alone else find()
+    outcome = shared(first_runs, find) if trial is setup.single_trial else find()
     if "test" in outcome.terms:
         shared(first_runs, lambda: outcome)
     refuse(find_faults(setup.loss_range, outcome.checks, needs), "run {}".format)
@@ -235,7 +231,7 @@ def _blocks(
     steps: int,
     needs: frozenset[str],
     label: str,
-) -> Iterator[Outcome]:
+) -> Iterator[TrialResult]:
     setup, mesh, swaps = job.setup, job.mesh, job.swaps if trial.swapped else 1
     # Fewer runs than the job's own use the same blocks, and so the same compiled code.
     most = max(runs, job.runs)
@@ -252,15 +248,15 @@ def _blocks(
     )
     advance = functools.partial(_advance_by_steps, passes) if stepwise else advance
 
-    def block(first: int, tick: Callable[[], None]) -> tuple[Outcome, Faults]:
+    def block(first: int, tick: Callable[[], None]) -> tuple[TrialResult, Faults]:
         numbers = place(np.arange(first, first + size.runs, dtype=np.int32), mesh, True)
         merged: Any = None
         for swap in range(0, swaps, size.swaps):
-            lanes = np.arange(swap, swap + size.swaps, dtype=np.int32), np.int32(swaps)
+            which = np.arange(swap, swap + size.swaps, dtype=np.int32), np.int32(swaps)
             carry = found = None
             for span in np.array(pieces, np.int32):
                 tick()
-                carry, found = advance(trial, *fixed, (numbers, *lanes), span, carry)
+                carry, found = advance(trial, *fixed, (numbers, *which), span, carry)
                 found = jax.tree.map(lambda x: np.float64(x[: runs - first]), to_numpy(found))
                 if np.any(found.checks.get("diverged", 0)):
                     return found, find_faults(None, found.checks, frozenset())
@@ -281,12 +277,12 @@ def _narrowed(tree: Any) -> Any:
     return jax.tree.map(narrow, tree)
 
 
-def _merge(left: Outcome, right: Any) -> Outcome:
+def _merge(left: TrialResult, right: Any) -> TrialResult:
     terms = jax.tree.map(np.add, left.terms, right.terms)
-    return Outcome(terms, jax.tree.map(np.maximum, left.checks, right.checks))
+    return TrialResult(terms, jax.tree.map(np.maximum, left.checks, right.checks))
 
 
-def differentiable(job: Job, trial: type[Trial], seed: Any, gains: Any) -> Outcome:
+def differentiable(job: Job, trial: type[Trial], seed: Any, gains: Any) -> TrialResult:
     """As `simulate`, under a trace. Its gradient's memory grows as the root of the steps."""
     runs, swaps = job.runs, job.swaps if trial.swapped else 1
     size = plan(job._replace(mesh=None), trial)
@@ -295,18 +291,16 @@ def differentiable(job: Job, trial: type[Trial], seed: Any, gains: Any) -> Outco
     inner = outer if job.setup.wide else np.dtype(np.float32)
     setup, gains = cast((job.setup, gains), inner)
 
-    def block(index: Array) -> Outcome:
+    def block(index: Array) -> TrialResult:
         row, column = jnp.divmod(index, columns)
         numbers = column * size.swaps + jnp.arange(size.swaps, dtype=jnp.int32)
 
-        def one(number: Array) -> Outcome:
+        def one(number: Array) -> TrialResult:
             run = trial(setup, job.law, seed, number, numbers, gains)
-            carry = through_steps(run.step, run.start(), setup.steps)
-            return means(run.finish(carry, setup.steps), numbers < swaps, swaps)
+            carry = checkpointed_loop(run.step, run.start(), setup.steps)
+            return _means(run.finish(carry, setup.steps), numbers < swaps, swaps)
 
-        if size.runs == 1:
-            return jax.tree.map(lambda x: x[None], one(row))
-        return jax.vmap(one)(row * size.runs + jnp.arange(size.runs, dtype=jnp.int32))
+        return map_runs(one, row * size.runs + jnp.arange(size.runs, dtype=jnp.int32))
 
     # The user's code runs under the flag that the problem was built under.
     with contextlib.nullcontext() if inner == outer else jax.enable_x64(False):
@@ -321,4 +315,4 @@ def differentiable(job: Job, trial: type[Trial], seed: Any, gains: Any) -> Outco
             for name, x in cast(parts, outer).items()
         }
 
-    return Outcome(merged(found.terms, jnp.sum), merged(found.checks, jnp.max))
+    return TrialResult(merged(found.terms, jnp.sum), merged(found.checks, jnp.max))

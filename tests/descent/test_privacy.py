@@ -7,11 +7,12 @@ import optax
 import pytest
 from dp_accounting.pld import privacy_loss_distribution
 from scipy import stats
+from tqdm import tqdm
 
 import jaxbounds as jb
 from jaxbounds._core import one_trace, read_key
 from jaxbounds.certificates._accountant import account
-from jaxbounds.descent import Removals, Runner, _steps, seeds_of
+from jaxbounds.descent import WithoutRows, _driver, _steps, seeds_of
 from jaxbounds.pacbayes import certify_run
 from tests.training.cases import descent
 
@@ -151,15 +152,10 @@ def test_the_twin_of_leakage_is_real_training_on_the_other_rows(case):
         ),
     }[kind]()
 
-    class Bar:
-        def update(self, count):
-            pass
-
-    twins = Removals(np.array([0, 4]), np.zeros(2, int)), np.arange(n), np.zeros((1, 4))
-    ended = Runner(learner, rows).go(seeds_of(0, runs=20_000), twins, Bar())
-    for found, kept in zip(
-        [ended.weights, *ended.twins.T], [rows, rows[1:], rows[:4]], strict=True
-    ):
+    # With gains of 0 the twins are not steered.
+    given = seeds_of(0, runs=20_000), WithoutRows(np.array([0, n - 1])), np.zeros((1, 4))
+    weights, twins, _ = _driver._Runner(learner, rows).one_block(*given, tqdm(disable=True))
+    for found, kept in zip([weights, *twins.T], [rows, rows[1:], rows[:4]], strict=True):
         assert stats.ks_2samp(found, shuffled_runs(kept, size, 4, step)).statistic < 0.016
 
 

@@ -79,7 +79,7 @@ def test_the_rows_share_one_search_and_their_runs(compared):
     table, trials, searches = compared
     reporting = [trial for trial, _, runs in trials if runs == 32]
     assert len(searches) == 1
-    assert sorted(x.__name__ for x in reporting) == ["Reference", *["Twins"] * 3]
+    assert sorted(x.__name__ for x in reporting) == ["ReferenceTrial", *["TwinTrial"] * 3]
     sides = {label: (x.one_sided, x.reads_loss) for label, x in table.items()}
     assert sides["Chain"] == sides["Coupling"] == sides["Information"] == (True, True)
     assert sides["Total variation"] == sides["Gradient variance"] == (False, False)
@@ -168,13 +168,13 @@ def minibatches(optimizer, runs, swaps):
     )
 
 
-class WithIdentity(_descending.Twins):
+class WithIdentity(_descending.TwinTrial):
     def finish(self, carry, steps):
         terms, checks = super().finish(carry, steps)
         ratio = jnp.exp(-carry.sums[1:].sum(1))
-        loss = jnp.tanh(carry.lanes.weights[0] - self.examples[1:]) ** 2
-        apart = jnp.abs(carry.lanes.weights[1:] - carry.lanes.weights[0])
-        return _setup.Outcome(
+        loss = jnp.tanh(carry.states.weights[0] - self.examples[1:]) ** 2
+        apart = jnp.abs(carry.states.weights[1:] - carry.states.weights[0])
+        return _setup.TrialResult(
             terms | {"ratio": ratio, "gap": (1 - ratio) * loss, "apart": apart}, checks
         )
 
@@ -198,18 +198,20 @@ def test_the_identity_holds_with_a_batch_that_does_not_divide_n(optimizer, updat
 
 def test_blocks_pieces_and_a_shared_batch_change_nothing(monkeypatch):
     problem = minibatches(optax.sgd(0.1, 0.8), 3, 9)
-    whole = _simulate.simulate(problem._job, _descending.Twins, SEED, gains=problem.gains())
-    monkeypatch.setattr(_simulate, "plan", lambda *x: _simulate.Blocks(runs=1, swaps=4, steps=4))
+    whole = _simulate.simulate(problem._job, _descending.TwinTrial, SEED, gains=problem.gains())
+    monkeypatch.setattr(
+        _simulate, "plan", lambda *x: _simulate.BlockSizes(runs=1, swaps=4, steps=4)
+    )
     monkeypatch.setattr(_run, "_COPIED", 0)
     _running.KEPT.clear()
-    parts = _simulate.simulate(problem._job, _descending.Twins, SEED, gains=problem.gains())
+    parts = _simulate.simulate(problem._job, _descending.TwinTrial, SEED, gains=problem.gains())
     for name, values in whole.items():
         np.testing.assert_allclose(parts[name], values, rtol=1e-4, atol=1e-6)
 
 
 def test_blocks_do_not_grow_with_the_runs_or_the_swaps():
     few, many = (
-        _simulate.plan(mean_problem()._job._replace(runs=k, swaps=k), _descending.Twins)
+        _simulate.plan(mean_problem()._job._replace(runs=k, swaps=k), _descending.TwinTrial)
         for k in (10**6, 10**8)
     )
     assert many.runs == few.runs and many.swaps < 1.1 * few.swaps < 10**6

@@ -24,7 +24,7 @@ if __name__ == "__main__":
     devices, fetch = [], _simulate.to_numpy
 
     def watched(tree):
-        if isinstance(tree, _simulate.Outcome):
+        if isinstance(tree, _simulate.TrialResult):
             devices.append(len({x.index[0].start for x in tree.terms["root"].addressable_shards}))
         return fetch(tree)
 

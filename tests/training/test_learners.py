@@ -117,12 +117,12 @@ KINDS = {
 }
 
 
-class WithIdentity(_descending.Twins):
+class WithIdentity(_descending.TwinTrial):
     def finish(self, carry, steps):
         terms, checks = super().finish(carry, steps)
         ratio = jnp.exp(-carry.sums[1:].sum(1))
-        loss = jnp.tanh(carry.lanes.weights[0] - self.examples[1:]) ** 2
-        return _setup.Outcome(terms | {"ratio": ratio, "gap": (1 - ratio) * loss}, checks)
+        loss = jnp.tanh(carry.states.weights[0] - self.examples[1:]) ** 2
+        return _setup.TrialResult(terms | {"ratio": ratio, "gap": (1 - ratio) * loss}, checks)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -161,7 +161,7 @@ def test_a_gaussian_whose_spread_depends_on_the_data(full):
         normal * (np.maximum(-apart[0], 0) + np.maximum(apart[1], 0)), grid
     )
     assert agrees(jb.tighten(jb.Coupling(), problem), coupled / 4)
-    terms = simulate(problem._job, problem._setup.paired(True), np.uint32([0, 1]))
+    terms = simulate(problem._job, problem._setup.paired_trial(True), np.uint32([0, 1]))
     p, q = (law.pdf(grid) for law in laws)
     surplus = (np.maximum(a - np.exp(EPSILONS[20]) * b, 0) for a, b in ((p, q), (q, p)))
     assert agrees(terms["stick"][:, 20], integrate.trapezoid(sum(surplus), grid) / 4)
