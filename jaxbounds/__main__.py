@@ -7,9 +7,8 @@ import jax
 import platformdirs
 
 from . import examples
-from .bounds import Problem, Row
 from .examples import FINITE_NAMES
-from .report import compare_rows, listed_for
+from .report import compare, listed_for
 from .training import TrainingProblem
 
 _OTHERS = {
@@ -19,10 +18,6 @@ _OTHERS = {
     "langevin": examples.langevin,
 }
 _CACHE_BYTES = 2**28
-
-
-def rows_for(problem: Problem, *, everything: bool) -> list[Row]:
-    return [row for row in listed_for(problem) if everything or row.short]
 
 
 def _keep_compiled_code() -> None:
@@ -68,10 +63,10 @@ def main(arguments: list[str] | None = None) -> None:
     except (ValueError, ImportError) as error:
         parser.error(str(error))
     print(f"Tightening the bounds on {options.example}\n", flush=True)
-    rows = rows_for(problem, everything=options.all)
+    rows = [row for row in listed_for(problem) if options.all or row.short]
     # Learning a twin's gains takes a third of the time, for a few percent.
     quick = isinstance(problem, TrainingProblem) and not options.all
-    print(compare_rows(problem, rows, steps=0 if quick else None))
+    print(compare(problem, rows, steps=0 if quick else None))
     if more := len(listed_for(problem)) - len(rows):
         further = "learnt gains and one more bound" if quick else f"{more} more bounds"
         print(f"\nAdd --all for {further}, which takes longer.")

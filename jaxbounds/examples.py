@@ -139,11 +139,7 @@ def stumps(
 @lru_cache(maxsize=2)
 def _tables(thresholds: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each stump's loss on each patient [Z, W], the stumps' scales, and their metric."""
-    try:
-        from sklearn.datasets import load_breast_cancer
-    except ImportError as error:
-        raise ImportError("this example needs scikit-learn: install jaxbounds[examples]") from error
-    features, labels = map(np.asarray, load_breast_cancer(return_X_y=True))
+    features, labels = _data_set("load_breast_cancer")
     cuts = np.quantile(features, np.arange(1, thresholds + 1) / (thresholds + 1), axis=0)
     above = (features[:, None] > cuts).reshape(len(labels), -1)
     errors = (np.hstack([above, ~above]) != labels[:, None]).astype(float)
@@ -198,11 +194,7 @@ def langevin(
     >>> problem.n, problem.learner.steps
     (1000, 1000)
     """
-    try:
-        from sklearn.datasets import load_digits
-    except ImportError as error:
-        raise ImportError("this example needs scikit-learn: install jaxbounds[examples]") from error
-    images, labels = map(np.asarray, load_digits(return_X_y=True))
+    images, labels = _data_set("load_digits")
 
     def objective(weights: Array, example: tuple[Array, Array]) -> Array:
         fit = optax.softmax_cross_entropy_with_integer_labels(weights @ example[0], example[1])
@@ -223,3 +215,12 @@ def langevin(
     data = np.pad(images / 16, ((0, 0), (0, 1)), constant_values=1), labels
     options: dict[str, Any] = {"runs": runs, "swaps": swaps, "delta": delta, "replace": replace}
     return TrainingProblem(data, learner, n, loss=loss, loss_range=(0, 1), **options)
+
+
+def _data_set(loader: str) -> tuple[np.ndarray, np.ndarray]:
+    """The features and the labels of one of the data sets that come with scikit-learn."""
+    try:
+        from sklearn import datasets
+    except ImportError as error:
+        raise ImportError("this example needs scikit-learn: install jaxbounds[examples]") from error
+    return getattr(datasets, loader)(return_X_y=True)

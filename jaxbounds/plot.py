@@ -31,82 +31,15 @@ __all__ = [
 
 # A matplotlib Axes. matplotlib is an extra, so it is imported only by a plot.
 Axes = Any
-
-
-def _axes(ax: Axes, height: float = 3.4, width: float = 6.0) -> Axes:
-    if ax is None:
-        import matplotlib.pyplot as plt
-
-        ax = plt.subplots(figsize=(width, height), layout="constrained")[1]
-    ax.spines[["top", "right"]].set_visible(False)
-    return ax
-
-
-def _legend_above(ax: Axes, handles: Iterable[Any], labels: Iterable[Any]) -> None:
-    above = {"loc": "lower right", "bbox_to_anchor": (1, 1), "borderaxespad": 0, "ncols": 3}
-    ax.legend(handles, map(_text, labels), frameon=False, **above)
-
-
-def _legend_beside(ax: Axes, handles: Iterable[Any], labels: Iterable[str]) -> None:
-    beside = {"loc": "center left", "bbox_to_anchor": (1, 0.5), "fontsize": "small"}
-    ax.legend(list(handles), list(labels), frameon=False, **beside)
-
-
-def _text(label: Any) -> str:
-    """A user's label, in which matplotlib will find no mathematics."""
-    return str(label).replace("$", r"\$")
-
-
 _PALETTE = (
     *("tab:blue", "tab:orange", "yellowgreen", "goldenrod", "lightseagreen", "slategrey"),
     *("tab:green", "tab:cyan", "tab:olive", "tab:gray", "tab:purple", "tab:red", "tab:brown"),
     *("tab:pink", "navy", "darkgreen", "magenta", "maroon", "teal", "salmon"),
 )
-
-
-def _places() -> dict[type, int]:
-    """Each class's place in the palette. Bounds that apply to one kind of problem all differ."""
-    shared, *own = ([*dict.fromkeys(type(row.bound) for row in rows)] for rows in KINDS)
-    places = {kind: place for place, kind in enumerate(shared)}
-    for kinds in own:
-        places |= {x: i for i, x in enumerate([x for x in kinds if x not in shared], len(shared))}
-    return places
-
-
-_PLACES = _places()
-_BY_LABEL = {row.label: type(row.bound) for row in CATALOGUE} | {x.__name__: x for x in _PLACES}
-
-
-def _colours(curves: Sequence[tuple[str, Any]]) -> list[str]:
-    """A colour for each label and bound. The bound may be None.
-
-    A built-in bound has its class's colour. Any other has its label's, or the next that is free.
-    """
-    kinds = [_class_of(label, bound) for label, bound in curves]
-    taken, places = {_PLACES[kind] for kind in kinds if kind in _PLACES}, []
-    for (label, _), kind in zip(curves, kinds, strict=True):
-        first = zlib.crc32(label.encode()) % len(_PALETTE)
-        order = ((first + step) % len(_PALETTE) for step in range(len(_PALETTE)))
-        place = (
-            _PLACES[kind] if kind in _PLACES else next((x for x in order if x not in taken), first)
-        )
-        taken.add(place)
-        places.append(place)
-    return [_PALETTE[place % len(_PALETTE)] for place in places]
-
-
-def _colour_of(bound: Any) -> str:
-    return _colours([(type(bound).__name__, bound)])[0]
-
-
-def _class_of(label: str, bound: Any) -> type | None:
-    if bound is None:
-        return _BY_LABEL.get(label)
-    return type(bound.bound if isinstance(bound, WithPrior) else bound)
-
-
 # Curves of one colour, such as a bound and its per-sample view, take these in turn.
 _DASHES = ("-", ":", "-.", (0, (5, 1, 1, 1, 1, 1)))
+# Up to this many rows are named on the axis.
+_NAMED = 30
 
 
 def comparison(table: Comparison, *, ax: Axes = None) -> Axes:
@@ -120,35 +53,35 @@ def comparison(table: Comparison, *, ax: Axes = None) -> Axes:
     """
     from matplotlib.patches import Patch
 
-    lines = table._lines()
-    if not lines:
+    if not table:
         raise ValueError("table has no rows to plot: its omitted says why")
-    ax = _axes(ax, 1.2 + 0.24 * len(lines), 7.0)
-    relative = all(line.ratio is not None for line in lines)
-    values = np.array([line.ratio if relative else line.value for line in lines], float)
+    ax = _axes(ax, 1.2 + 0.24 * len(table), 7.0)
+    ratios = [table._ratio(result.value, result.target) for result in table.values()]
+    relative = None not in ratios
+    values = np.array(ratios if relative else [result.value for result in table.values()], float)
     shown = np.where(np.isfinite(values), values, 0)
-    several, bars = len({line.target for line in lines}) > 1, {}
+    several, bars = len({result.target for result in table.values()}) > 1, {}
     shades = _colours([(label, result.bound) for label, result in table.items()])
-    for row, (line, value) in enumerate(zip(lines, values, strict=True)):
+    for row, (label, result) in enumerate(table.items()):
         style: dict[str, Any] = {"color": shades[row], "height": 0.7, "alpha": 0.85}
-        if line.kind == "estimate":
-            error = line.standard_error or 0
-            error = table._ratio(error, line.target) if relative else error
+        if result.kind == "estimate":
+            error = result.standard_error or 0
+            error = table._ratio(error, result.target) if relative else error
             style |= {"hatch": "//", "xerr": np.nan_to_num(error or 0, posinf=0)}
             bars["estimate"] = Patch(facecolor="white", edgecolor="black", hatch="//")
-        if line.label in table.under_truth:
+        if label in table.under_truth:
             style |= {"color": "white", "edgecolor": "red"}
             bars["under the truth"] = Patch(facecolor="white", edgecolor="red")
         bar = ax.barh(row, shown[row], **style)
-        ax.bar_label(bar, [f"{value:#.3g}".rstrip(".")], padding=3, fontsize="small")
+        ax.bar_label(bar, [f"{values[row]:#.3g}".rstrip(".")], padding=3, fontsize="small")
     if relative:
         bars["truth"] = ax.axvline(1, color="black", linestyle="--", linewidth=1)
     if (least := table.best_possible) is not None:
         place = table._ratio(least, EXPECTED_GAP) if relative else least
         bars["best possible"] = ax.axvline(place or 0, color="black", linestyle=":", linewidth=1)
-    names = [_text(f"{x.label}: {x.target}" if several else x.label) for x in lines]
-    ax.set_yticks(range(len(lines)), names)
-    ax.set(xlabel="bound / truth" if relative else "bound", ylim=(len(lines) - 0.4, -0.6))
+    names = [_text(f"{label}: {x.target}" if several else label) for label, x in table.items()]
+    ax.set_yticks(range(len(table)), names)
+    ax.set(xlabel="bound / truth" if relative else "bound", ylim=(len(table) - 0.4, -0.6))
     ax.set_xlim(0, 1.15 * shown.max() or 1)
     _legend_above(ax, bars.values(), bars)
     return ax
@@ -195,25 +128,6 @@ def tails(deviations: ArrayLike, curves: Mapping[str, Any], *, ax: Axes = None) 
     ax.set_yscale("log", nonpositive="mask")
     # One curve that plunges would otherwise flatten the others against the top.
     ax.set(xlabel="deviation", ylabel="probability", ylim=(max(ax.get_ylim()[0], 1e-12), 2))
-    return ax
-
-
-def _draw_curves(ax: Axes, points: np.ndarray, curves: list[Curve], **style: Any) -> Axes:
-    ax, lines, labels = _axes(ax, 3.6, 7.6), [], []
-    named = _colours([(x.label, x.result and x.result.bound) for x in curves])
-    shades = ["black" if x.is_truth else shade for x, shade in zip(curves, named, strict=True)]
-    for place, (curve, shade) in enumerate(zip(curves, shades, strict=True)):
-        dashes = ("--", *_DASHES[1:]) if curve.is_truth else _DASHES
-        dash = dashes[shades[:place].count(shade) % len(dashes)]
-        lines += ax.plot(points, curve.values, color=shade, linestyle=dash, **style)
-        note = "" if curve.delta is None else rf" ($\delta$ = {curve.delta:g})"
-        if curve.is_estimate:
-            errors = [x.standard_error if x.kind == "estimate" else None for x in curve.claims]
-            errors = np.nan_to_num(np.array(errors, float), posinf=0)
-            ax.errorbar(points, curve.values, errors, fmt="none", color=shade)
-            note = " (estimate)"
-        labels.append(_text(curve.label) + note)
-    _legend_beside(ax, lines, labels)
     return ax
 
 
@@ -369,10 +283,6 @@ def against_steps(
     return ax
 
 
-# Up to this many rows are named on the axis.
-_NAMED = 30
-
-
 def leakage(leak: Leakage, *, ax: Axes = None) -> Axes:
     """Each row's bound on the advantage of a membership test, from the largest down.
 
@@ -405,3 +315,87 @@ def leakage(leak: Leakage, *, ax: Axes = None) -> Axes:
     ax.set_ylim(bottom=0)
     _legend_above(ax, *ax.get_legend_handles_labels())
     return ax
+
+
+def _draw_curves(ax: Axes, points: np.ndarray, curves: list[Curve], **style: Any) -> Axes:
+    ax, lines, labels = _axes(ax, 3.6, 7.6), [], []
+    named = _colours([(x.label, x.result and x.result.bound) for x in curves])
+    shades = ["black" if x.is_truth else shade for x, shade in zip(curves, named, strict=True)]
+    for place, (curve, shade) in enumerate(zip(curves, shades, strict=True)):
+        dashes = ("--", *_DASHES[1:]) if curve.is_truth else _DASHES
+        dash = dashes[shades[:place].count(shade) % len(dashes)]
+        lines += ax.plot(points, curve.values, color=shade, linestyle=dash, **style)
+        note = "" if curve.delta is None else rf" ($\delta$ = {curve.delta:g})"
+        if curve.is_estimate:
+            errors = [x.standard_error if x.kind == "estimate" else None for x in curve.claims]
+            errors = np.nan_to_num(np.array(errors, float), posinf=0)
+            ax.errorbar(points, curve.values, errors, fmt="none", color=shade)
+            note = " (estimate)"
+        labels.append(_text(curve.label) + note)
+    _legend_beside(ax, lines, labels)
+    return ax
+
+
+def _axes(ax: Axes, height: float = 3.4, width: float = 6.0) -> Axes:
+    if ax is None:
+        import matplotlib.pyplot as plt
+
+        ax = plt.subplots(figsize=(width, height), layout="constrained")[1]
+    ax.spines[["top", "right"]].set_visible(False)
+    return ax
+
+
+def _legend_above(ax: Axes, handles: Iterable[Any], labels: Iterable[Any]) -> None:
+    above = {"loc": "lower right", "bbox_to_anchor": (1, 1), "borderaxespad": 0, "ncols": 3}
+    ax.legend(handles, map(_text, labels), frameon=False, **above)
+
+
+def _legend_beside(ax: Axes, handles: Iterable[Any], labels: Iterable[str]) -> None:
+    beside = {"loc": "center left", "bbox_to_anchor": (1, 0.5), "fontsize": "small"}
+    ax.legend(list(handles), list(labels), frameon=False, **beside)
+
+
+def _text(label: Any) -> str:
+    """A user's label, in which matplotlib will find no mathematics."""
+    return str(label).replace("$", r"\$")
+
+
+def _places() -> dict[type, int]:
+    """Each class's place in the palette. Bounds that apply to one kind of problem all differ."""
+    shared, *own = ([*dict.fromkeys(type(row.bound) for row in rows)] for rows in KINDS)
+    places = {kind: place for place, kind in enumerate(shared)}
+    for kinds in own:
+        places |= {x: i for i, x in enumerate([x for x in kinds if x not in shared], len(shared))}
+    return places
+
+
+_PLACES = _places()
+_BY_LABEL = {row.label: type(row.bound) for row in CATALOGUE} | {x.__name__: x for x in _PLACES}
+
+
+def _colours(curves: Sequence[tuple[str, Any]]) -> list[str]:
+    """A colour for each label and bound. The bound may be None.
+
+    A built-in bound has its class's colour. Any other has its label's, or the next that is free.
+    """
+    kinds = [_class_of(label, bound) for label, bound in curves]
+    taken, places = {_PLACES[kind] for kind in kinds if kind in _PLACES}, []
+    for (label, _), kind in zip(curves, kinds, strict=True):
+        first = zlib.crc32(label.encode()) % len(_PALETTE)
+        order = ((first + step) % len(_PALETTE) for step in range(len(_PALETTE)))
+        place = (
+            _PLACES[kind] if kind in _PLACES else next((x for x in order if x not in taken), first)
+        )
+        taken.add(place)
+        places.append(place)
+    return [_PALETTE[place % len(_PALETTE)] for place in places]
+
+
+def _colour_of(bound: Any) -> str:
+    return _colours([(type(bound).__name__, bound)])[0]
+
+
+def _class_of(label: str, bound: Any) -> type | None:
+    if bound is None:
+        return _BY_LABEL.get(label)
+    return type(bound.bound if isinstance(bound, WithPrior) else bound)

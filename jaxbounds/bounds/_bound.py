@@ -37,7 +37,6 @@ from ._form import (
     Declaration,
     Drawn,
     Form,
-    NoConfidenceError,
     Params,
     built_in_form,
     evaluate,
@@ -49,69 +48,6 @@ from ._problem import Problem
 
 # A Gaussian's mean and covariance.
 Normal = tuple[Values, Values]
-
-
-def read_prior(prior: Any) -> tuple[Values | None, Normal | None]:
-    """A fixed prior as logits, or as a Gaussian. A pair of numbers may be either, and is both."""
-    normal = _read_normal(prior)
-    if normal is not None and not _could_be_law(prior, normal):
-        return None, normal
-    law = read64(prior, "prior", 1)
-    xp, valid = namespace(law), check_law(law, "prior")
-    logits = xp.where(law > 0, xp.log(xp.where(law > 0, law, 1)), -xp.inf)
-    return xp.where(valid, logits, xp.nan), normal
-
-
-def read_family(family: Any) -> Any:
-    """The family with its Python floats as arrays, so that they are learnt too."""
-    return jax.tree.map(lambda x: np.asarray(x) if isinstance(x, float) else x, family)
-
-
-def call_family(family: Any) -> tuple[Array | None, Normal | None]:
-    """What a family gives now, as `read_prior` would return it."""
-    try:
-        value = family()
-        normal = _read_normal(value)
-        is_logits = normal is None or (isinstance(value, tuple) and not any(map(np.ndim, normal)))
-        return jnp.asarray(value) * 1.0 if is_logits else None, normal
-    except TypeError as error:
-        raise ValueError(
-            f"prior must return an array of logits when called with no arguments: {error}"
-        ) from error
-
-
-def check_logits(logits: Values | None, size: int, shape: tuple[int, ...] = ()) -> Values:
-    """The logits of a prior on `size` hypotheses. They may also have `shape`."""
-    if logits is None:
-        raise ValueError(
-            "the hypotheses are finitely many, so prior must be a law over them, which sums to "
-            "1, or a family that returns logits"
-        )
-    if logits.shape not in ((size,), shape or None):
-        raise ValueError(
-            f"prior must have shape {(size,)} (an entry for each hypothesis), but has "
-            f"{logits.shape}"
-        )
-    if not is_traced(logits) and not np.isfinite(np.asarray(logits).max()):
-        raise ValueError("prior must give logits with no NaN or +inf, and not all -inf")
-    return logits
-
-
-def _read_normal(prior: Any) -> Normal | None:
-    if isinstance(prior, Mapping):
-        if set(prior) != {"mean", "covariance"}:
-            raise ValueError(f'a Gaussian prior has "mean" and "covariance", not {list(prior)}')
-        prior = prior["mean"], prior["covariance"]
-    if not (isinstance(prior, tuple) and len(prior) == 2):
-        return None
-    mean, covariance = in_one_order(mean=(prior[0], 0), covariance=(prior[1], 0, 1))
-    return read64(mean, "the prior's mean"), read64(covariance, "the prior's covariance")
-
-
-def _could_be_law(prior: Any, normal: Normal) -> bool:
-    if isinstance(prior, Mapping) or any(x.ndim for x in normal):
-        return False
-    return is_traced(normal) or (min(normal) >= 0 and abs(sum(normal) - 1) <= LAW_TOLERANCE)
 
 
 class Bound(Declaration):
@@ -212,7 +148,7 @@ class WithPrior(BuiltIn):
     def __init__(self, bound: Bound, prior: Any) -> None:
         self.bound = bound.bound if isinstance(bound, WithPrior) else bound
         self.family = read_family(prior) if callable(prior) else None
-        self.logits, self.normal = (None, None) if callable(prior) else read_prior(prior)
+        self.logits, self.normal = (None, None) if callable(prior) else _read_prior(prior)
         self._labels = names_of(prior)
 
     @property
@@ -273,23 +209,6 @@ def bind(bound: Bound, problem: Problem) -> Form:
     return _OwnForm(bound, problem) if bound._is_own() else built_in_form(bound, problem)
 
 
-def check_report(form: Form) -> None:
-    """Raise NoConfidenceError if the form would give an estimate that was not asked for."""
-    problem: Any = form.problem
-    if isinstance(form, Drawn):
-        form.check_report()
-    elif problem._monte_carlo and problem.delta is not None:
-        raise NoConfidenceError(
-            f"{form.bound._name()} is a mean over draws that its search has seen, so it has no "
-            "confidence bound. For an estimate, build the problem with delta=None"
-        )
-
-
-def applies_to(bound: Bound, problem: Problem) -> bool:
-    """Whether the bound is defined on this kind of problem."""
-    return bound._applies_to(problem)
-
-
 class _OwnForm(Form[Bound, Problem]):
     """A user's bound, behind the interface that `tighten` drives."""
 
@@ -322,3 +241,66 @@ def _stated_claim(bound: Bound) -> tuple[str, float | None]:
     if kind == "confidence bound" and delta is None:
         raise ValueError(f"{bound._name()} is a confidence bound, so it needs a delta in (0, 1)")
     return kind, None if kind == "bound" else delta
+
+
+def _read_prior(prior: Any) -> tuple[Values | None, Normal | None]:
+    """A fixed prior as logits, or as a Gaussian. A pair of numbers may be either, and is both."""
+    normal = _read_normal(prior)
+    if normal is not None and not _could_be_law(prior, normal):
+        return None, normal
+    law = read64(prior, "prior", 1)
+    xp, valid = namespace(law), check_law(law, "prior")
+    logits = xp.where(law > 0, xp.log(xp.where(law > 0, law, 1)), -xp.inf)
+    return xp.where(valid, logits, xp.nan), normal
+
+
+def read_family(family: Any) -> Any:
+    """The family with its Python floats as arrays, so that they are learnt too."""
+    return jax.tree.map(lambda x: np.asarray(x) if isinstance(x, float) else x, family)
+
+
+def call_family(family: Any) -> tuple[Array | None, Normal | None]:
+    """What a family gives now, as `_read_prior` would return it."""
+    try:
+        value = family()
+        normal = _read_normal(value)
+        is_logits = normal is None or (isinstance(value, tuple) and not any(map(np.ndim, normal)))
+        return jnp.asarray(value) * 1.0 if is_logits else None, normal
+    except TypeError as error:
+        raise ValueError(
+            f"prior must return an array of logits when called with no arguments: {error}"
+        ) from error
+
+
+def check_logits(logits: Values | None, size: int, shape: tuple[int, ...] = ()) -> Values:
+    """The logits of a prior on `size` hypotheses. They may also have `shape`."""
+    if logits is None:
+        raise ValueError(
+            "the hypotheses are finitely many, so prior must be a law over them, which sums to "
+            "1, or a family that returns logits"
+        )
+    if logits.shape not in ((size,), shape or None):
+        raise ValueError(
+            f"prior must have shape {(size,)} (an entry for each hypothesis), but has "
+            f"{logits.shape}"
+        )
+    if not is_traced(logits) and not np.isfinite(np.asarray(logits).max()):
+        raise ValueError("prior must give logits with no NaN or +inf, and not all -inf")
+    return logits
+
+
+def _read_normal(prior: Any) -> Normal | None:
+    if isinstance(prior, Mapping):
+        if set(prior) != {"mean", "covariance"}:
+            raise ValueError(f'a Gaussian prior has "mean" and "covariance", not {list(prior)}')
+        prior = prior["mean"], prior["covariance"]
+    if not (isinstance(prior, tuple) and len(prior) == 2):
+        return None
+    mean, covariance = in_one_order(mean=(prior[0], 0), covariance=(prior[1], 0, 1))
+    return read64(mean, "the prior's mean"), read64(covariance, "the prior's covariance")
+
+
+def _could_be_law(prior: Any, normal: Normal) -> bool:
+    if isinstance(prior, Mapping) or any(x.ndim for x in normal):
+        return False
+    return is_traced(normal) or (min(normal) >= 0 and abs(sum(normal) - 1) <= LAW_TOLERANCE)

@@ -1,10 +1,10 @@
-"""A form: one bound's implementation for one kind of problem."""
+"""A form: one bound's implementation for one kind of problem, with its parameters and settings."""
 
 import abc
 import numbers
 from collections.abc import Callable, Hashable, Mapping
 from functools import partial
-from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar, runtime_checkable
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
@@ -134,7 +134,7 @@ class Form(eqx.Module, Generic[B_co, P_co]):
     The constructor runs outside jit, on a concrete or a traced problem. It raises ValueError where
     the bound does not apply, and may prepare tables, which it keeps as array fields. Floating
     leaves are cast to the working dtype before any method runs. `certify` is called on concrete
-    float64 leaves. The protocols below list what else a form may offer.
+    float64 leaves.
     """
 
     bound: B_co
@@ -168,6 +168,42 @@ class Form(eqx.Module, Generic[B_co, P_co]):
     def settings(self) -> Settings:
         return Settings()
 
+    def starts(self) -> list[Params]:
+        """Other points than `init`, of its structure, that are worth a short trial."""
+        return []
+
+    def judge(self, params: Params, key: Array) -> float:
+        """The value by which candidates are ranked."""
+        return self.certify(params, key).value
+
+    def check_report(self) -> None:
+        """Raise NoConfidenceError if `certify` would give an estimate that was not asked for."""
+        problem: Any = self.problem
+        if problem._monte_carlo and problem.delta is not None:
+            raise NoConfidenceError(
+                f"{self.bound._name()} is a mean over draws that its search has seen, so it has no "
+                "confidence bound. For an estimate, build the problem with delta=None"
+            )
+
+    def prior(self, params: Params) -> Any:
+        """The data-independent law that the bound ends at, or None."""
+
+    def given(self, logits: Any, normal: Any) -> "Form | None":
+        """This form with a user's prior, which its parameters then leave out.
+
+        The prior comes as logits or as a Gaussian's (mean, covariance), and the other is None.
+        Without such a form, the logits replace the parameter ``prior_logits``.
+        """
+
+    def shares(self, params: Params) -> Array:
+        """Each level's part of the value, from the posterior to the prior."""
+        raise ValueError(f"{self.bound._name()} has no levels")
+
+    def couplings(self, params: Params) -> Array:
+        """The couplings that lead from the posterior to the prior."""
+        problem = type(self.problem).__name__
+        raise ValueError(f"{self.bound._name()} has no couplings on a {problem}")
+
 
 class Drawn(Form[B_co, P_co]):
     """A form whose value comes from random draws. `certify` takes draws that no search has seen."""
@@ -179,10 +215,6 @@ class Drawn(Form[B_co, P_co]):
     @abc.abstractmethod
     def explain(self, params: Params) -> None:
         """Raise a ValueError if a fault in the draws made a concrete value +inf."""
-
-    @abc.abstractmethod
-    def check_report(self) -> None:
-        """Raise NoConfidenceError if `certify` would give an estimate that was not asked for."""
 
     @abc.abstractmethod
     def recheck(self, params: Params, key: Array, claimed: Figure) -> Figure:
@@ -198,6 +230,16 @@ class Drawn(Form[B_co, P_co]):
 
     def settings(self) -> Settings:
         return Settings(stochastic=True)
+
+
+class Chained(eqx.Module):
+    """A base, listed first, for a form whose value is the sum of its levels' shares."""
+
+    @abc.abstractmethod
+    def shares(self, params: Params) -> Array: ...
+
+    def __call__(self, params: Params) -> Array:
+        return self.shares(params).sum()
 
 
 def form_of(bound: type, problem: type) -> Callable[[_FormClass], _FormClass]:
@@ -244,72 +286,3 @@ def initial(form: Form) -> Params:
     # The start is a point to search from, so no gradient flows through its choice.
     arrays, rest = eqx.partition(form, eqx.is_array)
     return eqx.combine(jax.lax.stop_gradient(arrays), rest).init()
-
-
-def judge(form: Form, params: Params, key: Any) -> float:
-    """The value by which candidates are ranked."""
-    return form.judge(params, key) if isinstance(form, Drawn) else form.certify(params, key).value
-
-
-class Chained(eqx.Module):
-    """A base, listed first, for a form whose value is the sum of its levels' shares."""
-
-    @abc.abstractmethod
-    def shares(self, params: Params) -> Array: ...
-
-    def __call__(self, params: Params) -> Array:
-        return self.shares(params).sum()
-
-
-@runtime_checkable
-class HasLevels(Protocol):
-    def shares(self, params: Params) -> Array:
-        """Each level's part of the value, from the posterior to the prior."""
-        ...
-
-
-@runtime_checkable
-class HasPrior(Protocol):
-    def prior(self, params: Params) -> Any:
-        """The data-independent law that the bound ends at."""
-
-
-@runtime_checkable
-class HasCouplings(Protocol):
-    def couplings(self, params: Params) -> Array:
-        """The couplings that lead from the posterior to the prior."""
-        ...
-
-
-@runtime_checkable
-class HasStarts(Protocol):
-    def starts(self) -> list[Params]:
-        """Other points than `init`, of its structure, that are worth a short trial."""
-        ...
-
-
-@runtime_checkable
-class TakesPrior(Protocol):
-    def given(self, logits: Any, normal: Any) -> Form | None:
-        """This form with a user's prior, which its parameters then leave out.
-
-        The prior comes as logits or as a Gaussian's (mean, covariance), and the other is None.
-        Without such a form, the logits replace the parameter ``prior_logits``.
-        """
-
-
-def prior_of(form: Form, params: Params) -> Any:
-    return form.prior(params) if isinstance(form, HasPrior) else None
-
-
-def shares_of(form: Form, params: Params) -> Array:
-    if not isinstance(form, HasLevels):
-        raise ValueError(f"{form.bound._name()} has no levels")
-    return form.shares(params)
-
-
-def couplings_of(form: Form, params: Params) -> Array:
-    if not isinstance(form, HasCouplings):
-        problem = type(form.problem).__name__
-        raise ValueError(f"{form.bound._name()} has no couplings on a {problem}")
-    return form.couplings(params)

@@ -11,16 +11,10 @@ from ._bound import WithPrior, bind, check_logits
 from ._form import (
     Drawn,
     Form,
-    HasStarts,
     Params,
     Scope,
     Settings,
-    TakesPrior,
-    couplings_of,
     form_of,
-    judge,
-    prior_of,
-    shares_of,
 )
 from ._problem import Problem
 
@@ -48,7 +42,7 @@ class _Form(Form[WithPrior, Problem]):
     def __init__(self, bound: WithPrior, problem: Problem, inner: Form) -> None:
         self.bound, self.problem, self.emptied = bound, inner.problem, replace(inner, problem=None)
         self.shape, (logits, normal) = None, bound._prior({"prior": self._learnt()})
-        if _given(inner, logits, normal) is not None:
+        if inner.given(logits, normal) is not None:
             return
         start = eqx.filter_eval_shape(lambda form: form.init(), inner)
         if not (isinstance(start, dict) and _LOGITS in start):
@@ -75,7 +69,7 @@ class _Form(Form[WithPrior, Problem]):
         kept = {name: value for name, value in params.items() if name != "prior"}
         logits, normal = self.bound._prior(params)
         if self.shape is None:
-            return _given(self.inner, logits, normal) or self.inner, kept
+            return self.inner.given(logits, normal) or self.inner, kept
         logits = jnp.broadcast_to(check_logits(logits, self.shape[-1], self.shape), self.shape)
         return self.inner, kept | {_LOGITS: logits.astype(working_dtype((self.problem, params)))}
 
@@ -83,8 +77,10 @@ class _Form(Form[WithPrior, Problem]):
         return self._outer(self._at(self._outer({}))[0].init())
 
     def starts(self) -> list[Params]:
-        form = self._at(self._outer({}))[0]
-        return list(map(self._outer, form.starts())) if isinstance(form, HasStarts) else []
+        return list(map(self._outer, self._at(self._outer({}))[0].starts()))
+
+    def check_report(self) -> None:
+        self.inner.check_report()
 
     def scope(self) -> Scope:
         return self.inner.scope()
@@ -105,33 +101,29 @@ class _Form(Form[WithPrior, Problem]):
         form, own = self._at(params)
         return form.certify(own, key)
 
+    def judge(self, params: Params, key: Array) -> float:
+        form, own = self._at(params)
+        return form.judge(own, key)
+
     def prior(self, params: Params) -> Any:
-        return prior_of(*self._at(params))
+        form, own = self._at(params)
+        return form.prior(own)
 
     def shares(self, params: Params) -> Array:
-        return shares_of(*self._at(params))
+        form, own = self._at(params)
+        return form.shares(own)
 
     def couplings(self, params: Params) -> Array:
-        return couplings_of(*self._at(params))
+        form, own = self._at(params)
+        return form.couplings(own)
 
 
 class _DrawnForm(_Form, Drawn[WithPrior, Problem]):
-    def judge(self, params: Params, key: Array) -> float:
-        return judge(*self._at(params), key)
-
     def explain(self, params: Params) -> None:
         form: Any = self.inner
         form.explain(self._at(params)[1])
-
-    def check_report(self) -> None:
-        form: Any = self.inner
-        form.check_report()
 
     def recheck(self, params: Params, key: Array, claimed: Figure) -> Figure:
         form: Any
         form, own = self._at(params)
         return form.recheck(own, key, claimed)
-
-
-def _given(form: Form, logits: Any, normal: Any) -> Form | None:
-    return form.given(logits, normal) if isinstance(form, TakesPrior) else None

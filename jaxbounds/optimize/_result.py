@@ -6,7 +6,7 @@ import functools
 import math
 import numbers
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import equinox as eqx
@@ -36,10 +36,7 @@ from ..bounds import (
     Problem,
     WithPrior,
     bind,
-    couplings_of,
-    prior_of,
     read_params,
-    shares_of,
 )
 from ._placement import Placement, suitable_device
 
@@ -95,18 +92,18 @@ class Result:
     @property
     def prior(self) -> Any:
         """The law that ignores the data, at which the bound ends; None if it has none."""
-        return self._ask(prior_of)
+        return self._ask("prior")
 
     def couplings(self) -> np.ndarray:
         """The couplings [K, S, W, W] that lead from the posterior to the prior.
 
         Only finite problems have them. They are built on request, up to 5e8 entries.
         """
-        return self._ask(couplings_of)
+        return self._ask("couplings")
 
     def shares(self) -> np.ndarray:
         """Each level's part of the value, from the posterior to the prior."""
-        return self._ask(shares_of)
+        return self._ask("shares")
 
     def verify(self) -> float:
         """The value, computed again from the problem and the witness.
@@ -185,11 +182,11 @@ class Result:
                 raise ValueError(f"a file cannot hold your {part.name}: load it with like=")
         return bind(self.bound, self.problem)
 
-    def _ask(self, view: Callable) -> Any:
+    def _ask(self, method: str) -> Any:
         with self._computing():
             placement = Placement(self._form(), pad=False)
             params = placement.params(read_params(self.params), np.float64)
-            return to_numpy(_call(placement.form(np.float64), view, params))
+            return to_numpy(_call(placement.form(np.float64), method, params))
 
     @staticmethod
     def _restore(fields: dict[str, Any], like: Any) -> dict[str, Any]:
@@ -246,5 +243,5 @@ def _covers(claimed: Any, shown: Any) -> bool:
 
 
 @functools.partial(compiled, runs=3)
-def _call(form: Form, view: Callable, params: Params) -> Any:
-    return view(form, params)
+def _call(form: Form, method: str, params: Params) -> Any:
+    return getattr(form, method)(params)

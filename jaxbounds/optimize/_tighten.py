@@ -36,7 +36,6 @@ from ..bounds import (
     BuiltIn,
     Drawn,
     Form,
-    HasStarts,
     Params,
     Problem,
     Settings,
@@ -44,8 +43,6 @@ from ..bounds import (
     bind,
     check_bound,
     check_problem,
-    check_report,
-    judge,
     read_params,
 )
 from ._loop import Minimizer, Outcome, count
@@ -122,7 +119,7 @@ class Tightening:
         self._certifies_on_mesh = has_float64()
         with float64():
             self.form = bind(bound, self.problem)
-            check_report(self.form)
+            self.form.check_report()
             self.settings = self.form.settings()
             options.refuse_search(self.settings.memory, bound._name())
             self._exact = Placement(self.form, options.mesh if self._certifies_on_mesh else None)
@@ -143,10 +140,10 @@ class Tightening:
         return self._exact if self._certifies_on_mesh else Placement(self.form, self.options.mesh)
 
     def other_starts(self) -> list[Params]:
-        if self._whole or not isinstance(form := self._exact_form, HasStarts):
+        if self._whole or type(self.form).starts is Form.starts:
             return []
         with float64():
-            return [self._with_start(other) for other in _other_starts(form)]
+            return [self._with_start(other) for other in _other_starts(self._exact_form)]
 
     def tighten(self, bar: Any) -> Result:
         if not self.length:
@@ -168,7 +165,7 @@ class Tightening:
     def judge(self, params: Params) -> float:
         with float64():
             placed = self._exact.params(params, np.float64)
-            return judge(self._exact_form, placed, self.options.judge_key)
+            return self._exact_form.judge(placed, self.options.judge_key)
 
     def certify(self, params: Params, outcome: Outcome) -> Result:
         key, form = self.options.certify_key, self._exact_form
@@ -245,7 +242,7 @@ def _split(key: Array) -> tuple[Array, ...]:
 
 
 @functools.partial(compiled, runs=3)
-def _other_starts(form: HasStarts) -> list[Params]:
+def _other_starts(form: Form) -> list[Params]:
     return form.starts()
 
 

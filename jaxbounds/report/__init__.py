@@ -2,7 +2,7 @@
 
 from ._catalogue import CATALOGUE, KINDS, listed_for
 from ._certificate_table import CertificateTable, compare_certificates
-from ._compare import compare, compare_rows
+from ._compare import compare
 from ._comparison import Comparison
 from ._curves import Curve, Curves, SweepTable, over_truth, read_curves, tabulate
 from ._load import load

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from .. import bounds, circle, finite, gaussian, suprema, tails, training
-from ..bounds import Bound, Problem, Row, applies_to, check_bound
+from ..bounds import Bound, Problem, Row, check_bound
 
-Bounds = Mapping[str, Bound] | Iterable[Bound]
+Bounds = Mapping[str, Bound] | Iterable[Bound | Row]
 
 # The rows that several kinds of problem share come first.
 KINDS = (
@@ -31,7 +31,7 @@ def listed_for(problem: Problem) -> list[Row]:
         for row in CATALOGUE
         if isinstance(problem, row.only)
         and not (problem._own_rows and object in row.only)
-        and applies_to(row.bound, problem)
+        and row.bound._applies_to(problem)
         and (has_view or not row.per_sample)
     ]
 
@@ -41,12 +41,13 @@ def notes_of(row: Row) -> list[str]:
     return [note for note in (numbered and _SOURCE, row.note) if note]
 
 
-def read_rows(given: Any) -> list[Row]:
+def labelled_rows(given: Any) -> list[Row]:
     """A user's bounds as rows. Those that come without a label are labelled by their repr."""
     if isinstance(given, Mapping):
         rows = [Row(str(label), bound) for label, bound in given.items()]
     else:
-        rows = [Row(_label(b), b) for b in (given if isinstance(given, Iterable) else [given])]
+        listed = given if isinstance(given, Iterable) else [given]
+        rows = [x if isinstance(x, Row) else Row(_label(x), x) for x in listed]
     for row in rows:
         check_bound(row.bound)
     return rows

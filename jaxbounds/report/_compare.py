@@ -29,8 +29,11 @@ from .._core import (
 from .._core.tracing import with_settings
 from ..bounds import NoConfidenceError, Problem, Row, bind, check_problem
 from ..optimize import Result, suitable_device, tighten
-from ._catalogue import Bounds, listed_for, notes_of, read_rows
+from ._catalogue import Bounds, labelled_rows, listed_for, notes_of
 from ._comparison import Comparison
+
+# Compiling takes most of a row's time and one core, and releases Python's lock.
+_THREADS = 2
 
 
 def compare(
@@ -68,76 +71,32 @@ def compare(
         raise ValueError("compare takes one problem. For certificates, use compare_certificates")
     check_problem(problem)
     steps = None if steps is None else read_count(steps, "steps", 0)
-    rows = [*(listed_for(problem) if bounds is None else read_rows(bounds)), *read_rows(extra)]
+    rows = listed_for(problem) if bounds is None else labelled_rows(bounds)
+    rows += labelled_rows(extra)
     if len({row.label for row in rows}) < len(rows):
         raise ValueError("two bounds have the same label: pass a dict with a label for each")
-    with suitable_device((row.bound for row in rows), [problem], mesh):
-        return compare_rows(
-            problem,
-            rows,
-            steps=steps,
-            key=key,
-            mesh=mesh,
-            progress=progress,
-            best_possible=best_possible,
-        )
-
-
-@one_trace()
-def compare_rows(
-    problem: Problem,
-    rows: list[Row],
-    *,
-    steps: int | None = None,
-    key: Array | int | None = None,
-    mesh: Mesh | None = None,
-    progress: bool | None = None,
-    best_possible: bool = False,
-) -> Comparison:
-    with outside_mesh():
-        problem, key = problem._for_certificate(), read_key(key)
-        least = finite.best_possible(cast(Any, problem)).value if best_possible else None
-
-    def run(row: Row) -> Result | str:
-        try:
-            seen = shared(run, problem.per_sample) if row.per_sample else problem
-            bind(row.bound, seen)
-        except ValueError as reason:
-            return str(reason)
-        attempt = functools.partial(
-            tighten, row.bound, steps=steps, key=key, mesh=mesh, progress=False
-        )
-        try:
-            try:
-                return attempt(seen)
-            except NoConfidenceError:
-                return attempt(seen._for_estimates())
-        except TooLargeError as reason:
-            return str(reason)
-
-    def observe(ask: Callable[[Problem, Any], Any]) -> Any:
-        """What the problem knows of itself, from the rows' own runs if it needs any."""
-        PROGRESS.set(progress)
-        spread = flat_mesh(mesh) if problem._monte_carlo else None
-        reported = next((result._key for result in results.values()), key)
-        with contextlib.suppress(ValueError):
-            return ask(problem if spread is None else problem._sharded(spread), reported)
-
-    # Compiling takes most of the time and one core. The hosts of a mesh must keep one order.
-    workers = _Workers(2 if mesh is None else 1)
-    with progress_bar(len(rows), "compare", progress) as bar:
-        found = workers.map(run, rows, bar.update)
-    outcomes = {row.label: x or "interrupted" for row, x in zip(rows, found, strict=True)}
-    results = {label: x for label, x in outcomes.items() if isinstance(x, Result)}
-    targets = list(dict.fromkeys(result.target for result in results.values()))
-    asks = [lambda seen, key, target=target: seen._truth(target, key) for target in targets]
-    risks, *values = workers.map(observe, [lambda seen, key: seen._risks(key), *asks])
-    truths = zip(targets, values, strict=True)
+    # The hosts of a mesh must keep one order.
+    workers = _Workers(_THREADS if mesh is None else 1)
+    with suitable_device((row.bound for row in rows), [problem], mesh), one_trace():
+        with outside_mesh():
+            problem, key = problem._for_certificate(), read_key(key)
+            least = finite.best_possible(cast(Any, problem)).value if best_possible else None
+        per_sample = functools.partial(shared, object(), problem.per_sample)
+        run = functools.partial(_run_row, problem, per_sample, steps=steps, key=key, mesh=mesh)
+        with progress_bar(len(rows), "compare", progress) as bar:
+            found = workers.map(run, rows, bar.update)
+        outcomes = {row.label: x or "interrupted" for row, x in zip(rows, found, strict=True)}
+        results = {label: x for label, x in outcomes.items() if isinstance(x, Result)}
+        # With the rows' own key, an estimate of the truth comes from the runs that they made.
+        key = next((result._key for result in results.values()), key)
+        targets = list(dict.fromkeys(result.target for result in results.values()))
+        observe = functools.partial(_observe, problem, key, mesh, progress)
+        risks, *truths = workers.map(observe, [None, *targets])
     shown = [row for row in rows if row.label in results]
     table = Comparison(
         results,
         {label: x for label, x in outcomes.items() if isinstance(x, str)},
-        {target: x for target, x in truths if x is not None},
+        {target: x for target, x in zip(targets, truths, strict=True) if x is not None},
         best_possible=least,
         _resolution=_resolution(problem),
         _per_sample=tuple(row.label for row in shown if row.per_sample),
@@ -145,8 +104,33 @@ def compare_rows(
         _heading=tuple(_heading(problem, risks)),
     )
     if table.under_truth:
-        warnings.warn(table._warning(), stacklevel=4)
+        warnings.warn(table._warning(), stacklevel=2)
     return table
+
+
+def _run_row(problem: Problem, per_sample: Callable, row: Row, **options: Any) -> Result | str:
+    """The row's result, or the reason why it is left out."""
+    try:
+        seen = per_sample() if row.per_sample else problem
+        bind(row.bound, seen)
+    except ValueError as reason:
+        return str(reason)
+    try:
+        try:
+            return tighten(row.bound, seen, progress=False, **options)
+        except NoConfidenceError:
+            return tighten(row.bound, seen._for_estimates(), progress=False, **options)
+    except TooLargeError as reason:
+        return str(reason)
+
+
+def _observe(problem: Problem, key: Array, mesh: Any, progress: Any, target: str | None) -> Any:
+    """The truth of a target, or with no target the learner's risks. None if it is not known."""
+    PROGRESS.set(progress)
+    mesh = flat_mesh(mesh) if problem._monte_carlo else None
+    with contextlib.suppress(ValueError):
+        seen = problem if mesh is None else problem._sharded(mesh)
+        return seen._risks(key) if target is None else seen._truth(target, key)
 
 
 def _heading(problem: Problem, risks: Any) -> Iterator[str]:

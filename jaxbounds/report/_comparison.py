@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from .._core import Figure, replace, storable, storage
 from ..bounds import EXPECTED_GAP, Problem
 from ..optimize import Result
-from ._catalogue import read_rows
+from ._catalogue import labelled_rows
 from ._formats import (
     VACUOUS,
     Grid,
@@ -30,17 +30,6 @@ _LIMIT = (
     "or reads the scales or the loss table, may be."
 )
 _ESTIMATES = "An estimate of a bound is no bound: it can fall below the truth."
-
-
-@dataclasses.dataclass(frozen=True)
-class _Line:
-    label: str
-    target: str
-    kind: str
-    value: float
-    standard_error: float | None
-    delta: float | None
-    ratio: float | None
 
 
 @storable("Comparison")
@@ -110,13 +99,14 @@ class Comparison(Shown, Mapping[str, Result]):
         """A DataFrame with a row for each bound, indexed by label. It needs pandas."""
         import pandas as pd
 
-        columns = [field.name for field in dataclasses.fields(_Line)]
-        rows = [dataclasses.astuple(line) for line in self._lines()]
-        frame = pd.DataFrame(rows, columns=pd.Index(columns))
-        frame["truth"] = [self.truth.get(target) for target in frame["target"]]
-        frame["under_truth"] = frame["label"].isin(self.under_truth)
+        claims = ["target", "kind", "value", "standard_error", "delta"]
+        rows = [[getattr(result, name) for name in claims] for result in self.values()]
+        frame = pd.DataFrame(rows, pd.Index(list(self), name="label"), pd.Index(claims))
+        frame["ratio"] = [self._ratio(result.value, result.target) for result in self.values()]
+        frame["truth"] = [self.truth.get(result.target) for result in self.values()]
+        frame["under_truth"] = frame.index.isin(self.under_truth)
         frame["vacuous"] = [result._vacuous for result in self.values()]
-        return frame.astype(dict.fromkeys([*columns[3:], "truth"], float)).set_index("label")
+        return frame.astype(dict.fromkeys([*claims[2:], "ratio", "truth"], float))
 
     def save(self, path: str | os.PathLike) -> None:
         """Write the table, with each row's problem and witness, to one .npz, for :func:`load`."""
@@ -127,7 +117,7 @@ class Comparison(Shown, Mapping[str, Result]):
         truth, error = self._truths.get(result.target, (-math.inf, None))
         own_error = result.standard_error if result.kind == "estimate" else None
         noise = _ERRORS * math.hypot(error or 0, own_error or 0)
-        return result.value < truth - 1e-9 * abs(truth) - self._resolution - noise
+        return bool(result.value < truth - 1e-9 * abs(truth) - self._resolution - noise)
 
     def _warning(self) -> str:
         return (
@@ -139,34 +129,22 @@ class Comparison(Shown, Mapping[str, Result]):
         truth = abs(self.truth.get(target, 0))
         return value / truth if truth > 0 else None
 
-    def _lines(self) -> list[_Line]:
-        return [
-            _Line(
-                k,
-                x.target,
-                x.kind,
-                x.value,
-                x.standard_error,
-                x.delta,
-                self._ratio(x.value, x.target),
-            )
-            for k, x in self.items()
-        ]
-
     def _grid(self) -> Grid:
         """Each truth above its bounds, and then the estimates."""
-        lines, under = self._lines(), self.under_truth
 
-        def row(line: _Line) -> list[str]:
-            marks = "vacuous" * self[line.label]._vacuous, "UNDER THE TRUTH" * (line.label in under)
-            kind = joined(line.kind, level(line.delta), *marks)
-            return [line.label, symbol(line.target), figure(line), _shown(line.ratio), kind]
+        def row(label: str, result: Result) -> list[str]:
+            marks = "vacuous" * result._vacuous, "UNDER THE TRUTH" * self._is_under(result)
+            kind = joined(result.kind, level(result.delta), *marks)
+            ratio = _shown(self._ratio(result.value, result.target))
+            return [label, symbol(result.target), figure(result), ratio, kind]
 
         bounds, limited = [], [] if self.best_possible is None else [EXPECTED_GAP]
-        for target in dict.fromkeys([*(line.target for line in lines), *limited]):
+        for target in dict.fromkeys([*(x.target for x in self.values()), *limited]):
             bounds += self._references(target)
-            bounds += (row(x) for x in lines if x.target == target and x.kind != "estimate")
-        estimates = [row(line) for line in lines if line.kind == "estimate"]
+            bounds += (
+                row(k, x) for k, x in self.items() if x.target == target and x.kind != "estimate"
+            )
+        estimates = [row(k, x) for k, x in self.items() if x.kind == "estimate"]
         header = ["bound", "bounds", "value", "ratio", "kind"]
         if all(cells[4] in ("", "bound") for cells in (*bounds, *estimates)):
             header, bounds = header[:4], [cells[:4] for cells in bounds]
@@ -202,7 +180,7 @@ class Comparison(Shown, Mapping[str, Result]):
             elif isinstance(part, Comparison):
                 given.update(part)
             elif part is not None:
-                given.update((row.label, row.bound) for row in read_rows(part))
+                given.update((row.label, row.bound) for row in labelled_rows(part))
 
         def restore(label: str, open_like: Any) -> Result:
             template = given.get(label)

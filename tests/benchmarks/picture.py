@@ -3,11 +3,10 @@
 from pathlib import Path
 
 import jaxbounds as jb
-from jaxbounds.__main__ import rows_for
-from jaxbounds.report._compare import compare_rows
+from jaxbounds.report import listed_for
 
 if __name__ == "__main__":
     problem = jb.examples.finite("mean-gibbs")
-    rows = [row for row in rows_for(problem, everything=False) if row.bound.target == "E gen"]
-    figure = jb.plot.comparison(compare_rows(problem, rows)).figure
+    rows = [row for row in listed_for(problem) if row.short and row.bound.target == "E gen"]
+    figure = jb.plot.comparison(jb.compare(problem, rows)).figure
     figure.savefig(Path(__file__).parents[2] / "docs" / "comparison.png", dpi=110)

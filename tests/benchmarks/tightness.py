@@ -9,9 +9,8 @@ import time
 import timing  # noqa: F401  (it turns the compilation cache off)
 
 import jaxbounds as jb
-from jaxbounds.__main__ import rows_for
 from jaxbounds.examples import FINITE_NAMES
-from jaxbounds.report._compare import compare_rows
+from jaxbounds.report import listed_for
 
 if __name__ == "__main__":
     columns, times = [], []
@@ -19,8 +18,8 @@ if __name__ == "__main__":
         start, problem = time.perf_counter(), jb.examples.finite(name)
         jb.tighten(jb.Chain(), problem, progress=False)
         times.append(time.perf_counter() - start)
-        rows = rows_for(problem, everything="--all" in sys.argv)
-        columns.append(compare_rows(problem, rows, progress=False).to_pandas())
+        rows = [row for row in listed_for(problem) if row.short or "--all" in sys.argv]
+        columns.append(jb.compare(problem, rows, progress=False).to_pandas())
     print("| Bound | Of |", " | ".join(FINITE_NAMES), "|\n|---|---|" + "---:|" * len(columns))
     for label, row in columns[0].iterrows():
         cells = (f"{c['ratio'][label]:.3f}" if label in c.index else "too large" for c in columns)

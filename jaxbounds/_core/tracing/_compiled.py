@@ -26,7 +26,6 @@ import equinox as eqx
 import jax
 import jax.core
 import numpy as np
-from jax._src.config import config_states
 from jax.sharding import Mesh
 
 from .._inputs import is_traced, under_trace
@@ -34,7 +33,7 @@ from .._precision import current_device
 from .._scope import shared
 from ._fingerprint import Fingerprint
 from ._jaxprs import Body, all_constants, bodies, equations, size, without_constants
-from ._trace import full_precision, trace
+from ._trace import Program, full_precision, trace
 
 # The trips that a while loop is taken to make.
 LOOP_TRIPS = 100
@@ -101,7 +100,7 @@ MAX_EQUATIONS = 50_000
 _LEAST_EQUATIONS = 100
 # The bytes of a program's own constants that count as one equation: 1 GB fills the cache.
 _BYTES_PER_EQUATION = 20_000
-_PLAIN = (type(None), bool, int, float, str, bytes, enum.Enum, np.dtype, Mesh, jax.Device)
+_PLAIN = (type(None), bool, int, float, str, bytes, enum.Enum, np.dtype, Mesh, jax.Device, Program)
 
 
 class _Program:
@@ -272,16 +271,19 @@ def _package(thing: Any) -> str:
 def with_settings(function: Callable[_Args, _Out]) -> Callable[_Args, _Out]:
     """`function` for other threads to call, with this thread's JAX settings and context variables.
 
-    A mesh that was set with `jax.set_mesh` is not among them.
+    A setting is a thread's own only inside one of JAX's context managers, so those are entered
+    again. A mesh that was set with `jax.set_mesh` is not among them.
     """
-    settings = [(state, state.value) for state in config_states.values()]
+    managers = {x.name: x for x in vars(jax).values() if isinstance(x, type(jax.default_device))}
+    managers |= {"jax_enable_x64": jax.enable_x64, "jax_disable_jit": jax.disable_jit}
+    settings = {name: getattr(jax.config, name) for name in managers}
     context = contextvars.copy_context()
 
     def call(*args: _Args.args, **kwargs: _Args.kwargs) -> _Out:
         with contextlib.ExitStack() as stack:
-            for state, value in settings:
-                if state.value != value:
-                    stack.enter_context(state(value))
+            for name, value in settings.items():
+                if getattr(jax.config, name) != value:
+                    stack.enter_context(managers[name](value))
             # Two threads cannot be in one context at a time.
             return context.copy().run(function, *args, **kwargs)
 

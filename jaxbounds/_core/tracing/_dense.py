@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from ._jaxprs import CALLS, size
-from ._trace import Trace
+from ._jaxprs import CALLS, apply, interpret, shapes_of, size
+from ._trace import Trace, trace
 
 _PRODUCT_OPTIONS = {"dimension_numbers", "precision", "preferred_element_type", "out_sharding"}
 
@@ -49,11 +49,21 @@ def dense_layers(traced: Trace, count: int) -> tuple[Trace, dict[int, Dense]]:
     """
     try:
         if any(equation.primitive.name in CALLS for equation in traced.body.eqns):
-            traced = traced.inlined()
+            body, shapes = traced.body, shapes_of(traced.body.jaxpr.invars)
+            traced = Trace(
+                trace(lambda *x: interpret(body, x, _inline), *shapes).body, traced.output
+            )
         return traced, _find_dense(traced.body.jaxpr, count)
     except (AttributeError, KeyError, TypeError, ValueError):
         # A form of jaxpr that is not known here. Drawing every weight is always right.
         return traced, {}
+
+
+def _inline(position: int, equation: Any, operands: list) -> list:
+    """The rule that writes the body of each nested `jit` or `checkpoint` in its place."""
+    if equation.primitive.name in CALLS:
+        return interpret(equation.params["jaxpr"], operands, _inline)
+    return apply(equation, operands)
 
 
 def _is_float32_product(equation: Any) -> bool:

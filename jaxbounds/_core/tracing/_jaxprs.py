@@ -96,13 +96,6 @@ def apply(eqn: JaxprEqn, operands: Sequence) -> list:
     return list(results) if eqn.primitive.multiple_results else [results]
 
 
-def inline(position: int, eqn: JaxprEqn, operands: list) -> list:
-    """The rule that writes the body of each call in its place."""
-    if eqn.primitive.name in CALLS:
-        return interpret(eqn.params["jaxpr"], operands, inline)
-    return apply(eqn, operands)
-
-
 def detached(body: Body, done: dict[int, Any] | None = None) -> Body:
     """The body with its own copy of every NumPy array in it, at any depth.
 
@@ -167,7 +160,7 @@ def off_mesh(closed: ClosedJaxpr) -> ClosedJaxpr:
     An array that was made under `jax.set_mesh` has that mesh in its type, and so has all that is
     computed from it. Such a trace could not run on a search's own devices.
     """
-    if not on_mesh(closed) or is_traced(closed.consts):
+    if not _on_mesh(closed) or is_traced(closed.consts):
         return closed
     try:
         return _retraced(closed)
@@ -197,7 +190,7 @@ def _traced_again(jaxpr: Jaxpr) -> Jaxpr:
     return traced.replace(**inputs, debug_info=jaxpr.debug_info)
 
 
-def on_mesh(closed: ClosedJaxpr) -> bool:
+def _on_mesh(closed: ClosedJaxpr) -> bool:
     return any(not jax.typeof(x).sharding.mesh.empty for x in all_constants(closed))
 
 

@@ -30,7 +30,6 @@ from ._jaxprs import (
     degrees,
     detached,
     equations,
-    inline,
     interpret,
     is_float,
     off_mesh,
@@ -64,11 +63,6 @@ class Trace:
 
         results = interpret(self.body, jax.tree.leaves(arguments), rule)
         return jax.tree.structure(self.output).unflatten(results)
-
-    def inlined(self) -> "Trace":
-        """The same, with the body of each nested `jit` or `checkpoint` written in its place."""
-        shapes = shapes_of(self.body.jaxpr.invars)
-        return Trace(trace(lambda *x: interpret(self.body, x, inline), *shapes).body, self.output)
 
     def off_mesh(self) -> "Trace":
         """The same, free of the mesh under which the arrays that it closes over were made."""
@@ -222,24 +216,18 @@ def trace(function: Callable, *arguments: Any, name: str | None = None) -> Trace
     return Trace(detached(body), output)
 
 
-@dataclasses.dataclass(frozen=True, init=False)
+@dataclasses.dataclass(frozen=True)
 class Program:
-    """A trace, less its arrays and floating numbers. Equal programs share their compiled code.
+    """A trace, less its arrays and floating numbers. Equal programs share their compiled code."""
 
-    It has no fields, so that `compiled` takes it for the library's own code.
-    """
-
-    def __init__(self, key: Hashable | None, variants: dict[bool, Any], outputs: Any) -> None:
-        vars(self).update(key=key or object(), variants=variants, outputs=outputs)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Program) and vars(self)["key"] == vars(other)["key"]
-
-    def __hash__(self) -> int:
-        return hash(vars(self)["key"])
+    key: Hashable = dataclasses.field(repr=False)
+    # By whether it is in float64: a jaxpr, its constants if they are its own, and the place of its
+    # numbers among those of all the variants.
+    variants: dict[bool, tuple] = dataclasses.field(compare=False, repr=False)
+    outputs: Any = dataclasses.field(compare=False, repr=False)
 
     def __call__(self, constants: list, numbers: list, *arguments: Any) -> Any:
-        variants, outputs = vars(self)["variants"], vars(self)["outputs"]
+        variants = self.variants
         # A trace in float32 runs in either precision.
         if not (_in_float64() or False in variants):
             raise ValueError("this problem's sample and learner can run in float64 only")
@@ -249,7 +237,7 @@ class Program:
             x if x.dtype == slot.aval.dtype else x.astype(slot.aval.dtype)
             for x, slot in zip([*values, *jax.tree.leaves(arguments)], jaxpr.invars, strict=True)
         ]
-        return outputs.unflatten(jax.core.eval_jaxpr(jaxpr, [], *typed))
+        return self.outputs.unflatten(jax.core.eval_jaxpr(jaxpr, [], *typed))
 
 
 def capture(function: Callable, *arguments: Any) -> tuple[Program, list, list]:
@@ -265,7 +253,6 @@ def capture(function: Callable, *arguments: Any) -> tuple[Program, list, list]:
                 narrow = None
     constants, outputs = traced.constants, jax.tree.structure(traced.output)
     jaxpr, values = _lift_numbers(traced.body.jaxpr)
-    # For each precision: the jaxpr, its constants if they are its own, and its place in `numbers`.
     variants: dict[bool, tuple] = {_in_float64(): (jaxpr, None, 0)}
     numbers = [values]
     if narrow is not None:
@@ -273,7 +260,7 @@ def capture(function: Callable, *arguments: Any) -> tuple[Program, list, list]:
         own = None if _same_arrays(constants, list(narrow.consts)) else list(narrow.consts)
         variants[False], numbers = (second, own, 1), [*numbers, values]
     key = Fingerprint(rules=True).add([outputs, *variants.items()]).key
-    return Program(key, variants, outputs), constants, numbers
+    return Program(key or object(), variants, outputs), constants, numbers
 
 
 def _in_float64() -> bool:

@@ -83,8 +83,7 @@ def test_users_code_has_full_precision_unless_another_was_asked_for(asked, used)
 
 def test_a_worker_has_the_callers_settings_and_then_its_own_again():
     def settings():
-        names = ("enable_x64", "default_matmul_precision", "numpy_rank_promotion", "default_device")
-        return [getattr(jax.config, f"jax_{name}") for name in names], PROGRESS.get()
+        return jax.config.values, PROGRESS.get()
 
     token = PROGRESS.set(False)
     with (
@@ -92,6 +91,10 @@ def test_a_worker_has_the_callers_settings_and_then_its_own_again():
         jax.default_matmul_precision("bfloat16"),
         jax.numpy_rank_promotion("raise"),
         jax.default_device(jax.devices()[0]),
+        jax.threefry_partitionable(False),
+        jax.default_prng_impl("rbg"),
+        jax.transfer_guard_host_to_device("log"),
+        jax.disable_jit(),
     ):
         wanted, carried = settings(), with_settings(settings)
     PROGRESS.reset(token)
