@@ -11,7 +11,6 @@ from ._devices import (
     place,
     refuse_above,
     refuse_memory,
-    refuse_rows,
 )
 from ._frames import (
     Columns,
@@ -19,18 +18,18 @@ from ._frames import (
     aligned,
     as_narwhals,
     column_names,
+    in_form_of,
     is_frame,
-    is_numeric,
     is_pandas,
     labels_of,
     names_of,
     order_of,
     take_along,
+    take_rows,
 )
 from ._html import html_table
 from ._inputs import (
     EXACT_INTEGERS,
-    GENERATOR,
     LAW_TOLERANCE,
     Flag,
     Values,
@@ -44,7 +43,6 @@ from ._inputs import (
     check_positive,
     check_shape,
     differences,
-    for_numpy,
     generator_for,
     is_traced,
     keeps_gaps,
@@ -60,7 +58,6 @@ from ._inputs import (
     read_flag,
     read_key,
     read_range,
-    refuse_missing,
     require,
     seed_for,
     to_jax,
@@ -73,9 +70,9 @@ from ._models import (
     closes_over_arrays,
     in_evaluation_mode,
     is_constant,
-    is_pattern,
     is_torch_module,
     naming_the_mode,
+    repeated_arrays,
     statistics_positions,
     stream_positions,
     undrawn_array,
@@ -89,6 +86,7 @@ from ._precision import (
     float64,
     has_float64,
     is_floating,
+    is_key,
     matmul,
     replace,
     round_up,
@@ -99,17 +97,13 @@ from ._precision import (
 )
 from ._roots import bisect, first_order, implicit_root
 from ._rows import (
+    Rows,
     as_numpy,
-    check_lengths,
     columns_of,
-    common_index,
     encoded,
-    fits_int32,
-    in_columns,
     named_classes,
-    narrowed,
-    paired,
     read_labels,
+    read_rows,
     read_table,
 )
 from ._scope import PROGRESS, STOP, check_interrupt, one_trace, progress_bar, shared

@@ -10,15 +10,22 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.core
-import jax.numpy as jnp
 import numpy as np
 import psutil
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from ._precision import current_device, to_numpy
+from ._precision import current_device, is_key, to_numpy
 from ._scope import shared
 
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+
+# A block stays within a CPU core's cache. An accelerator needs far more to be kept busy.
+_CPU_BLOCK = 2**21
+_ACCELERATOR_SHARE = 1 / 64
+# What blocks are sized for where an accelerator does not say how much memory it has.
+_SMALL_ACCELERATOR = 8e9
+
+_AXIS = "rows"
 
 
 class Memory(NamedTuple):
@@ -37,11 +44,6 @@ def memory() -> Memory:
     if (device := current_device()).platform == "cpu":
         return Memory(host, host)
     return Memory(host, (device.memory_stats() or {}).get("bytes_limit") or math.inf)
-
-
-def agree_on(least: Memory) -> None:
-    """Makes `memory` give this for the rest of the public call."""
-    shared(Memory, list)[:] = [least]
 
 
 def _container_limit() -> float:
@@ -67,15 +69,6 @@ def _address_space_left() -> float:
     taken = {psutil.RLIMIT_AS: used.vms, psutil.RLIMIT_DATA: used.data}
     limits = ((process.rlimit(kind)[0], size) for kind, size in taken.items())
     return min((max(limit - size, 0) for limit, size in limits if limit >= 0), default=math.inf)
-
-
-# A block stays within a CPU core's cache. An accelerator needs far more to be kept busy.
-_CPU_BLOCK = 2**21
-_ACCELERATOR_SHARE = 1 / 64
-# What blocks are sized for where an accelerator does not say how much memory it has.
-_SMALL_ACCELERATOR = 8e9
-# The least that a row takes in positions, orders and losses, and the rows that always fit.
-_ROW_BYTES, _FEW_ROWS = 40, 10**6
 
 
 class TooLargeError(ValueError):
@@ -104,16 +97,6 @@ def refuse_memory(
         )
 
 
-def refuse_rows(values: Any, name: str) -> None:
-    """Raise, before anything is copied, if there are too many rows to index, sort and score."""
-    shape = getattr(values, "shape", None)
-    rows = shape[0] if shape else len(values) if isinstance(values, list | tuple | range) else 0
-    if rows > _FEW_ROWS:
-        what, hint = f"reading the {rows:,} rows of {name}", "pass a random subset of them"
-        refuse_memory(_ROW_BYTES * rows, what, hint, on_host=True)
-        refuse_above(rows, 2**31 - 1, f"the rows of {name}", hint)
-
-
 def block_size(item_bytes: float, *, on_cpu: float = _CPU_BLOCK) -> int:
     """How many items to work on at once: `on_cpu` bytes' worth, or a share of a device's memory."""
     budget = on_cpu
@@ -121,9 +104,6 @@ def block_size(item_bytes: float, *, on_cpu: float = _CPU_BLOCK) -> int:
         held = memory().device
         budget = max(on_cpu, _ACCELERATOR_SHARE * (held if held < math.inf else _SMALL_ACCELERATOR))
     return max(1, int(budget // max(item_bytes, 1)))
-
-
-AXIS = "rows"
 
 
 def flat_mesh(mesh: Any) -> Mesh | None:
@@ -135,17 +115,16 @@ def flat_mesh(mesh: Any) -> Mesh | None:
         return None
     if not isinstance(mesh, Mesh):
         raise ValueError(f"mesh must be a jax.sharding.Mesh, but is {mesh!r:.60}")
-    flat = Mesh(mesh.devices.ravel(), (AXIS,))
+    flat = Mesh(mesh.devices.ravel(), (_AXIS,))
     if flat.is_multi_process:
         # Hosts that took different branches would wait for each other for ever.
-        everyone = shared((Memory, flat), lambda: _gather(np.array(memory(), np.float32), flat))
-        agree_on(Memory(*everyone.min(0).tolist()))
+        shared(Memory, list)[:] = [shared((Memory, flat), lambda: _least_memory(flat))]
     return flat
 
 
-def _gather(row: Any, mesh: Mesh) -> np.ndarray:
-    """The row that each device's host holds."""
-    return to_numpy(place(np.tile(row, (mesh.size, 1)), mesh, split=True))
+def _least_memory(mesh: Mesh) -> Memory:
+    rows = np.tile(np.array(memory(), np.float32), (mesh.size, 1))
+    return Memory(*to_numpy(place(rows, mesh, split=True)).min(0).tolist())
 
 
 def outside_mesh() -> contextlib.AbstractContextManager:
@@ -168,10 +147,10 @@ def place(tree: Any, mesh: Mesh | None, split: bool | Callable[[Any], bool] = Fa
         if mesh is None:
             return jax.device_put(leaf)
         divided = leaf.ndim > 0 and (split(leaf) if callable(split) else split)
-        sharding = NamedSharding(mesh, PartitionSpec(AXIS) if divided else PartitionSpec())
+        sharding = NamedSharding(mesh, PartitionSpec(_AXIS) if divided else PartitionSpec())
         if isinstance(leaf, jax.core.Tracer):
             return jax.lax.with_sharding_constraint(leaf, sharding)
-        if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        if is_key(leaf):
             words = put(np.asarray(jax.random.key_data(leaf)))
             return jax.random.wrap_key_data(words, impl=jax.random.key_impl(leaf))
         # Each process of a mesh holds the whole array, and gives its own devices their parts.

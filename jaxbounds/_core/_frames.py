@@ -1,10 +1,28 @@
-"""Data frames of any library, through narwhals, and matching them by their labels."""
+"""Data frames of any library, through narwhals: matching them by labels, and converting them.
 
+pandas is never imported.
+"""
+
+import datetime
+import numbers
 import re
 import sys
 from typing import Any, NamedTuple
 
 import numpy as np
+
+# Labels that an object keeps, so that an argument that comes later can be matched to them.
+Labels = tuple | None
+
+# New rows' types are read from so many of them. A learner may take any two of one kind as equal.
+_TYPED_ROWS = 256
+_KINDS = {
+    "numbers": int | float | np.number | np.bool_,
+    "text": str,
+    "dates with times": datetime.datetime | np.datetime64,
+    "dates": datetime.date,
+    "durations": datetime.timedelta,
+}
 
 
 def is_frame(value: Any) -> bool:
@@ -33,17 +51,28 @@ def as_narwhals(frame: Any) -> Any:
     return nw.from_native(frame, eager_only=True)
 
 
-def as_array(frame: Any) -> np.ndarray:
-    """A frame's numbers, or else its entries as objects. Left alone, dates would become counts."""
-    table = as_narwhals(frame)
-    if all(map(is_numeric, table.schema.dtypes())):
-        return table.to_numpy()
-    return np.stack([np.fromiter(x.to_list(), object) for x in table.iter_columns()], 1)
+def for_numpy(value: Any) -> Any:
+    """`value` as NumPy reads it rightly: a tensor of any device and dtype, or any data frame."""
+    if is_frame(value) and not is_pandas(value):
+        table = as_narwhals(value)
+        if all(map(_is_numeric, table.schema.dtypes())):
+            return table.to_numpy()
+        # Left to the frame's own conversion, dates would become counts.
+        return np.stack([np.fromiter(x.to_list(), object) for x in table.iter_columns()], 1)
+    if not hasattr(value, "detach"):
+        return value
+    tensor = value.detach().cpu()
+    return tensor.float() if "bfloat" in str(getattr(tensor, "dtype", "")) else tensor
 
 
-def is_numeric(kind: Any) -> bool:
+def _is_numeric(kind: Any) -> bool:
     """Whether NumPy has a dtype for a narwhals dtype's numbers."""
     return kind.is_integer() or kind.is_float() or kind.is_boolean()
+
+
+def is_missing_type(kind: type) -> bool:
+    """Whether it is the type of None, or of pandas' NA or NaT."""
+    return kind.__name__ in ("NAType", "NaTType", "NoneType")
 
 
 def column_names(value: Any) -> list | None:
@@ -61,8 +90,12 @@ def take_along(frame: Any, positions: Any, axis: int) -> Any:
     return (table[:, list(map(int, positions))] if axis else table[positions]).to_native()
 
 
-# Labels that an object keeps, so that an argument that comes later can be matched to them.
-Labels = tuple | None
+def take_rows(x: Any, positions: np.ndarray) -> Any:
+    """A copy of these rows, without a pandas index, which would tell a learner their places."""
+    if not is_frame(x):
+        return x[positions]
+    rows = take_along(x, positions, 0)
+    return rows.reset_index(drop=True) if is_pandas(rows) else rows
 
 
 class Columns(NamedTuple):
@@ -169,3 +202,101 @@ def _numbered(labels: tuple) -> bool:
 
 def _counts(labels: Any) -> bool:
     return (getattr(labels, "start", None), getattr(labels, "step", None)) == (0, 1)
+
+
+def in_form_of(x: Any, own: Any) -> Any:
+    """New rows with the library and dtypes of `own`, whose order of columns they must have."""
+    if x.shape[1:] != own.shape[1:]:
+        raise ValueError(f"x must have rows of shape {own.shape[1:]}, but its shape is {x.shape}")
+    same_library = is_pandas(x) if is_pandas(own) else isinstance(x, type(own))
+    if is_frame(x) and not same_library:
+        x = _converted(x, own)
+    for column, (ours, theirs) in enumerate(zip(_types(own), _types(x), strict=True)):
+        if ours and theirs and ours.isdisjoint(theirs):
+            name = (column_names(own) or range(column + 1))[column]
+            raise ValueError(
+                f"column {name!r} of x holds {min(theirs)}, but the predictor was fitted on "
+                f"{min(ours)} there: convert the column, as with astype(str) for text"
+            )
+    return _in_dtypes(x, own)
+
+
+def _in_dtypes(x: Any, own: Any) -> Any:
+    """With the float widths and the categories of `own`, by which an encoder knows a value."""
+    if not is_frame(own) or not is_frame(x):
+        floats = not is_frame(own) and x.dtype.kind == own.dtype.kind == "f"
+        return x.astype(own.dtype, copy=False) if floats else x
+    if not is_pandas(own):
+        import narwhals as nw
+
+        frame, kinds = as_narwhals(x), as_narwhals(own).schema.dtypes()
+        casts = [
+            nw.col(name).cast(kind)
+            for (name, given), kind in zip(frame.schema.items(), kinds, strict=True)
+            if given != kind and (kind == nw.Enum or (kind.is_float() and given.is_float()))
+        ]
+        return frame.with_columns(casts).to_native() if casts else x
+    x = x.copy(deep=False)
+    for place, (kind, given) in enumerate(zip(own.dtypes, x.dtypes, strict=True)):
+        if hasattr(kind, "categories"):
+            column = x.iloc[:, place].astype("category").cat
+            unseen = column.categories.difference(kind.categories, sort=False)
+            every = kind.categories.append(unseen) if len(unseen) else kind.categories
+            x.isetitem(place, column.set_categories(every, ordered=kind.ordered))
+        elif kind != given and kind.kind == given.kind == "f":
+            x.isetitem(place, x.iloc[:, place].astype(kind))
+    return x
+
+
+def _converted(frame: Any, own: Any) -> Any:
+    """The frame in the library of `own`."""
+    import narwhals as nw
+
+    columns = [
+        x.to_numpy() if _is_numeric(x.dtype) else x.to_list()
+        for x in as_narwhals(frame).iter_columns()
+    ]
+    named = dict(zip(as_narwhals(own).columns, columns, strict=True))
+    return nw.from_dict(named, backend=as_narwhals(own).implementation).to_native()
+
+
+def _types(x: Any) -> list[set[str]]:
+    """For each column, what its first entries are."""
+
+    def name(entry: Any) -> str | None:
+        if is_missing_type(type(entry)) or entry != entry:
+            return None
+        return next(
+            (x for x, kind in _KINDS.items() if isinstance(entry, kind)), type(entry).__name__
+        )
+
+    first = _entries(take_rows(x, np.arange(min(len(x), _TYPED_ROWS))))
+    if first.dtype.kind in "biuf":
+        return [{"numbers"}] * first.shape[1]
+    return [{*filter(None, map(name, column))} for column in first.astype(object).T]
+
+
+def _entries(x: Any) -> np.ndarray:
+    """The features as a matrix: of numbers if they all are, and otherwise as they are."""
+    if is_pandas(x):
+        numeric = all(isinstance(kind, np.dtype) and kind.kind in "biuf" for kind in x.dtypes)
+        x = x.to_numpy(np.float64 if numeric else object)
+    return for_numpy(x).reshape(len(x), -1)
+
+
+def comparable_entries(x: Any) -> np.ndarray:
+    """A matrix with each entry as a number, a string or None, to compare rows by."""
+
+    def plain(entry: Any) -> Any:
+        entry = entry.item() if isinstance(entry, np.generic) else entry
+        if is_missing_type(kind := type(entry)):
+            return None
+        if isinstance(entry, int | float | str):
+            return entry
+        is_span = isinstance(entry, datetime.timedelta) or kind.__name__ in ("Period", "Interval")
+        if is_span or isinstance(entry, numbers.Number | bytes) or hasattr(entry, "isoformat"):
+            return str(entry)
+        raise ValueError(f"x must hold numbers, text or dates, but holds a {kind.__name__}")
+
+    entries = _entries(x)
+    return entries if entries.dtype.kind in "biuf" else np.frompyfunc(plain, 1, 1)(entries)

@@ -1,12 +1,14 @@
-"""What a user's model holds: its mode, its statistics, and any earlier training.
+"""What a user's model holds: its mode, its running statistics, and any earlier training.
 
-The library calls a model on one example at a time, as a pure function. In training mode batch
-normalization would then normalize each example by itself, and dropout would keep one mask for good.
-Either is another model than the user means.
+The library calls a model of Equinox, Flax NNX or Flax linen on one example at a time, as a pure
+function. In training mode batch normalization would then normalize each example by itself, and
+dropout would keep one mask for good. Either is another model than the user means.
+
+First weights must be drawn afresh from the key. Any other array may have been trained on the rows.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -14,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ._precision import is_key
 from .tracing import Trace, compiled, trace
 
 # How Flax linen, NNX, Equinox and ports from PyTorch mark running statistics.
@@ -40,6 +43,10 @@ _ERRORS = (
     ("RuntimeError", "Dropout requires a key", _DROPOUT),
     ("ValueError", "`deterministic` is False", _DROPOUT),
 )
+
+_SEEDS = np.array([[0, 1], [2, 3]], np.uint32)
+# An array that someone typed has at most so many entries, of so many significant digits.
+_TYPED_ENTRIES, _TYPED_DIGITS = 8, 3
 
 
 def check_mode(
@@ -87,7 +94,8 @@ def check_traced_mode(
         raise ValueError(_BATCH_NORM.format(name=name))
     leaves, live = jax.tree.leaves(model), traced.live()
     read = {i for i, flag in zip(arrays, live.arguments, strict=False) if flag}
-    statistics = {i for i in statistics_positions(model) & set(arrays) if _is_float(leaves[i])}
+    floats = {i for i in arrays if jnp.issubdtype(leaves[i].dtype, jnp.floating)}
+    statistics = statistics_positions(model) & floats
     # Flax's own layer is seen to take a mean, wherever its statistics are kept.
     if (statistics or not on_batches) and live.sums_within("BatchNorm.__call__"):
         raise ValueError(_BATCH_NORM.format(name=name))
@@ -181,10 +189,6 @@ def _is_a(node: Any, *kinds: str) -> bool:
     return any(name in kinds for name in names)
 
 
-def _is_float(array: Any) -> bool:
-    return jnp.issubdtype(array.dtype, jnp.floating)
-
-
 def _positions_in(tree: Any, *kinds: str) -> set[int]:
     """The positions of the leaves that are inside a node of one of these classes."""
     nodes = jax.tree.leaves(tree, is_leaf=lambda x: _is_a(x, *kinds))
@@ -197,16 +201,57 @@ def _paths(tree: Any) -> list[tuple[str, ...]]:
     return [tuple(jax.tree_util.keystr(x, simple=True, separator="/").split("/")) for x, _ in pairs]
 
 
-_SEEDS = np.array([[0, 1], [2, 3]], np.uint32)
-# An array that someone typed has at most so many entries, of so many significant digits.
-_TYPED_ENTRIES, _TYPED_DIGITS = 8, 3
+def undrawn_array(draw: Callable[[Any], dict[str, Any]]) -> str | None:
+    """The name of an array of `draw(seed)` that could hold a training: "" if unknown, or None."""
+    doubted = repeated_arrays(*map(compiled(draw, runs=2), _SEEDS))
+
+    def are_made(names: list[str]) -> bool:
+        """Whether they are computed from a fixed key or from typed numbers, as a ramp is."""
+
+        def part(seed: Any) -> list:
+            return list(map(draw(seed).get, names))
+
+        live = trace(part, _SEEDS[0]).live()
+        typed = all(_is_typed(np.asarray(x)) for x in live.numbers if not is_key(x))
+        return (typed or live.is_random) and not closes_over_arrays(part)
+
+    if doubted and not are_made(doubted):
+        return next((name for name in doubted if not are_made([name])), "")
+    return "" if closes_over_arrays(draw) else None
+
+
+def repeated_arrays(first: dict, second: dict, centre: Collection = ()) -> list:
+    """The names of the arrays that are the same in two draws of `init`, and could hold a training.
+
+    Those that `centre` names are to be the mean of a prior. They alone must be constant, and if
+    nothing is random, 0.
+    """
+    numbers = {name: np.asarray(x) for name, x in first.items() if not is_key(x)}
+    same = {name: x for name, x in numbers.items() if np.array_equal(x, second[name])}
+    # With nothing random in it, a model may hold its training in arrays of one entry.
+    nothing_random = len(same) == len(numbers)
+
+    def is_plain(name: Any, array: np.ndarray) -> bool:
+        if name in centre:
+            return not array.any() if nothing_random else is_constant(array)
+        return _is_pattern(array) and not (nothing_random and array.size == 1 and not centre)
+
+    return [name for name, array in same.items() if not is_plain(name, array)]
+
+
+def closes_over_arrays(draw: Callable[[Any], Any]) -> bool:
+    """Whether arrays that could hold a training reach `draw(seed)`, even if noise is added."""
+    traced = trace(draw, _SEEDS[0])
+    arrays = (np.asarray(x) for x in traced.live().constants if not is_key(x))
+    hidden = traced.uses("pure_callback", "io_callback")
+    return hidden or not all(_is_pattern(x) or _is_typed(x) for x in arrays)
 
 
 def is_constant(array: np.ndarray) -> bool:
     return array.size == 0 or bool(np.all(array == array.flat[0]))
 
 
-def is_pattern(array: np.ndarray) -> bool:
+def _is_pattern(array: np.ndarray) -> bool:
     """Whether it is constant, a raw key, a run of indices, or a triangular or diagonal mask."""
     array = np.squeeze(array)
     if is_constant(array) or (array.dtype == np.uint32 and array.shape == (2,)):
@@ -220,41 +265,6 @@ def is_pattern(array: np.ndarray) -> bool:
     return any(np.array_equal(array, array.max() * mask) for mask in masks)
 
 
-def closes_over_arrays(draw: Callable[[Any], Any]) -> bool:
-    """Whether arrays that could hold a training reach `draw(seed)`, even if noise is added."""
-    traced = trace(draw, _SEEDS[0])
-    arrays = (np.asarray(x) for x in traced.live().constants if not _is_key(x))
-    hidden = traced.uses("pure_callback", "io_callback")
-    return hidden or not all(is_pattern(x) or _is_typed(x) for x in arrays)
-
-
-def undrawn_array(draw: Callable[[Any], dict[str, Any]]) -> str | None:
-    """The name of an array of `draw(seed)` that could hold a training: "" if unknown, or None."""
-    first, second = map(compiled(draw, runs=2), _SEEDS)
-    numbers = {name: np.asarray(x) for name, x in first.items() if not _is_key(x)}
-    same = {name: x for name, x in numbers.items() if np.array_equal(x, second[name])}
-    # With nothing random in it, a model may hold its training in arrays of one entry.
-    doubted = [
-        name
-        for name, x in same.items()
-        if not is_pattern(x) or (x.size == 1 and len(same) == len(numbers))
-    ]
-
-    def are_made(names: list[str]) -> bool:
-        """Whether they are computed from a fixed key or from typed numbers, as a ramp is."""
-
-        def part(seed: Any) -> list:
-            return list(map(draw(seed).get, names))
-
-        live = trace(part, _SEEDS[0]).live()
-        typed = all(_is_typed(np.asarray(x)) for x in live.numbers if not _is_key(x))
-        return (typed or live.is_random) and not closes_over_arrays(part)
-
-    if doubted and not are_made(doubted):
-        return next((name for name in doubted if not are_made([name])), "")
-    return "" if closes_over_arrays(draw) else None
-
-
 def _is_typed(array: np.ndarray) -> bool:
     if array.size > _TYPED_ENTRIES:
         return False
@@ -262,7 +272,3 @@ def _is_typed(array: np.ndarray) -> bool:
         return True
     short = [float(f"{x:.{_TYPED_DIGITS}g}") for x in array.astype(np.float64).flat]
     return np.array_equal(np.array(short).astype(array.dtype), array.ravel())
-
-
-def _is_key(array: Any) -> bool:
-    return isinstance(array, jax.Array) and jnp.issubdtype(array.dtype, jax.dtypes.prng_key)

@@ -1,4 +1,4 @@
-"""Floating-point policy: rounding margins, full-precision products, and float64 on demand."""
+"""Floating-point policy (margins, full-precision products, float64), and copies of pytrees."""
 
 import contextlib
 import decimal
@@ -87,6 +87,12 @@ def is_floating(leaf: Any) -> bool:
     )
 
 
+def is_key(leaf: Any) -> bool:
+    """Whether it is an array of typed random keys, or the shape and dtype of one."""
+    is_jax = isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
+    return is_jax and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
 def cast(tree: Any, dtype: Any) -> Any:
     """The tree with its floating arrays as JAX arrays of `dtype`."""
     return jax.tree.map(lambda x: jnp.asarray(x, dtype=dtype) if is_floating(x) else x, tree)
@@ -96,7 +102,7 @@ def to_numpy(tree: Any) -> Any:
     """The tree with its JAX arrays on the host, where float64 survives leaving `float64()`."""
 
     def fetch(leaf: Any) -> Any:
-        if not isinstance(leaf, jax.Array) or jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        if not isinstance(leaf, jax.Array) or is_key(leaf):
             return leaf
         if not leaf.is_fully_addressable:
             return multihost_utils.process_allgather(leaf, tiled=True)

@@ -1,59 +1,221 @@
-"""Reading features, targets and class labels as users have them."""
+"""The one reader of rows: features with their labels, a column of losses, or a pytree of data."""
 
+import dataclasses
+import functools
+import numbers
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 
-from ._devices import refuse_rows
-from ._frames import aligned, column_names, is_pandas, labels_of, order_of, take_along
-from ._inputs import for_numpy, is_traced, read, refuse_missing
+from ._devices import refuse_above, refuse_memory
+from ._frames import (
+    aligned,
+    column_names,
+    comparable_entries,
+    for_numpy,
+    is_pandas,
+    labels_of,
+    order_of,
+    take_along,
+    take_rows,
+)
+from ._inputs import is_traced, read, refuse_missing
 
-_INT32 = np.iinfo(np.int32)
+# The least that a row takes in positions, orders and losses, and the rows that always fit.
+_ROW_BYTES, _FEW_ROWS = 40, 10**6
+# Narrowing a column to float32 may move its values by this share of their spread.
+_NARROWING = 0.01
+# In opaque rows a target has one of these names, or is narrow beside so many other columns.
+_TARGETS, _WIDE = {"y", "label", "labels", "target", "targets"}, 5
 _MISSING = "y has missing labels: drop those rows"
+# The fields of `Rows` that have an entry for each row.
+_PARTS = ("x", "y", "losses", "data")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rows:
+    """Rows that were read: parts of one length, in one order. A part that was not given is None.
+
+    Attributes:
+        x: The features, as a NumPy array or a data frame.
+        y: Their labels or targets, as a NumPy array. Names are still names.
+        losses: A loss for each row.
+        data: Opaque rows, which only the user's functions look into: a pytree of arrays.
+        indexes: The pandas index of each part that had one.
+        columns: For each part, by its name, the labels of its columns or None.
+        categories: Those of y, if it was a pandas Categorical.
+    """
+
+    x: Any = None
+    y: Any = None
+    losses: Any = None
+    data: Any = None
+    indexes: tuple = ()
+    columns: dict[str, tuple | None] = dataclasses.field(default_factory=dict)
+    categories: Any = None
+
+    def __len__(self) -> int:
+        return len(jax.tree.leaves([getattr(self, name) for name in _PARTS])[0])
+
+    @property
+    def index(self) -> Any:
+        """The pandas index whose order the rows are in, or None."""
+        return self.indexes[0] if self.indexes else None
+
+    def take(self, positions: np.ndarray) -> "Rows":
+        """A copy of these rows, which a learner may overwrite. It has no index."""
+        parts = {name: getattr(self, name) for name in _PARTS}
+        taken = jax.tree.map(lambda x: take_rows(x, positions), parts)
+        return dataclasses.replace(self, indexes=(), **taken)
+
+    @functools.cached_property
+    def features(self) -> list[np.ndarray]:
+        """Matrices by which rows are compared. Targets are left out: copies may have noisy ones."""
+        if self.data is not None:
+            return _features_of(self.data, self.columns)
+        return [] if self.x is None else [comparable_entries(self.x)]
 
 
 def as_numpy(values: Any, name: str) -> np.ndarray:
+    """An array of any dtype, with no masked entry, NA or NaT. It may hold NaN and text."""
     if is_traced(values):
         raise ValueError(f"{name} must be concrete: this function cannot run under jit or vmap")
-    refuse_rows(values, name)
+    _refuse_many_rows(values, name)
     values = for_numpy(values)
     # A long list of numbers has no mask, and is slow to walk through.
     rows = values if isinstance(values, list | tuple) else [values]
     refuse_missing([row for row in rows if not isinstance(row, list | str)], name)
     try:
         return np.asarray(values)
-    except ValueError:
-        return read(values, name)
+    except ValueError as error:
+        raise ValueError(f"the rows of {name} must all have the same length") from error
 
 
-def read_table(values: Any, name: str) -> np.ndarray:
-    """Finite numbers with a row for each example. Integers stay as they are, to save memory."""
-    array = as_numpy(values, name)
-    if array.dtype.kind not in "biu" or array.size == 0:
-        array = read(array, name)
-    if array.ndim == 0:
-        raise ValueError(f"{name} must have a row for each example, but is a single value")
-    if not max(-float(array.min()), float(array.max())) <= float(np.finfo(np.float32).max):
-        raise ValueError(f"{name} must be finite in float32, but holds NaN or inf")
+def read_table(values: Any, name: str, dtype: Any = np.float32) -> np.ndarray:
+    """Numbers that are finite in `dtype`. Integers stay as they are, to save memory."""
+    array, limits = as_numpy(values, name), np.finfo(dtype)
+    if array.dtype.kind in "biu" and array.size > 0:
+        return array
+    array = read(array, name)
+    if not max(-float(array.min()), float(array.max())) <= float(limits.max):
+        raise ValueError(f"{name} must be finite in {limits.dtype}, but holds NaN or inf")
     return array
 
 
-def paired(x: Any, y: Any) -> Any:
-    """`y` in the order of the rows of `x`, where both have an index."""
-    if labels_of(x) is not None and labels_of(y) is not None:
-        check_lengths(x, y)
-    return aligned(y, labels_of(x), "y", "x")
+def read_rows(
+    *,
+    read_x: Callable[[Any, str], Any] = read_table,
+    columns: dict[str, tuple | None] | None = None,
+    traced: bool = False,
+    **given: Any,
+) -> Rows:
+    """The parts that are `given`, matched by their pandas indexes and checked.
+
+    Calls that read labels give ``x=`` and ``y=``. Calls for which a row is opaque give ``data=``,
+    whose arrays get the dtypes that JAX's flags allow now.
+
+    Args:
+        read_x: What reads the features; by default they must be finite numbers.
+        columns: For some parts, the columns that were certified. Frames are put in that order.
+        traced: Whether `data` may hold traced arrays, whose values are then not checked.
+    """
+    leaves, structure = _flatten(given.pop("data")) if "data" in given else ({}, None)
+    parts = _in_one_order(leaves | given)
+    for name, wanted in (columns or {}).items():
+        parts[name] = _in_columns(parts[name], wanted, name)
+    readers = {"x": read_x} | {name: _read_for_jax for name in leaves}
+    arrays = {
+        name: part if traced and is_traced(part) else readers.get(name, as_numpy)(part, name)
+        for name, part in parts.items()
+    }
+    _check_lengths(arrays)
+    data = [arrays.pop(name) for name in leaves]
+    return Rows(
+        **arrays,
+        data=None if structure is None else structure.unflatten(data),
+        indexes=tuple(index for index in map(labels_of, parts.values()) if index is not None),
+        columns={name: columns_of(part) for name, part in parts.items()},
+        categories=_categories(parts.get("y")),
+    )
 
 
-def check_lengths(x: Any, y: Any) -> None:
-    if len(x) != len(y):
-        raise ValueError(f"x and y must have the same length, but have {len(x)} and {len(y)}")
+def _flatten(data: Any) -> tuple[dict[str, Any], Any]:
+    """A pytree's arrays, under names such as data[0], and its structure."""
+    if callable(data):
+        raise ValueError("data must hold arrays with a row for each example, but is a function")
+    found, structure = jax.tree.flatten_with_path(data, is_leaf=_is_plain_list)
+    if not found:
+        raise ValueError("data must hold arrays with a row for each example, but holds none")
+    if isinstance(data, list) and len(found) > 1 and len({np.shape(x) for _, x in found}) == 1:
+        raise ValueError(
+            "data is a list of arrays of one shape, which could be rows or columns: pass "
+            "np.stack(data) for rows, or a tuple for columns"
+        )
+    return {f"data{jax.tree_util.keystr(path)}": leaf for path, leaf in found}, structure
 
 
-def common_index(*parts: Any) -> Any:
-    """The pandas index of rows whose parts are matched already: one that repeats, if any does."""
-    indexes = [labels for labels in map(labels_of, parts) if labels is not None]
-    return min(indexes, key=lambda labels: labels.is_unique, default=None)
+def _is_plain_list(node: Any) -> bool:
+    """Whether it is a list, perhaps of lists, of numbers or text. That is one array."""
+    return isinstance(node, list) and all(
+        isinstance(item, numbers.Number | np.generic | str) or _is_plain_list(item) for item in node
+    )
+
+
+def _in_one_order(parts: dict[str, Any]) -> dict[str, Any]:
+    """The parts, with those that have an index in the order of the first that has one."""
+    for name, part in parts.items():
+        _refuse_many_rows(part, name)
+    indexed = {name: part for name, part in parts.items() if labels_of(part) is not None}
+    _check_lengths(indexed)
+    leader = next(iter(indexed), "")
+    labels = labels_of(indexed.get(leader))
+    return {name: aligned(part, labels, name, leader) for name, part in parts.items()}
+
+
+def _refuse_many_rows(values: Any, name: str) -> None:
+    """Raise, before anything is copied, if there are too many rows to index, sort and score."""
+    shape = getattr(values, "shape", None)
+    rows = shape[0] if shape else len(values) if isinstance(values, list | tuple | range) else 0
+    if rows > _FEW_ROWS:
+        what, hint = f"reading the {rows:,} rows of {name}", "pass a random subset of them"
+        refuse_memory(_ROW_BYTES * rows, what, hint, on_host=True)
+        refuse_above(rows, 2**31 - 1, f"the rows of {name}", hint)
+
+
+def _check_lengths(arrays: dict[str, Any]) -> None:
+    for name, array in arrays.items():
+        if not array.shape or len(array) == 0:
+            fault = "empty" if array.shape else "a single value"
+            raise ValueError(f"{name} must have a row for each example, but is {fault}")
+    if len(set(map(len, arrays.values()))) > 1:
+        listed = ", ".join(f"{name} has {len(array)}" for name, array in arrays.items())
+        raise ValueError(f"the arrays must have the same length, but {listed} rows")
+
+
+def _read_for_jax(values: Any, name: str) -> np.ndarray:
+    """A copy in a dtype that JAX's flags allow, unless that would damage the values."""
+    array = as_numpy(values, name)
+    is_half = array.dtype.kind not in "biu" and array.dtype.itemsize == 2
+    array = read_table(array.astype(np.float32) if is_half else array, name, np.float64)
+    with np.errstate(over="ignore"):
+        kept = np.array(array, jax.dtypes.canonicalize_dtype(array.dtype))
+    if kept.dtype != array.dtype and array.ndim > 0 and _is_damaged(array, kept):
+        raise ValueError(
+            f"{name} does not fit in {kept.dtype}, which would merge or change its values: "
+            "subtract its offset or change its unit, or build the problem with jax_enable_x64"
+        )
+    return kept
+
+
+def _is_damaged(array: np.ndarray, kept: np.ndarray) -> bool:
+    if array.dtype.kind != "f":
+        return not np.array_equal(array, kept)
+    spread, moved = np.ptp(array, axis=0), np.abs(array - kept).max(0)
+    # A spread near float64's own rounding is that of a constant column.
+    varies = spread > 1e-14 * np.abs(array[0])
+    return bool(np.isinf(moved).any() or (varies & (moved > _NARROWING * spread)).any())
 
 
 def columns_of(table: Any) -> tuple | None:
@@ -62,8 +224,8 @@ def columns_of(table: Any) -> tuple | None:
     return None if names is None else tuple(map(_plain, names))
 
 
-def in_columns(table: Any, columns: tuple | None, name: str) -> Any:
-    """The table with its columns in this order, where both have labels."""
+def _in_columns(table: Any, columns: tuple | None, name: str) -> Any:
+    """The table with its columns in the order that was certified, where both have labels."""
     own, what = columns_of(table), f"the columns of {name}"
     if own and columns and len(own) != len(columns):
         raise ValueError(
@@ -78,38 +240,63 @@ def _plain(label: Any) -> Any:
     return label if isinstance(label, bool | int | float | str) else str(label)
 
 
-def fits_int32(array: np.ndarray) -> bool:
-    whole = array.dtype.kind in "biu"
-    return whole and _INT32.min <= int(array.min()) and int(array.max()) <= _INT32.max
+def _features_of(data: Any, columns: dict[str, tuple | None]) -> list[np.ndarray]:
+    """Opaque rows as matrices, less their targets.
+
+    An array or a column that is named as a target is left out. Rows do not otherwise say which
+    part is one, so only what is narrow beside the rest is taken for it.
+    """
+    tables, targets = [], []
+    for path, array in jax.tree.leaves_with_path(data):
+        tables.append(table := np.reshape(array, (len(array), -1)))
+        key = jax.tree_util.keystr(path[-1:], simple=True)
+        names = columns[f"data{jax.tree_util.keystr(path)}"] or [key] * table.shape[1]
+        targets.append(np.array([str(name).lower() in _TARGETS for name in names]))
+    if any(x.any() for x in targets) and not all(x.all() for x in targets):
+        return [x[:, ~mask] for x, mask in zip(tables, targets, strict=True) if not mask.all()]
+    if len(tables) == 1:
+        return [tables[0][:, :-1]] if tables[0].shape[1] > _WIDE else tables
+    # Labels that are one-hot must not be all that remains.
+    widths = [0 if _is_one_hot(x) else x.shape[1] for x in tables]
+    if isinstance(data, tuple | list):
+        last, widest = tables[-1].shape[1], max(widths[:-1])
+        is_real = bool(np.any(tables[np.argmax(widths[:-1])][:100] % 1.0))
+        if widest > last or (widest == last and is_real):
+            tables, widths = tables[:-1], widths[:-1]
+    if sum(x for x in widths if x > 1) >= _WIDE:
+        return [x for x in tables if x.shape[1] > 1]
+    return tables
 
 
-def narrowed(targets: np.ndarray) -> np.ndarray:
-    return targets.astype(np.int32 if fits_int32(targets) else np.float32)
+def _is_one_hot(table: np.ndarray) -> bool:
+    return bool(np.isin(table[:100], (0, 1)).all() and (table[:100].sum(1) == 1).all())
 
 
-def named_classes(y: Any, count: int | None = None) -> tuple | None:
+def _categories(y: Any) -> Any:
+    if is_pandas(y) and y.ndim == 2 and y.shape[1] == 1:
+        y = y.iloc[:, 0]
+    categories = getattr(getattr(y, "dtype", None), "categories", None)
+    # The categories of other libraries are no pandas Index, and their labels are read as text.
+    return categories if hasattr(categories, "tolist") else None
+
+
+def named_classes(y: np.ndarray, categories: Any = None, count: int | None = None) -> tuple | None:
     """The classes that the labels name, in order, or None if each label is its class's position.
 
     Numbers are positions, unless they are `count` distinct integers that do not count from 0. A
-    Categorical gives its categories, unless they already number `count` classes from 0.
+    Categorical gives its `categories`, unless they already number `count` classes from 0.
     """
-    if is_pandas(y) and y.ndim == 2 and y.shape[1] == 1:
-        y = y.iloc[:, 0]
-    categories: Any = getattr(getattr(y, "dtype", None), "categories", None)
-    # The categories of other libraries are no pandas Index, and their labels are read as text.
-    if not hasattr(categories, "tolist"):
-        labels = as_numpy(y, "y")
-        names = labels.ravel().tolist() if labels.dtype.kind in "OSTU" else []
+    if categories is None:
+        names = y.ravel().tolist() if y.dtype.kind in "OSTU" else []
         if not any(isinstance(name, str | bytes) for name in names):
-            return None if count is None else _numbered_classes(labels, count)
+            return None if count is None else _numbered_classes(y, count)
         if not all(isinstance(name, str | bytes) for name in names):
             raise ValueError(f"{_MISSING}, and do not mix names with numbers")
         return tuple(sorted(set(map(_text, names))))
-    numeric = categories.dtype.kind in "biuf"
-    if numeric and (count is None or set(as_numpy(y, "y").tolist()) <= set(range(count))):
+    present = set(y.ravel().tolist())
+    if categories.dtype.kind in "biuf" and (count is None or present <= set(range(count))):
         return None
-    present = set(map(_text, as_numpy(y, "y").tolist()))
-    classes = tuple(map(_text, categories.tolist()))
+    present, classes = set(map(_text, present)), tuple(map(_text, categories.tolist()))
     # Filtering a table leaves its unused categories behind.
     return classes if len(classes) == count else tuple(c for c in classes if c in present)
 
@@ -138,9 +325,11 @@ def encoded(labels: Any, classes: tuple, name: str) -> np.ndarray:
     return np.reshape(np.array(codes, np.int32), labels.shape)
 
 
-def read_labels(y: Any, count: int, classes: tuple | None) -> np.ndarray:
-    """Class numbers for a model with `count` classes."""
+def read_labels(y: np.ndarray, classes: tuple | None, count: int | None = None) -> np.ndarray:
+    """y as numbers: the positions among any `classes`, checked for a model with `count` classes."""
     y = read_table(y if classes is None else encoded(y, classes, "y"), "y")
+    if count is None:
+        return y
     if y.size != len(y):
         raise ValueError(
             f"y must hold one integer label for each example, but its shape is {y.shape}: "

@@ -17,6 +17,9 @@ _SHARED: ContextVar[dict[Hashable, Any] | None] = ContextVar("shared", default=N
 # Only the main thread sees Ctrl-C. It passes that on to its workers through this event.
 STOP: ContextVar[threading.Event | None] = ContextVar("STOP", default=None)
 
+# The `progress` argument of the public call that is running, for the bars of its parts.
+PROGRESS: ContextVar[bool | None] = ContextVar("PROGRESS", default=None)
+
 
 @contextlib.contextmanager
 def one_trace() -> Iterator[None]:
@@ -49,10 +52,6 @@ def check_interrupt() -> None:
     """Raise KeyboardInterrupt in a worker whose main thread has seen Ctrl-C."""
     if (stop := STOP.get()) and stop.is_set():
         raise KeyboardInterrupt
-
-
-# The `progress` argument of the public call that is running, for the bars of its parts.
-PROGRESS: ContextVar[bool | None] = ContextVar("PROGRESS", default=None)
 
 
 def progress_bar(total: int, description: str, progress: bool | None) -> Any:

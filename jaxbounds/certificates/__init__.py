@@ -2,7 +2,7 @@
 
 from ._certify_run import certify_run, run_objective
 from ._holdout import HoldOut, are_booleans, from_excess, holdout, stated_range
-from ._independence import Copies, check_unscaled, copies_assumptions, rows_to_keep
+from ._independence import Copies, copies_assumptions, independent_rows
 from ._inequalities import as_share, check_range, confidence_nats, in_units, invert, one_draw_bound
 from ._leakage import leakage
 from ._leakage_record import Leakage

@@ -20,6 +20,7 @@ from .._core import (
     read_flag,
     read_key,
     read_range,
+    read_rows,
     under_trace,
 )
 from ..descent import (
@@ -30,16 +31,15 @@ from ..descent import (
     check_run,
     differentiable_run,
     dry_run,
-    read_rows,
     run_with_twins,
     seeds_of,
 )
 from ..measures import unchecked_kl_inverse
-from ..montecarlo import Opaque, check_function, excess, one_number, read_law, take
+from ..montecarlo import Opaque, check_function, excess, one_number, take
 from ._holdout import holdout
-from ._independence import Copies, check_unscaled, features_of
+from ._independence import Copies, independent_rows
 from ._inequalities import confidence_nats
-from ._run_record import RunCertificate, Twin, excess_losses, kept_rows
+from ._run_record import RunCertificate, Twin, excess_losses
 
 # The shares of the rows that are tried by default. Few rows pay more for confidence, and many leave
 # the twin too little to learn from.
@@ -117,11 +117,10 @@ def certify_run(
     if under_trace(learners):
         raise ValueError("certify_run cannot run under jit, vmap or grad: see run_objective")
     span, delta = _read_loss(loss, loss_range), read_delta(delta)
-    gain_steps, rows = read_count(gain_steps, "gain_steps", 0), read_rows(data)
-    pretrained, kept = read_flag(pretrained, "pretrained"), kept_rows(data, rows, copies)
-    check_unscaled(features_of(rows, data))
-    if len(kept) < len(jax.tree.leaves(rows)[0]):
-        rows = jax.tree.map(lambda x: x[kept], rows)
+    gain_steps = read_count(gain_steps, "gain_steps", 0)
+    pretrained, given = read_flag(pretrained, "pretrained"), read_rows(data=data)
+    kept = independent_rows(given, copies)
+    rows = given.data if len(kept) == len(given) else given.take(kept).data
     sets = _certified_sets(key, _read_sizes(certified, n := len(kept)), n)
 
     def steering_of(learner: GradientDescent) -> list[SteeringKind]:
@@ -205,9 +204,7 @@ def run_objective(
         True
     """
     check_noisy(learner, _INSTEAD)
-    (low, high), rows = _read_loss(loss, loss_range), read_law(data).rows
-    if rows is None:
-        raise ValueError("data must hold arrays with a row for each example, but is a function")
+    (low, high), rows = _read_loss(loss, loss_range), read_rows(data=data, traced=True).data
     n = len(jax.tree.leaves(rows)[0])
     dry_run(learner, n, jax.tree.map(lambda x: x[0], rows), loss)
     m = _read_sizes(None if certified is None else read_count(certified, "certified"), n)[0]

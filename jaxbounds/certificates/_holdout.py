@@ -7,16 +7,15 @@ from typing import Any, ClassVar
 import numpy as np
 
 from .._core import (
-    as_numpy,
     check_finite,
-    labels_of,
     read64,
     read_delta,
     read_range,
+    read_rows,
     storable,
 )
 from ..montecarlo import upper_mean, upper_mean_anytime
-from ._independence import Copies, copies_assumptions, rows_to_keep
+from ._independence import Copies, copies_assumptions, independent_rows
 from ._inequalities import MARGIN, check_range, in_units
 from ._record import SAMPLE, Lines, RiskRecord, Summary
 
@@ -150,14 +149,14 @@ def holdout(
         >>> print(f"{jb.pacbayes.holdout(errors, delta=0.05).value:.4f}")
         0.0629
     """
-    delta, given = read_delta(delta), as_numpy(losses, "losses")
-    values = read64(given, "losses")
-    if values.ndim == 0 or values.size != len(values):
+    delta, rows = read_delta(delta), read_rows(losses=losses)
+    values = read64(rows.losses, "losses")
+    if values.size != len(values):
         raise ValueError(f"losses must hold one number for each row, but has shape {values.shape}")
     check_finite(values, "losses")
-    low, high = stated_range(values, low, high, bool(zero_one) or are_booleans(given))
-    if copies is not None or labels_of(losses) is not None:
-        values = values[rows_to_keep(len(values), [], labels_of(losses), copies)]
+    low, high = stated_range(values, low, high, bool(zero_one) or are_booleans(rows.losses))
+    if copies is not None or rows.index is not None:
+        values = values[independent_rows(rows, copies)]
     excess = np.clip(values.ravel() - low, 0, high - low)
     found = from_excess(excess, (low, high), delta, anytime, zero_one)
     return dataclasses.replace(found, copies=copies)

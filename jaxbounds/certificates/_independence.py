@@ -4,12 +4,11 @@ A certificate needs independent rows. Equal rows may be independent draws that a
 copies of one draw. Nothing in the data tells the two apart, so the user must say.
 """
 
-from typing import Any, Literal
+from typing import Literal
 
-import jax
 import numpy as np
 
-from .._core import column_names, refuse_memory
+from .._core import Rows, refuse_memory
 
 Copies = Literal["independent", "merge"] | None
 
@@ -17,28 +16,38 @@ Copies = Literal["independent", "merge"] | None
 _FEW = 0.01
 # Identifiers are left out only if so many columns remain, and are told only among so many rows.
 _OTHER_COLUMNS, _LEAST_ROWS = 5, 20
-_TARGETS = {"y", "label", "labels", "target", "targets"}
+# Among fewer rows a mean and a variance may be met by design or by chance.
+_LEAST_SCALED_ROWS = 30
+# So many columns of each table are looked at.
+_COLUMNS = 64
+# Independent rows miss the true mean and variance by about 1 / sqrt(n). This is a share of that.
+_CLOSE = 1e-3
 _ASSUMPTIONS = {
     "independent": "rows that are equal are independent draws, and no copies of one another",
     "merge": "rows that were equal were copies of one draw, and only the first was kept",
 }
 
 
-def rows_to_keep(n: int, features: list, index: Any, copies: Copies) -> np.ndarray:
+def independent_rows(rows: Rows, copies: Copies, *, check_scaling: bool = True) -> np.ndarray:
     """The positions of the rows to certify, in order: all of them, unless `copies` is "merge".
 
-    A row is a copy if it repeats an earlier one's `features`, which are arrays of n rows, or its
-    label in a pandas `index`. The targets are no part of that: copies may have noisy ones.
+    A row is a copy if it repeats an earlier one's features, or its label in a pandas index. It
+    raises if there are many and `copies` is None, or if the features were scaled on these rows.
+    Rows that a certificate already rests on are read again without `check_scaling`.
     """
     if not (copies is None or (isinstance(copies, str) and copies in _ASSUMPTIONS)):
         raise ValueError(f'copies must be "independent" or "merge", but is {copies!r:.60}')
+    if check_scaling:
+        _check_unscaled(rows.features)
+    n = len(rows)
     if copies == "independent":
         return np.arange(n)
-    size = sum(x.nbytes for x in features)
+    size = sum(x.nbytes for x in rows.features)
     refuse_memory(3 * size, "looking for copies of rows", "pass fewer rows", on_host=True)
-    columns, without_ids = _without_identifiers([np.asarray(x).reshape(n, -1) for x in features])
-    equal = _repeats(columns) if columns else np.zeros(n, bool)
-    relabelled = np.zeros(n, bool) if index is None else index.duplicated()
+    tables, without_ids = _without_identifiers(rows.features)
+    equal = _repeats(tables) if tables else np.zeros(n, bool)
+    repeating = (index.duplicated() for index in rows.indexes if not index.is_unique)
+    relabelled = next(repeating, np.zeros(n, bool))
     if copies == "merge":
         return np.flatnonzero(~(equal | relabelled))
     mend = (
@@ -61,40 +70,9 @@ def rows_to_keep(n: int, features: list, index: Any, copies: Copies) -> np.ndarr
     return np.arange(n)
 
 
-def features_of(rows: Any, data: Any) -> list[np.ndarray]:
-    """The features, as tables, of a pytree of `rows` that was read from `data`.
-
-    An array or a column that is named as a target is left out. Rows do not otherwise say which
-    part is one, so only what is narrow beside the rest is taken for it.
-    """
-    pairs, structure = jax.tree.flatten_with_path(rows)
-    tables = [np.reshape(x, (len(x), -1)) for _, x in pairs]
-    keys = [jax.tree_util.keystr(path[-1:], simple=True) for path, _ in pairs]
-    names = map(column_names, structure.flatten_up_to(data))
-    targets = [
-        np.array([str(x).lower() in _TARGETS for x in columns or [key] * table.shape[1]])
-        for key, columns, table in zip(keys, names, tables, strict=True)
-    ]
-    if any(x.any() for x in targets) and not all(x.all() for x in targets):
-        return [
-            table[:, ~mask] for table, mask in zip(tables, targets, strict=True) if not mask.all()
-        ]
-    if len(tables) == 1:
-        return [tables[0][:, :-1]] if tables[0].shape[1] > _OTHER_COLUMNS else tables
-    # Labels that are one-hot must not be all that remains.
-    widths = [0 if _is_one_hot(x) else x.shape[1] for x in tables]
-    if isinstance(rows, tuple | list):
-        last, widest = tables[-1].shape[1], max(widths[:-1])
-        is_real = bool(np.any(tables[np.argmax(widths[:-1])][:100] % 1.0))
-        if widest > last or (widest == last and is_real):
-            tables, widths = tables[:-1], widths[:-1]
-    if sum(x for x in widths if x > 1) >= _OTHER_COLUMNS:
-        return [x for x in tables if x.shape[1] > 1]
-    return tables
-
-
-def _is_one_hot(table: np.ndarray) -> bool:
-    return bool(np.isin(table[:100], (0, 1)).all() and (table[:100].sum(1) == 1).all())
+def copies_assumptions(copies: Copies) -> tuple[str, ...]:
+    """What a record must list as assumed."""
+    return () if copies is None else (_ASSUMPTIONS[copies],)
 
 
 def _without_identifiers(tables: list[np.ndarray]) -> tuple[list[np.ndarray], bool]:
@@ -130,11 +108,6 @@ def _repeats(tables: list[np.ndarray]) -> np.ndarray:
     return repeats
 
 
-def copies_assumptions(copies: Copies) -> tuple[str, ...]:
-    """What a record must list as assumed."""
-    return () if copies is None else (_ASSUMPTIONS[copies],)
-
-
 def _as_bytes(rows: np.ndarray) -> np.ndarray:
     """One sortable value for each row, equal where the rows are."""
     if rows.size == 0:
@@ -147,18 +120,10 @@ def _as_bytes(rows: np.ndarray) -> np.ndarray:
     return rows.view(f"V{rows[0].nbytes}")[:, 0]
 
 
-# Among fewer rows a mean and a variance may be met by design or by chance.
-_LEAST_SCALED_ROWS = 30
-# So many columns of each table are looked at.
-_COLUMNS = 64
-# Independent rows miss the true mean and variance by about 1 / sqrt(n). This is a share of that.
-_CLOSE = 1e-3
-
-
-def check_unscaled(features: list) -> None:
+def _check_unscaled(features: list[np.ndarray]) -> None:
     """Raise if columns have a mean of exactly 0 and a variance of exactly 1."""
-    for table in map(np.asarray, features):
-        table = table.reshape(n := len(table), -1)
+    for table in features:
+        n = len(table)
         if table.dtype == object:
             table = table[:, [all(isinstance(x, float) for x in column) for column in table.T]]
         if table.dtype.kind not in "fO" or n < _LEAST_SCALED_ROWS or not table.size:

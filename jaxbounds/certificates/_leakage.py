@@ -3,18 +3,17 @@
 import math
 from typing import Any
 
-import jax
 import numpy as np
 from jaxtyping import Array
 from scipy import special
 
 from .._core import (
     aligned,
-    labels_of,
     one_trace,
     read_count,
     read_delta,
     read_flag,
+    read_rows,
     refuse_memory,
     require,
     under_trace,
@@ -25,7 +24,6 @@ from ..descent import (
     WithoutRows,
     check_noisy,
     check_run,
-    read_rows,
     run_with_twins,
 )
 from ..montecarlo import upper_mean
@@ -90,15 +88,14 @@ def leakage(
     _check_learner(learner)
     runs, gain_steps = read_count(runs, "runs"), read_count(gain_steps, "gain_steps", 0)
     delta, rate = read_delta(delta), read_delta(false_positive_rate, "false_positive_rate")
-    examples, pretrained = read_rows(data), read_flag(pretrained, "pretrained")
-    n = len(jax.tree.leaves(examples)[0])
-    check_run(learner, examples, twins=1, pretrained=pretrained)
+    examples, pretrained = read_rows(data=data), read_flag(pretrained, "pretrained")
+    n, index = len(examples), examples.index
+    check_run(learner, examples.data, twins=1, pretrained=pretrained)
     require(n > 1, "data must have two rows or more, so that one can be left out")
-    index = next((x for x in map(labels_of, jax.tree.leaves(data)) if x is not None), None)
     chosen, pilot = _read_positions(rows, n, index), -(-runs // _PER_PILOT)
     refuse_memory(48 * runs * (1 + len(chosen)), "a term for each run and row", "lower runs")
     options = {"runs": pilot + runs, "gain_steps": gain_steps, "progress": progress}
-    ran = run_with_twins(learner, examples, WithoutRows(np.int32(chosen)), key=key, **options)
+    ran = run_with_twins(learner, examples.data, WithoutRows(np.int32(chosen)), key=key, **options)
     # Each row has two bounds.
     level = delta / (2 * len(chosen))
     found = [

@@ -14,18 +14,18 @@ from .._core import (
     Foreign,
     block_size,
     check_interrupt,
-    common_index,
     compiled,
     number,
     one_trace,
+    read_rows,
     storable,
     storage,
 )
 from .._core.tracing import trace
-from ..descent import GradientDescent, first_model, read_rows
+from ..descent import GradientDescent, first_model
 from ..montecarlo import excess, one_number, take
 from ._holdout import HoldOut
-from ._independence import Copies, copies_assumptions, features_of, rows_to_keep
+from ._independence import Copies, copies_assumptions, independent_rows
 from ._inequalities import check_range, confidence_nats, in_units, one_draw_bound
 from ._record import PRETRAINED, SAMPLE, Lines, RiskRecord, Summary, confirm
 
@@ -218,14 +218,15 @@ class RunCertificate(RiskRecord):
             return value
         if (loss := loss or getattr(self._loss, "value", None)) is None:
             raise ValueError("a file cannot hold your loss: pass loss=")
-        kept = kept_rows(data, rows := read_rows(data), self.copies)
+        rows = read_rows(data=data)
+        kept = independent_rows(rows, self.copies, check_scaling=False)
         if len(kept) != self.rows or not np.isin(self.certified_rows, kept).all():
             raise ValueError(f"data must be what was certified: {self.rows} rows, not {len(kept)}")
 
         low, high = self.loss_range
 
         def measured(name: str, risk: float, weights: Any, places: np.ndarray) -> float:
-            losses = excess_losses(loss, self.loss_range, weights, rows, places)
+            losses = excess_losses(loss, self.loss_range, weights, rows.data, places)
             share, stated = _share(losses, self.loss_range), (risk - low) / (high - low)
             # Another machine's rounding may move a row or two across a class boundary.
             allowed = 1e-5 + 2 / max(len(places), 1000) + 1e-4 * stated
@@ -304,12 +305,6 @@ class RunCertificate(RiskRecord):
             )
             lines.append(("hold-out", text))
         return lines
-
-
-def kept_rows(data: Any, rows: Any, copies: Copies) -> np.ndarray:
-    """The rule on copies, for the `rows` that were read from `data`."""
-    n, index = len(jax.tree.leaves(rows)[0]), common_index(*jax.tree.leaves(data))
-    return rows_to_keep(n, features_of(rows, data), index, copies)
 
 
 def _foreign_parts(weights: Any) -> bool:

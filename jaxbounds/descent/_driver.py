@@ -21,7 +21,6 @@ from .._core import (
     block_size,
     check_interrupt,
     compiled,
-    is_traced,
     one_trace,
     outside_mesh,
     progress_bar,
@@ -30,7 +29,7 @@ from .._core import (
     shared,
     to_numpy,
 )
-from ..montecarlo import Words, even_part, read_law
+from ..montecarlo import Words, even_part
 from ._checks import Cost, check_first_weights, dry_run
 from ._run import RUN_FAULTS, STEERING_FAULTS, LearnerFields, Run, map_runs
 from ._steps import Model, example_of
@@ -128,14 +127,6 @@ def first_model(learner: LearnerFields) -> Any:
     """A model of the structure that `train` returns."""
     model = Model(learner._code.init(jax.random.key(0)))
     return model.inference_mode(model.weights)
-
-
-def read_rows(data: Any) -> Any:
-    if is_traced(data):
-        raise ValueError("data must be concrete: this function cannot run under jit, vmap or grad")
-    if callable(data):
-        raise ValueError("data must hold arrays with a row for each example, but is a function")
-    return read_law(data).rows
 
 
 def seeds_of(key: Any, purpose: str = "train", runs: int = 1) -> np.ndarray:

@@ -19,6 +19,7 @@ from .._core import (
     namespace,
     read64,
     read_count,
+    read_rows,
     refuse_above,
     refuse_memory,
     replace,
@@ -28,7 +29,7 @@ from .._core import (
 from ..montecarlo import Opaque, check_function, entries
 from ..optimize import read_optimizer
 from ._checks import first_weights
-from ._driver import read_rows, run_with_twins
+from ._driver import run_with_twins
 from ._run import LearnerFields, UserCode
 from ._steering import response_of
 from ._steps import Keyed, check_optimizer
@@ -183,7 +184,7 @@ class GradientDescent(LearnerFields):
         """
         if under_trace(self):
             raise ValueError("train cannot run under jit, vmap or grad")
-        return run_with_twins(self, read_rows(data), key=key, progress=progress).model
+        return run_with_twins(self, read_rows(data=data).data, key=key, progress=progress).model
 
 
 def _read_steps(steps: Any) -> int:

@@ -1,13 +1,7 @@
-"""The mean of independent terms: its estimate, and upper confidence bounds on it.
+"""The mean of independent terms: an estimate, and upper confidence bounds.
 
-Such weights are independent standard exponentials E_i over their sum, so the mean passes a level
-when S = sum (value_i - level) E_i is positive. With M the moment generating function of S,
-
-    P(S > 0) = M(s) / s * (the density at 0 of Z),      Z = sum c_i E_i - E / s,
-
-for any s > 0 at which M is finite, where c_i = a_i / (1 - s a_i) and a_i = value_i - level.
-
-None depends on the order of the terms, or needs a least value. docs/proofs.md proves them.
+A confidence bound needs a known maximum of the terms, but no least value. None depends on their
+order. docs/proofs.md proves them.
 """
 
 import dataclasses
@@ -23,6 +17,17 @@ from .._core import bisect, statement
 
 # Terms that differ by less than this share of their size are equal but for float32's rounding.
 _EQUAL = 1e-6
+
+# The step of the trapezoid rule for a Z of variance 1, whose error is then about exp(-20).
+_STEP = 2 * math.pi / 20
+_MAX_NODES, _NEGLIGIBLE = 4096, 1e-9
+# Terms of the series for log(1 - x) at |x| <= 1/4. The rest is under 3e-13 |x|^2.
+_ORDER = 20
+# Covers that rest, and the rounding of the sums.
+_MARGIN = 1e-8
+
+# The variance's factor grows without limit as the betting fraction nears 1.
+_MAX_FRACTION = 0.95
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -65,17 +70,151 @@ def standard_error(terms: np.ndarray) -> float:
     return unit * float(np.std(terms / unit, ddof=1)) / math.sqrt(len(terms))
 
 
-# The step of the trapezoid rule for a Z of variance 1, whose error is then about exp(-20).
-_STEP = 2 * math.pi / 20
-_MAX_NODES, _NEGLIGIBLE = 4096, 1e-9
-# Terms of the series for log(1 - x) at |x| <= 1/4. The rest is under 3e-13 |x|^2.
-_ORDER = 20
-# Covers that rest, and the rounding of the sums.
-_MARGIN = 1e-8
+def upper_mean(
+    terms: np.ndarray, high: float, delta: float, counts: np.ndarray | None = None
+) -> float:
+    """A number that is at least the terms' expectation with probability 1 - delta (Gaffke's bound).
+
+    It is the 1 - delta quantile of a mean of the terms and `high`, under weights that are uniform
+    on the simplex. For terms of 0 and 1 that is the exact binomial bound.
+
+    Args:
+        terms: Independent, with one expectation, and at most `high` on every possible draw.
+        high: That maximum, which must not depend on the terms.
+        delta: The probability that the bound fails.
+        counts: How often each term was seen; by default once.
+    """
+    values, counts = _tally(terms, high, counts)
+    if len(values) == 1:
+        return high
+    if len(values) == 2:
+        return _between(values[0], high, _upper_chance(counts[1], counts[0], delta))
+    counts[-1] += 1
+    unit, total = high - values[0], counts.sum()
+    gaps = (high - values) / unit
+    gap = counts @ gaps / total
+    mean, deviation = high - unit * gap, math.sqrt(counts @ (gaps - gap) ** 2 / total / (total + 1))
+    # Cantelli's inequality and the tail of a log-concave law bracket the quantile.
+    blur = 4 * math.ulp(max(abs(mean), abs(high)))
+    lower = mean - unit * deviation * math.sqrt(delta / (1 - delta)) - blur
+    upper = mean + unit * deviation * (2 - math.log(delta)) + blur
+    upper = min(upper, high - 1e-12 * unit * gaps[-2], math.nextafter(high, -math.inf))
+    proven = [high]
+
+    @functools.cache
+    def excess(level: float) -> float:
+        found = _log_tail(values, counts, level) - math.log(delta)
+        if found <= 0:
+            proven.append(level)
+        return found
+
+    # The root-finder only proposes levels. The least whose tail was small enough is returned.
+    if lower < upper and excess(upper) < 0 < excess(lower):
+        scipy.optimize.brentq(excess, lower, upper, xtol=1e-9 * unit * deviation, disp=False)
+    return float(min(proven))
 
 
-def log_tail(values: np.ndarray, counts: np.ndarray, level: float) -> float:
-    """An upper bound on log P(weighted mean > level), for a level under the last, largest value."""
+def upper_mean_anytime(
+    terms: np.ndarray, high: float, delta: float, counts: np.ndarray | None = None
+) -> float:
+    """As `upper_mean`, but the bounds for all lengths of a stream of terms hold at once.
+
+    It is the upper end of a bracket around the mean m at which the wealth ::
+
+        sum_j weight_j prod_i (1 + fraction_j (m - term_i) / (high - m))
+
+    reaches 1 / delta. At the true mean that is a martingale that starts at 1, and it rises with m.
+    """
+    values, counts = _tally(terms, high, counts)
+    if len(values) == 1:
+        return high
+    shares, counts = _coarse((values - values[0]) / (high - values[0]), counts)
+    # The betting fractions go down to those that suit 1e12 terms.
+    index = np.arange(48)
+    fractions, weights = 0.95 * 2 ** (-index / 2), 1 / (index + 8) ** 2
+
+    def rejects(mean: float) -> bool:
+        logs = np.log1p(fractions[:, None] * ((mean - shares) / (1 - mean)))
+        least = logs @ counts - 1e-12 * (np.abs(logs) @ counts + 1)
+        return np.logaddexp.reduce(least + np.log(weights / weights.sum())) >= -math.log(delta)
+
+    upper = float(bisect(rejects, unsafe=0.0, safe=1.0, steps=52))
+    return _between(values[0], high, upper * (1 + 1e-12))
+
+
+def betting_bound(terms: np.ndarray, pilot: np.ndarray, ceiling: float, delta: float) -> float:
+    """The confidence bound by which a result of format 1, which holds no terms, is verified.
+
+    For x >= -1 and a betting fraction s in (0, 1), exp(s x - psi x^2) <= 1 + s x, where psi is
+    -log(1 - s) - s. Markov's inequality on the product over x = (c - term) / (ceiling - c) gives
+    the bound. s and the centre c come from `pilot`, which must be independent of the terms.
+    """
+    count, centre = len(terms), float(pilot.mean())
+    room = ceiling - centre
+    if not room > 0:
+        return ceiling
+    nats = -math.log(delta)
+    spread = math.sqrt(count * pilot.var() / (2 * nats)) / room
+    fraction = min(1 / (1 + spread), _MAX_FRACTION)
+    squares = np.square(terms - centre).sum()
+    excess = room * nats + (-math.log1p(-fraction) - fraction) * squares / room
+    return min(float(terms.mean() + excess / (fraction * count)), ceiling)
+
+
+def _tally(
+    terms: np.ndarray, high: float, counts: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct terms in order, ending with `high`, and how often each was seen."""
+    terms = np.asarray(terms, np.float64).ravel()
+    if not (np.isfinite(terms).all() and math.isfinite(high)):
+        raise ValueError("a confidence bound needs finite terms and a finite maximum")
+    # A term may pass its maximum by rounding.
+    values, places = np.unique(np.append(np.minimum(terms, high), high), return_inverse=True)
+    return values, np.bincount(places[:-1], counts, len(values)).astype(np.float64)
+
+
+def _between(low: float, high: float, share: float) -> float:
+    """The point at that share of the way from low to high, rounded up."""
+    if (low, high) == (0, 1):
+        return min(1.0, share)
+    return float(min(high, low + (high - low) * share * (1 + 1e-15) + 2 * math.ulp(low)))
+
+
+def _upper_chance(events: float, others: float, delta: float) -> float:
+    """The upper end of a bracket around the chance at which so few events have the chance delta."""
+
+    def unlikely(chance: float) -> bool:
+        return scipy.special.betaincc(events + 1, others, chance) <= delta * (1 - 1e-9)
+
+    # SciPy's own inverse of this tail is wrong at some counts, such as 999 of 70,081.
+    return float(bisect(unlikely, unsafe=0.0, safe=1.0, steps=80))
+
+
+def _coarse(shares: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Very many distinct terms, each divided between its neighbours on a grid.
+
+    The log wealth is concave in each term, so this can only lower it, and raise the bound.
+    """
+    if len(shares) <= 4096:
+        return shares, counts
+    grid = np.unique(
+        np.r_[np.linspace(0, shares[-2], 2048), shares[:: len(shares) // 2048], shares[-1]]
+    )
+    left = np.minimum(np.searchsorted(grid, shares, "right") - 1, len(grid) - 2)
+    above = counts * (shares - grid[left]) / (grid[left + 1] - grid[left])
+    masses = np.bincount(left, counts - above, len(grid)) + np.bincount(left + 1, above, len(grid))
+    return grid, masses
+
+
+def _log_tail(values: np.ndarray, counts: np.ndarray, level: float) -> float:
+    """An upper bound on log P(weighted mean > level), for a level under the last, largest value.
+
+    Weights that are uniform on the simplex are independent standard exponentials E_i over their
+    sum, so the mean passes the level when S = sum a_i E_i is positive, with a_i = value_i - level.
+    With M the moment generating function of S, and any s > 0 at which it is finite::
+
+        P(S > 0) = M(s) / s * (the density at 0 of Z),    Z = sum a_i E_i / (1 - s a_i) - E / s
+    """
     room = values[-1] - level
     # Raising a value can only raise the tail, and keeps this quotient from overflowing.
     slopes = np.maximum(values - level, -1e100 * float(room)) / room
@@ -132,143 +271,3 @@ def _log_transform(scales: np.ndarray, counts: np.ndarray, nodes: np.ndarray) ->
     angles = np.outer(nodes, scales[large])
     exact = 1j * (np.arctan(angles) @ counts[large]) - np.log1p(angles**2) @ counts[large] / 2
     return exact + np.polynomial.polynomial.polyval(1j * nodes / nodes[-1], series)
-
-
-def upper_mean(
-    terms: np.ndarray, high: float, delta: float, counts: np.ndarray | None = None
-) -> float:
-    """A number that is at least the terms' expectation with probability 1 - delta (Gaffke's bound).
-
-    It is the 1 - delta quantile of a mean of the terms and `high`, under weights that are uniform
-    on the simplex. For terms of 0 and 1 that is the exact binomial bound.
-
-    Args:
-        terms: Independent, with one expectation, and at most `high` on every possible draw.
-        high: That maximum, which must not depend on the terms.
-        delta: The probability that the bound fails.
-        counts: How often each term was seen; by default once.
-    """
-    values, counts = _tally(terms, high, counts)
-    if len(values) == 1:
-        return high
-    if len(values) == 2:
-        return _between(values[0], high, _upper_chance(counts[1], counts[0], delta))
-    counts[-1] += 1
-    unit, total = high - values[0], counts.sum()
-    gaps = (high - values) / unit
-    gap = counts @ gaps / total
-    mean, deviation = high - unit * gap, math.sqrt(counts @ (gaps - gap) ** 2 / total / (total + 1))
-    # Cantelli's inequality and the tail of a log-concave law bracket the quantile.
-    blur = 4 * math.ulp(max(abs(mean), abs(high)))
-    lower = mean - unit * deviation * math.sqrt(delta / (1 - delta)) - blur
-    upper = mean + unit * deviation * (2 - math.log(delta)) + blur
-    upper = min(upper, high - 1e-12 * unit * gaps[-2], math.nextafter(high, -math.inf))
-    proven = [high]
-
-    @functools.cache
-    def excess(level: float) -> float:
-        found = log_tail(values, counts, level) - math.log(delta)
-        if found <= 0:
-            proven.append(level)
-        return found
-
-    # The root-finder only proposes levels. The least whose tail was small enough is returned.
-    if lower < upper and excess(upper) < 0 < excess(lower):
-        scipy.optimize.brentq(excess, lower, upper, xtol=1e-9 * unit * deviation, disp=False)
-    return float(min(proven))
-
-
-def upper_mean_anytime(
-    terms: np.ndarray, high: float, delta: float, counts: np.ndarray | None = None
-) -> float:
-    """As `upper_mean`, but the bounds for all lengths of a stream of terms hold at once.
-
-    It is the upper end of a bracket around the mean m at which the wealth ::
-
-        sum_j weight_j prod_i (1 + fraction_j (m - term_i) / (high - m))
-
-    reaches 1 / delta. At the true mean that is a martingale that starts at 1, and it rises with m.
-    """
-    values, counts = _tally(terms, high, counts)
-    if len(values) == 1:
-        return high
-    shares, counts = _coarse((values - values[0]) / (high - values[0]), counts)
-    # The betting fractions go down to those that suit 1e12 terms.
-    index = np.arange(48)
-    fractions, weights = 0.95 * 2 ** (-index / 2), 1 / (index + 8) ** 2
-
-    def rejects(mean: float) -> bool:
-        logs = np.log1p(fractions[:, None] * ((mean - shares) / (1 - mean)))
-        least = logs @ counts - 1e-12 * (np.abs(logs) @ counts + 1)
-        return np.logaddexp.reduce(least + np.log(weights / weights.sum())) >= -math.log(delta)
-
-    upper = float(bisect(rejects, unsafe=0.0, safe=1.0, steps=52))
-    return _between(values[0], high, upper * (1 + 1e-12))
-
-
-def _tally(
-    terms: np.ndarray, high: float, counts: np.ndarray | None
-) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct terms in order, ending with `high`, and how often each was seen."""
-    terms = np.asarray(terms, np.float64).ravel()
-    if not (np.isfinite(terms).all() and math.isfinite(high)):
-        raise ValueError("a confidence bound needs finite terms and a finite maximum")
-    # A term may pass its maximum by rounding.
-    values, places = np.unique(np.append(np.minimum(terms, high), high), return_inverse=True)
-    return values, np.bincount(places[:-1], counts, len(values)).astype(np.float64)
-
-
-def _between(low: float, high: float, share: float) -> float:
-    """The point at that share of the way from low to high, rounded up."""
-    if (low, high) == (0, 1):
-        return min(1.0, share)
-    return float(min(high, low + (high - low) * share * (1 + 1e-15) + 2 * math.ulp(low)))
-
-
-def _upper_chance(events: float, others: float, delta: float) -> float:
-    """The upper end of a bracket around the chance at which so few events have the chance delta."""
-
-    def unlikely(chance: float) -> bool:
-        return scipy.special.betaincc(events + 1, others, chance) <= delta * (1 - 1e-9)
-
-    # SciPy's own inverse of this tail is wrong at some counts, such as 999 of 70,081.
-    return float(bisect(unlikely, unsafe=0.0, safe=1.0, steps=80))
-
-
-def _coarse(shares: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Very many distinct terms, each divided between its neighbours on a grid.
-
-    The log wealth is concave in each term, so this can only lower it, and raise the bound.
-    """
-    if len(shares) <= 4096:
-        return shares, counts
-    grid = np.unique(
-        np.r_[np.linspace(0, shares[-2], 2048), shares[:: len(shares) // 2048], shares[-1]]
-    )
-    left = np.minimum(np.searchsorted(grid, shares, "right") - 1, len(grid) - 2)
-    above = counts * (shares - grid[left]) / (grid[left + 1] - grid[left])
-    masses = np.bincount(left, counts - above, len(grid)) + np.bincount(left + 1, above, len(grid))
-    return grid, masses
-
-
-# The variance's factor grows without limit as the betting fraction nears 1.
-_MAX_FRACTION = 0.95
-
-
-def betting_bound(terms: np.ndarray, pilot: np.ndarray, ceiling: float, delta: float) -> float:
-    """A number that is at least the terms' expectation with probability 1 - delta.
-
-    For x >= -1 and a betting fraction s in (0, 1), exp(s x - psi x^2) <= 1 + s x, where psi is
-    -log(1 - s) - s. Markov's inequality on the product over x = (c - term) / (ceiling - c) gives
-    the bound. s and the centre c come from `pilot`, which must be independent of the terms.
-    """
-    count, centre = len(terms), float(pilot.mean())
-    room = ceiling - centre
-    if not room > 0:
-        return ceiling
-    nats = -math.log(delta)
-    spread = math.sqrt(count * pilot.var() / (2 * nats)) / room
-    fraction = min(1 / (1 + spread), _MAX_FRACTION)
-    squares = np.square(terms - centre).sum()
-    excess = room * nats + (-math.log1p(-fraction) - fraction) * squares / room
-    return min(float(terms.mean() + excess / (fraction * count)), ceiling)

@@ -13,6 +13,11 @@ from .._core import Figure, replace, storage
 from ..bounds import EXPECTED_GAP, B_co, Drawn, NoConfidenceError, P_co, Params, Problem
 from ._confidence import Estimate, betting_bound, estimate_of, standard_error, upper_mean
 
+# The share by which a mean of float32 runs may differ on another machine.
+_DRIFT = 2e-3
+# A result without terms cannot show a flipped loss, so at most this share of it is put down to one.
+_UNSEEN_FLIP = 0.05
+
 
 class MonteCarloProblem(Problem):
     """Its bounds hold with probability 1 - `delta`, or are estimates if that is None."""
@@ -36,12 +41,6 @@ class MonteCarloProblem(Problem):
             return super()._truth(target, key)
         estimate = self.estimate_gap(key=key)
         return estimate.value, estimate.standard_error
-
-
-# The share by which a mean of float32 runs may differ on another machine.
-_DRIFT = 2e-3
-# A result without terms cannot show a flipped loss, so at most this share of it is put down to one.
-_UNSEEN_FLIP = 0.05
 
 
 class Report(NamedTuple):

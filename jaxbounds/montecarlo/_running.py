@@ -23,6 +23,28 @@ from .._core import (
     shared,
 )
 
+Range = tuple[float, float]
+
+# For each way of being wrong, which members of a batch are. The first that applies is reported.
+Faults = dict[str, Values]
+
+NOT_FINITE = "holds NaN or inf"
+_NEGATIVE = "holds a negative probability"
+_NO_LAW = "does not sum to 1"
+NO_COVARIANCE = "has a covariance that is not symmetric and positive semidefinite"
+NO_ROOT = "has a covariance that is not positive definite"
+OUTPUT_FAULTS = (NOT_FINITE, _NEGATIVE, _NO_LAW, NO_COVARIANCE, NO_ROOT)
+# Entries of a correlation matrix may be this far off: an inverse in float32 is not symmetric.
+ASYMMETRY = 1e-3
+# The share of its range by which a computed loss may pass an end, as rounding does.
+LOSS_SLACK = 1e-6
+
+_Found = TypeVar("_Found")
+
+_Value = TypeVar("_Value")
+# The bytes in all, and what an entry's key and containers count as.
+_MOST_BYTES, _LEAST_BYTES = 2**26, 2**16
+
 
 class Opaque:
     """A value that pytrees do not look into, so that no transform or cast reaches its arrays."""
@@ -53,9 +75,6 @@ def zero_if_finite(tree: Any) -> Array:
     return jnp.asarray(sum(parts), float)
 
 
-Range = tuple[float, float]
-
-
 def origin_of(loss_range: Range | None) -> float:
     return loss_range[0] if loss_range and math.isfinite(loss_range[0]) else 0.0
 
@@ -80,27 +99,12 @@ def excess(losses: Any, loss_range: Range | None) -> Array:
     return jax.lax.optimization_barrier(losses - leading) - (origin - leading)
 
 
-# For each way of being wrong, which members of a batch are. The first that applies is reported.
-Faults = dict[str, Values]
-
-NOT_FINITE = "holds NaN or inf"
-NEGATIVE = "holds a negative probability"
-NO_LAW = "does not sum to 1"
-NO_COVARIANCE = "has a covariance that is not symmetric and positive semidefinite"
-NO_ROOT = "has a covariance that is not positive definite"
-OUTPUT_FAULTS = (NOT_FINITE, NEGATIVE, NO_LAW, NO_COVARIANCE, NO_ROOT)
-# Entries of a correlation matrix may be this far off: an inverse in float32 is not symmetric.
-ASYMMETRY = 1e-3
-# The share of its range by which a computed loss may pass an end, as rounding does.
-LOSS_SLACK = 1e-6
-
-
 def law_faults(laws: Values) -> Faults:
     """Those of probabilities along the last axis."""
     return {
         NOT_FINITE: ~namespace(laws).isfinite(laws).all(-1),
-        NEGATIVE: (laws < 0).any(-1),
-        NO_LAW: abs(laws.sum(-1) - 1) > LAW_TOLERANCE,
+        _NEGATIVE: (laws < 0).any(-1),
+        _NO_LAW: abs(laws.sum(-1) - 1) > LAW_TOLERANCE,
     }
 
 
@@ -124,9 +128,6 @@ def refuse(faults: Faults, name: Callable[[int], str]) -> None:
     if len(wrong):
         member, fault = wrong[0]
         raise ValueError(f"{name(int(member))} {list(faults)[fault]}")
-
-
-_Found = TypeVar("_Found")
 
 
 def in_blocks(
@@ -159,11 +160,6 @@ def in_blocks(
 def even_part(count: int, most: int) -> int:
     """The size of the fewest equal blocks, of at most `most`, that hold `count`."""
     return -(-count // -(-count // most))
-
-
-_Value = TypeVar("_Value")
-# The bytes in all, and what an entry's key and containers count as.
-_MOST_BYTES, _LEAST_BYTES = 2**26, 2**16
 
 
 def _size(value: Any) -> int:

@@ -1,6 +1,7 @@
-"""Where numbered draws come from: a user's sampler, which is checked, or stored rows.
+"""Where numbered draws come from: a user's sampler, or stored rows.
 
-One data set that is drawn again and again shows no information, and would get a bound near 0.
+A sampler is checked to draw its data from its key. One data set that is drawn again and again shows
+no information, and would get a bound near 0.
 """
 
 import contextlib
@@ -18,8 +19,9 @@ import numpy as np
 from jaxtyping import Array
 
 from .._core import (
-    GENERATOR,
+    as_key,
     compiled,
+    is_key,
     is_traced,
     key_like,
     one_trace,
@@ -32,6 +34,12 @@ from .._core.tracing import Program, Trace, capture, trace
 
 # It keeps the draws' keys apart from those that a caller splits off the same key.
 _SALT = np.uint32(0x9E3779B9)
+
+_HINT = "draw them with jax.random from the key, not with NumPy's generator"
+# Independent samples repeat one multiset this often with a chance of at most 2^-63.
+_SHUFFLES = 64
+# How much an array looks like data: not at all, like a statistic, or with an axis of n samples.
+_OTHER, _STATISTIC, _SAMPLES = range(3)
 
 
 class Role(enum.IntEnum):
@@ -153,14 +161,7 @@ def _draw_key(role: Any, key: Array, number: Any) -> Array:
     """
     # Other generators' keys have one word, or four.
     words = jnp.resize(jax.random.key_data(key), (2,)) ^ (jnp.asarray(role, jnp.uint32) + _SALT)
-    return jax.random.fold_in(jax.random.wrap_key_data(words, impl=GENERATOR), number)
-
-
-_HINT = "draw them with jax.random from the key, not with NumPy's generator"
-# Independent samples repeat one multiset this often with a chance of at most 2^-63.
-_SHUFFLES = 64
-# How much an array looks like data: not at all, like a statistic, or with an axis of n samples.
-_OTHER, _STATISTIC, _SAMPLES = range(3)
+    return jax.random.fold_in(as_key(words), number)
 
 
 def check_sampler(
@@ -214,7 +215,7 @@ def _as_array(leaf: Any) -> Any:
 
 
 def _rank(array: Any, n: int | None, moving: bool) -> int:
-    if jnp.issubdtype(array.dtype, jax.dtypes.prng_key) or array.dtype == np.uint32:
+    if is_key(array) or array.dtype == np.uint32:
         return _OTHER
     if n != 1 and n in array.shape:
         return _SAMPLES

@@ -141,7 +141,7 @@ def certify_posterior(
     with _monte_carlo.predictor_arithmetic():
         check_comparable(*laws)
         law, centre = (each.on_host(np.float32) for each in laws)
-        examples = read_examples(model.apply, law, loss, x, y, mesh).without_copies(copies)
+        examples = read_examples(model.apply, law, loss, x, y, mesh, copies)
         certified = np.ones(len(examples), bool)
         evaluation = Evaluation.of(model, loss, law, examples, certified, seed, copies)
         return evaluate(
@@ -351,7 +351,7 @@ def _begin(
     structure = prior if isinstance(prior, StructuredPrior) else None
     supplied: Any = prior if structure is None else structure.around
     centre, weights = read_start(model, supplied, key)
-    examples = read_examples(model.apply, centre, loss, x, y, mesh).without_copies(copies)
+    examples = read_examples(model.apply, centre, loss, x, y, mesh, copies)
     learnt = round(fraction * len(examples))
     if fraction > 0 and not 0 < learnt < len(examples):
         raise ValueError(f"prior_fraction leaves one side of {len(examples)} rows empty")
@@ -394,7 +394,7 @@ def _go_on(
     evaluation = dataclasses.replace(evaluation, **changes)
     assert evaluation.priors is not None
     plan = Plan(evaluation.priors, Candidate(posterior, evaluation.indices))
-    examples = evaluation.read(posterior, x, y, mesh).without_copies(copies)
+    examples = evaluation.read(posterior, x, y, mesh, check_copies=True)
     check_model(posterior, examples)
     return evaluation, examples, plan
 

@@ -236,9 +236,10 @@ def correlate(
     check_comparable(law, centre)
     generator = generator_for(key, "turning")
     with predictor_arithmetic():
-        examples = read_examples(model.apply, centre.on_host(np.float32), loss, x, y, None)
+        narrow = centre.on_host(np.float32)
+        examples = read_examples(model.apply, narrow, loss, x, y, None, "independent")
         layers = examples.model.layers
-        axes, reasons = first_axes(centre.on_host(np.float32), layers)
+        axes, reasons = first_axes(narrow, layers)
         _warn_if_diagonal(reasons, bool(layers))
         law = along(law, axes)
         axes = better_axes(law, examples, np.arange(len(examples)), generator)

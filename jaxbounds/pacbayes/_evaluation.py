@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._core import Foreign, as_key, in_columns, is_floating, replace, storable
+from .._core import Foreign, as_key, is_floating, read_rows, replace, storable
 from ..certificates import SAMPLE, Copies, copies_assumptions
 from . import _monte_carlo
 from ._coordinates import Coordinates
-from ._examples import Examples, Labels, read_examples, read_features
+from ._examples import Examples, Labels, read_examples, unlabelled
 from ._gaussian import Gaussian, around, coordinates_of
 from ._layout import Slot, known
 from ._losses import BoundedLoss
@@ -99,13 +99,15 @@ class Evaluation:
             raise ValueError("a file cannot hold your own model: load it with like=model")
         return self.model.apply
 
-    def read(self, law: Coordinates, x: Any, y: Any, mesh: Any = None) -> Examples:
+    def read(
+        self, law: Coordinates, x: Any, y: Any, mesh: Any = None, check_copies: bool = False
+    ) -> Examples:
         """The examples, which must be those certified: others would not respect the split."""
         if isinstance(self.loss, Foreign):
             raise ValueError("a file cannot hold a loss: load it with like=(model, loss)")
-        examples = read_examples(self.apply(), law, self.loss, x, y, mesh, Labels(*self.labels))
-        if self.copies == "merge":
-            examples = examples.without_copies("merge")
+        copies = self.copies if check_copies else self.copies or "independent"
+        labels = Labels(*self.labels)
+        examples = read_examples(self.apply(), law, self.loss, x, y, mesh, copies, labels)
         if examples.fingerprint() != self.fingerprint:
             raise ValueError("x and y must be the data of this certificate, in the same order")
         return examples
@@ -119,7 +121,7 @@ class Evaluation:
         """The predictions with a draw for each row, or those of the mean if there is no seed."""
         classes, columns, _ = Labels(*self.labels)
         with _monte_carlo.predictor_arithmetic():
-            examples = read_features(self.apply(), law, in_columns(x, columns, "x"))
+            examples = unlabelled(self.apply(), law, read_rows(x=x, columns={"x": columns}).x)
             result = "labels" if self.loss is None else "outputs"
             found = _monte_carlo.predict(result, law, examples, seed, progress)
         return np.array(classes)[found] if self.loss is None and classes else found

@@ -11,26 +11,18 @@ from jax.experimental import checkify
 from jax.sharding import Mesh
 
 from .._core import (
-    check_lengths,
     check_traced_mode,
-    columns_of,
-    common_index,
     compiled,
     current_device,
-    encoded,
-    fits_int32,
     flat_mesh,
-    in_columns,
     memory,
     named_classes,
     naming_the_mode,
-    narrowed,
-    paired,
     place,
     read_labels,
-    read_table,
+    read_rows,
 )
-from ..certificates import Copies, check_unscaled, rows_to_keep
+from ..certificates import Copies, independent_rows
 from ._coordinates import Coordinates
 from ._layout import Slot
 from ._losses import BoundedLoss, as_logits, needs_float64, value, values
@@ -75,7 +67,6 @@ class Examples:
 
     Attributes:
         exact_y: The targets as they came in, if the loss must be taken in float64.
-        index: Their pandas index, or None.
         turned: The inputs of dense layers along their axes, where no draw changes them.
         resident: Copies of x and y on the devices, or None if batches are sent from the host.
     """
@@ -87,7 +78,6 @@ class Examples:
     loss: BoundedLoss | None = None
     labels: Labels = dataclasses.field(default_factory=Labels)
     exact_y: np.ndarray | None = None
-    index: Any = None
     turned: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
     resident: tuple[Any, Any] | None = None
 
@@ -122,15 +112,6 @@ class Examples:
         arrays = self.x.astype(self.model.dtype, copy=False), self.y
         return dataclasses.replace(self, resident=place(arrays, self.mesh))
 
-    def without_copies(self, copies: Copies) -> "Examples":
-        """The rows that the rule on copies keeps."""
-        exact = self.exact_y
-        kept = rows_to_keep(len(self), [self.x], self.index, copies)
-        if len(kept) == len(self):
-            return self
-        exact = None if exact is None else exact[kept]
-        return dataclasses.replace(self, x=self.x[kept], y=self.y[kept], exact_y=exact, index=None)
-
     def fingerprint(self) -> str:
         """A digest of the values and their order, whatever their dtype."""
         digest = hashlib.sha256(str(len(self)).encode())
@@ -140,14 +121,14 @@ class Examples:
         return digest.hexdigest()
 
 
-def read_features(apply: Any, law: Coordinates, x: Any, mesh: Mesh | None = None) -> Examples:
-    """Examples whose targets are all 0."""
-    mesh, x = flat_mesh(mesh), read_table(x, "x")
+def unlabelled(apply: Any, law: Coordinates, x: np.ndarray, mesh: Mesh | None = None) -> Examples:
+    """Examples whose targets are all 0, from features that were read."""
+    mesh = flat_mesh(mesh)
     try:
         model = trace_model(apply, law, x.shape[1:], np.float32)
     except (TypeError, ValueError, IndexError):
         # Integers are numbers, such as pixels, unless the model can take them only as indices.
-        if not fits_int32(x):
+        if not _fits_int32(x):
             raise
         model = trace_model(apply, law, x.shape[1:], np.int32)
     return Examples(x, np.zeros(len(x), np.int32), model, mesh)
@@ -160,37 +141,38 @@ def read_examples(
     x: Any,
     y: Any,
     mesh: Mesh | None,
+    copies: Copies,
     labels: Labels | None = None,
 ) -> Examples:
-    """The examples, read by `labels` if a certificate has already fixed those."""
-    y = paired(x, y)
-    index = common_index(x, y)
-    if labels is not None:
-        x = in_columns(x, labels.x_columns, "x")
-        y = in_columns(y, labels.y_columns, "y")
+    """The examples that `copies` keeps, read by `labels` if a certificate has fixed those."""
+    first = labels is None
+    columns = None if first else {"x": labels.x_columns, "y": labels.y_columns}
+    rows = read_rows(x=x, y=y, columns=columns)
     with naming_the_mode():
-        examples = read_features(apply, law, x, mesh)
+        examples = unlabelled(apply, law, rows.x, mesh)
     output, exact = examples.model.trace.output, None
     count = _count_classes(output) if loss is None else None
-    first = labels is None
     if first:
-        columns = None if loss is None else columns_of(y)
-        labels = Labels(named_classes(y, count), columns_of(x), columns)
-    if count is not None:
-        y = read_labels(y, count, labels.classes)
-    else:
-        y = read_table(encoded(y, labels.classes, "y") if labels.classes else y, "y")
-        y, exact = narrowed(y), y if needs_float64(loss, y) else None
+        classes = named_classes(rows.y, rows.categories, count)
+        labels = Labels(classes, rows.columns["x"], None if loss is None else rows.columns["y"])
+    y = read_labels(rows.y, labels.classes, count)
+    if loss is not None:
+        exact = y if needs_float64(loss, y) else None
+        y = y.astype(np.int32 if _fits_int32(y) else np.float32)
         target = jax.ShapeDtypeStruct(y.shape[1:], y.dtype)
         jax.eval_shape(lambda *pair: value(loss, *pair), output, target)
-    check_lengths(examples.x, y)
-    examples = dataclasses.replace(
-        examples, y=y, loss=loss, labels=labels, exact_y=exact, index=index
-    )
+    examples = dataclasses.replace(examples, y=y, loss=loss, labels=labels, exact_y=exact)
     if first:
-        check_unscaled([examples.x])
         check_model(law, examples)
-    return examples
+    kept = independent_rows(rows, copies, check_scaling=first)
+    if len(kept) == len(rows):
+        return examples
+    exact = None if exact is None else exact[kept]
+    return dataclasses.replace(examples, x=rows.x[kept], y=y[kept], exact_y=exact)
+
+
+def _fits_int32(array: np.ndarray) -> bool:
+    return array.dtype.kind in "biu" and -(2**31) <= int(array.min()) <= int(array.max()) < 2**31
 
 
 def check_model(law: Coordinates, examples: Examples) -> None:

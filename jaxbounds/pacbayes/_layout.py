@@ -7,10 +7,9 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from .._core import Values, is_floating
+from .._core import Values, is_floating, is_key
 
 # Names of parts of the parameters, or a test of a path such as "params/Dense_0/kernel".
 Fixed = str | Collection[str] | Callable[[str], bool] | None
@@ -106,10 +105,6 @@ def read_names(fixed: Any) -> tuple[str, ...]:
 
 def _holding(name: str, paths: list[str]) -> set[int]:
     return {i for i, path in enumerate(paths) if f"/{name}/" in f"/{path}/"}
-
-
-def is_key(array: Any) -> bool:
-    return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
 def as_numbers(array: Any) -> Values:

@@ -15,21 +15,20 @@ from jaxtyping import PRNGKeyArray
 from .._core import (
     as_key,
     as_numpy,
-    check_lengths,
     check_shape,
     column_names,
     encoded,
     generator_for,
     is_traced,
-    labels_of,
     named_classes,
     one_trace,
     outside_mesh,
-    paired,
     progress_bar,
     read64,
     read_count,
     read_flag,
+    read_labels,
+    read_rows,
     read_table,
     refuse_memory,
     require,
@@ -247,13 +246,10 @@ def draw_loss_table(
     """
     if not callable(train):
         raise ValueError("train must be a function: train(key, x, y) returns a predictor")
-    y, loss = paired(x, y), _losses.read_loss(loss)
-    pretrained = read_flag(pretrained, "pretrained")
-    labelled = (labels for labels in map(labels_of, (x, y)) if labels is not None)
-    names = next(labelled, None)
-    classes, given = named_classes(y), as_numpy(y, "y")
-    x, y = read_table(x, "x"), read_table(encoded(y, classes, "y") if classes else y, "y")
-    check_lengths(x, y)
+    loss, pretrained = _losses.read_loss(loss), read_flag(pretrained, "pretrained")
+    data = read_rows(x=x, y=y)
+    classes = named_classes(data.y, data.categories)
+    x, y = data.x, read_labels(data.y, classes)
     n = max(1, len(x) // 2) if n is None else read_count(n, "n")
     require(2 * n <= len(x), f"n = {n} needs {2 * n} rows, but x has {len(x)}")
     runs, supersamples = read_count(runs, "runs", 2), read_count(supersamples, "supersamples")
@@ -261,7 +257,7 @@ def draw_loss_table(
         message = "y must hold one integer label for each example: pass loss= for other targets"
         require(y.size == len(y), message)
         y = whole(y.reshape(-1), message)
-    given, every = given.reshape(y.shape) if classes else y, np.unique(y)
+    given, every = data.y.reshape(y.shape) if classes else y, np.unique(y)
     # Two streams, so that a key gives the same supersamples for any number of runs.
     pairing, generator = generator_for(key, "supersamples"), generator_for(key, "runs")
     refuse_memory(96 * supersamples * runs * n, "the loss table", "use fewer runs", on_host=True)
@@ -293,7 +289,7 @@ def draw_loss_table(
         masks,
         predictions=None if loss else labels,
         rows=pairs,
-        labels=None if names is None else names.to_numpy()[pairs],
+        labels=None if data.index is None else data.index.to_numpy()[pairs],
         low=low,
         high=high if loss is None or loss.is_stated else None,
     )

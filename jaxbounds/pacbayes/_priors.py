@@ -14,16 +14,17 @@ from .._core import (
     check_untied,
     closes_over_arrays,
     is_constant,
-    is_pattern,
+    is_key,
     naming_the_mode,
     refuse_memory,
+    repeated_arrays,
     seed_for,
     statistics_positions,
     storable,
 )
 from ._coordinates import Coordinates
 from ._gaussian import Gaussian, around, check_comparable, coordinates_of, read_law
-from ._layout import Slot, is_key, known, named_positions, paths_of, take_apart
+from ._layout import Slot, known, named_positions, paths_of, take_apart
 from ._models import BuiltIn, is_module
 
 # The search and the KL hold at least so many bytes at once, in copies of the means and deviations.
@@ -49,11 +50,12 @@ def read_start(model: Any, prior: Gaussian | None, key: Any) -> Start:
     refuse_memory(_BYTES_FOR_A_WEIGHT * count, what, hint, on_host=True)
     drawn, again = (around(x, fixed).on_host(np.float32) for x in (first, second))
     check_comparable(drawn, drawn)
-    constant = [is_constant(x) for x in drawn.means]
-    held = is_module(model) or _ignores_key(drawn, again, constant)
+    random = known(drawn.layout).positions(Slot.RANDOM)
+    repeated = repeated_arrays(_by_position(drawn), _by_position(again), centre=random)
+    held = is_module(model) or any(position in random for position in repeated)
     if given is None:
-        unexplained = _unexplained(drawn, again, named)
-        held = held or _closes_over_arrays(model, known(drawn.layout).positions(Slot.RANDOM))
+        unexplained = [position for position in repeated if position not in named]
+        held = held or _closes_over_arrays(model, random)
         if held or unexplained:
             which = "" if held else f" ({paths_of(first)[unexplained[0]]})"
             raise ValueError(
@@ -62,7 +64,7 @@ def read_start(model: Any, prior: Gaussian | None, key: Any) -> Start:
                 "have not, or a Model whose init(key) draws them afresh. Arrays that have not, "
                 "and should stay as they are, can be named in Model(..., fixed=...)"
             )
-        return Start(drawn.replace(log_stds=_natural_log_stds(drawn.means, constant)), None)
+        return Start(drawn.replace(log_stds=_natural_log_stds(drawn.means)), None)
     centre = _with_fixed(given.on_host(np.float32), fixed)
     check_comparable(centre, centre)
     means = centre.weights(centre.means, np)
@@ -95,25 +97,10 @@ def _with_fixed(law: Coordinates, fixed: set[int]) -> Coordinates:
     return split.replace(log_stds=[law.log_stds[i] for i in keep])
 
 
-def _ignores_key(first: Coordinates, second: Coordinates, constant: list[bool]) -> bool:
-    """Whether two calls of `init` show weights that came from somewhere other than the key."""
-    same = list(map(np.array_equal, first.means, second.means))
-    pairs = zip(first.fixed, second.fixed, strict=True)
-    if all(same) and all(is_key(a) or np.array_equal(a, b) for a, b in pairs):
-        # With nothing random in it, a model may hold its training in arrays of one entry.
-        return any(np.any(x != 0) for x in first.means)
-    # Beside random arrays, constant ones are biases and gains.
-    return any(repeated and not flat for repeated, flat in zip(same, constant, strict=True))
-
-
-def _unexplained(first: Coordinates, second: Coordinates, named: set[int]) -> list[int]:
-    """The positions of the fixed arrays that could hold training, but for those in `named`."""
-    arrays = zip(first.layout.positions(Slot.FIXED), first.fixed, second.fixed, strict=True)
-    return [
-        position
-        for position, a, b in arrays
-        if not (position in named or is_key(a)) and np.array_equal(a, b) and not is_pattern(a)
-    ]
+def _by_position(law: Coordinates) -> dict[int, Any]:
+    """The means and the fixed arrays, under their positions among the leaves of the parameters."""
+    positions = (*law.layout.positions(Slot.RANDOM), *law.layout.positions(Slot.FIXED))
+    return dict(zip(positions, (*law.means, *law.fixed), strict=True))
 
 
 def _closes_over_arrays(model: Any, positions: tuple[int, ...]) -> bool:
@@ -130,12 +117,12 @@ def _closes_over_arrays(model: Any, positions: tuple[int, ...]) -> bool:
         return False
 
 
-def _natural_log_stds(means: Any, constant: list[bool]) -> list[np.ndarray]:
+def _natural_log_stds(means: Any) -> list[np.ndarray]:
     """The size of each array's first weights. Constant arrays get the typical size of the rest."""
     sizes = {
         i: math.log(np.mean(np.square(x, dtype=np.float64))) / 2
         for i, x in enumerate(means)
-        if not constant[i]
+        if not is_constant(x)
     }
     typical = np.mean(list(sizes.values())) if sizes else -math.log(sum(x.size for x in means)) / 2
     return [np.full(x.shape, sizes.get(i, typical), np.float32) for i, x in enumerate(means)]

@@ -58,7 +58,7 @@ def test_a_square_frame_names_what_a_later_prior_is_matched_to():
     learner, metric = jb.learners.Gibbs(0, prior=PRIOR), frame(METRIC)
     finite = jb.FiniteProblem.from_learner(np.zeros((3, 1)), [1], 1, learner, metric=metric)
     np.testing.assert_allclose(finite.posterior[0], LAW)
-    matched = jb.sampled._inputs.match_learner(learner, metric, None)[0]
+    matched = jb.sampled._inputs.align_learner(learner, metric, None)[0]
     np.testing.assert_allclose(matched.prior, LAW)
     training = jb.TrainingProblem(frame(ROWS), learner, 4)
     np.testing.assert_allclose(training.learner.prior, LAW)

@@ -14,6 +14,7 @@ from jaxbounds._core import (
     memory,
     one_trace,
     refuse_memory,
+    shared,
 )
 
 
@@ -66,7 +67,7 @@ def test_a_device_and_its_host_have_limits_of_their_own(monkeypatch):
 
 def test_what_hosts_agreed_on_lasts_for_one_call():
     with one_trace():
-        _devices.agree_on(_devices.Memory(5, math.inf))
+        shared(_devices.Memory, list).append(_devices.Memory(5, math.inf))
         assert memory().host == 5
     assert memory().host > 1e6
 

@@ -1,6 +1,5 @@
 """Rows that are seen not to be independent: copies in disguise, and a scaler that saw them."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -10,7 +9,8 @@ import pytest
 from sklearn.preprocessing import StandardScaler
 
 import jaxbounds as jb
-from jaxbounds.certificates._independence import check_unscaled, features_of, rows_to_keep
+from jaxbounds._core import Rows, read_rows
+from jaxbounds.certificates import independent_rows
 
 RNG = np.random.default_rng(0)
 SOURCE = np.repeat(np.arange(20), 5)
@@ -63,20 +63,30 @@ def test_merged_they_are_no_better_than_coins(disguise):
     assert cert.n == 20 and cert.verify(*DISGUISES[disguise][:2]) == cert.value > 0.5
 
 
-def kept(*features):
-    return len(rows_to_keep(100, list(features), None, "merge"))
+def kept(*columns, copies="merge"):
+    return independent_rows(Rows(x=np.column_stack(columns)), copies)
+
+
+def test_rows_are_copies_only_if_all_their_features_are_equal():
+    numbers, names = np.array([0.0, -0.0, 0.0, 1.0]), np.array(["a", "a", "b", "a"], object)
+    assert kept(numbers).tolist() == [0, 3] and kept(abs(numbers), names).tolist() == [0, 2, 3]
+    apart = read_rows(data={"a": numbers, "b": names == "a"})
+    assert independent_rows(apart, "merge").tolist() == [0, 2, 3]
+    assert len(kept(np.arange(200) % 198, copies=None)) == 200
+    with pytest.raises(ValueError, match="3 of the 200"):
+        kept(np.arange(200) % 197, copies=None)
 
 
 def test_only_identifiers_beside_five_other_columns_are_left_out():
     names = np.array([f"row {i}" for i in IDS], object)
-    assert kept(np.c_[names, X[:, :5]]) == kept(IDS, X, names) == kept(np.c_[IDS, IDS + 7, X]) == 20
-    assert kept(np.c_[IDS, X[:, :4]]) == kept(np.c_[IDS + 0.5, X]) == 100
-    assert kept(np.sort(X + JITTER, axis=0)) == 100
+    copied = [(names, X[:, :5]), (IDS, X, names), (IDS, IDS + 7, X)]
+    distinct = [(IDS, X[:, :4]), (IDS + 0.5, X), (np.sort(X + JITTER, axis=0),)]
+    assert [len(kept(*columns)) for columns in copied + distinct] == [20] * 3 + [100] * 3
 
 
 def test_the_features_of_any_rows_are_found():
     def found(data):
-        return kept(*features_of(jax.tree.map(np.asarray, data), data))
+        return len(independent_rows(read_rows(data=data), "merge"))
 
     noisy, hot, bits = Y + JITTER[:, 0], np.eye(10)[Y], RNG.integers(2, size=(100, 30))
     frame = pd.DataFrame(X[:, :2]).assign(Label=noisy).iloc[:, ::-1]
@@ -104,7 +114,8 @@ def test_holdout_applies_the_rule_to_an_index():
 def test_only_a_scaler_of_these_very_rows_is_refused():
     rows = 3 + RNG.normal(size=(2000, 40)).astype(np.float32)
     scaled = (rows - rows.mean(0)) / rows.std(0, ddof=1)
-    check_unscaled([rows - 3, scaled[:1900], np.tile([-1.0, 1.0], 50), IDS])
+    for features in (rows - 3, scaled[:1900], np.tile([-1.0, 1.0], 50), IDS):
+        kept(features, copies="independent")
     for features in (scaled, np.c_[scaled[:, 0], np.full(2000, "a", object)]):
         with pytest.raises(ValueError, match="scaler"):
-            check_unscaled([features])
+            kept(features, copies="independent")

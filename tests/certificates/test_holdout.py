@@ -117,7 +117,7 @@ def test_a_hold_out_bound_is_saved_and_verified(tmp_path):
     "losses, options, message",
     [
         ([], {}, "empty"),
-        (0.5, {}, "one number for each row"),
+        (0.5, {}, "a single value"),
         (np.zeros((4, 4)), {}, "one number for each row"),
         (pd.Series([True, pd.NA], dtype="boolean"), {}, "missing"),
         (pd.Series(["0", "1"]), {}, "text"),

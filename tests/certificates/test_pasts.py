@@ -20,6 +20,7 @@ from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardSc
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 import jaxbounds as jb
+from jaxbounds.descent._checks import check_first_weights
 from jaxbounds.pacbayes import certify_compression, certify_run
 
 RNG = np.random.default_rng(0)
@@ -195,7 +196,7 @@ FRESH = {
 
 @pytest.mark.parametrize("init", FRESH.values(), ids=FRESH)
 def test_fresh_first_weights_pass(init):
-    jb.training.check_first_weights(learner(init))
+    check_first_weights(learner(init))
 
 
 def test_vouched_first_weights_are_certified_and_listed():

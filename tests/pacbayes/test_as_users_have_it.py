@@ -11,7 +11,6 @@ import pytest
 
 import jaxbounds as jb
 from jaxbounds import pacbayes
-from jaxbounds.certificates._independence import rows_to_keep
 
 X = np.random.default_rng(0).normal(size=(63, 8))
 Y = X[:, 0] > 0
@@ -127,14 +126,6 @@ def test_copies_of_rows_are_refused_merged_or_vouched_for(linear, tmp_path):
     assert pacbayes.certify(linear, X[rows], Y[rows], start=loaded, **QUICK).n == 63
     vouched = evaluated(linear, X[rows % 9][:63], Y[rows % 9][:63], copies="independent")
     assert vouched.n == 63 and "rows that are equal are independent" in str(vouched)
-
-
-def test_rows_are_copies_only_if_all_their_features_are_equal():
-    features = [np.array([0.0, -0.0, 0.0, 1.0]), np.array(["a", "a", "b", "a"], object)]
-    assert rows_to_keep(4, features, None, "merge").tolist() == [0, 2, 3]
-    assert len(rows_to_keep(200, [np.arange(200) % 198], None, None)) == 200
-    with pytest.raises(ValueError, match="3 of the 200"):
-        rows_to_keep(200, [np.arange(200) % 197], None, None)
 
 
 @pytest.mark.parametrize("last", [jax.nn.sigmoid, jax.nn.log_sigmoid, lambda z: jnp.clip(z, 0, 1)])

@@ -1,4 +1,8 @@
-"""`certify_compression`: one fixed predictor from any learner, certified with no hold-out set."""
+"""`certify_compression`: one fixed predictor from any learner, certified with no hold-out set.
+
+It searches for the stop with the best bound, and checks that the predictor at that stop is a fixed
+function of the picked rows, and of no others.
+"""
 
 import dataclasses
 import math
@@ -8,16 +12,18 @@ from typing import Any
 import numpy as np
 
 from ..._core import (
-    columns_of,
-    common_index,
+    Rows,
+    as_numpy,
     names_of,
     one_trace,
     progress_bar,
     read_delta,
     read_flag,
+    read_rows,
+    take_rows,
 )
-from .._independence import Copies, check_unscaled
-from ._compression import Compression, picker_of
+from .._independence import Copies, independent_rows
+from ._compression import Compression
 from ._learner import (
     PAIRWISE,
     Classifier,
@@ -31,10 +37,10 @@ from ._learner import (
     read_learner,
 )
 from ._picking import NEAREST, STOPS, WORST, Picker, Round, risk_bound, share_of_delta
-from ._rows import Rows, copied, read_rows, take
+from ._rows import copied, frame_or_array, with_targets
 
 # The rows on which two fits are compared.
-PROBES = 512
+_PROBES = 512
 # A decoy is some rows with false labels: up to so many picked ones, or so many others.
 _PICKED, _OTHERS = 256, 32
 # The decoys from the rows of one class. Only a learner under suspicion is given them.
@@ -43,31 +49,208 @@ _ROUNDS = 12
 # would, or errs on under the second share of those that a constant does.
 _MOVED, _WRONG = 0.1, 0.4
 
+# Another stop must be under this share of the first pass's natural end to replace it. Only that end
+# is sure to keep its picks when other rows are removed.
+_FAVOUR = 0.8
+# Past so many picks fits are slow, and a pass is given up once it has stopped gaining.
+_LONG = 2000
+# The rows, beside the latest picks, on which a record keeps its predictor's outputs.
+_WITNESSES = 64
 
-def refitted(picker: Picker, state: Round, passed: Round) -> Round:
+
+@one_trace()
+def certify_compression(
+    fit: Any,
+    x: Any,
+    y: Any,
+    *,
+    delta: float = 0.05,
+    tolerance: float | None = None,
+    copies: Copies = None,
+    pretrained: bool = False,
+    progress: bool | None = None,
+) -> Compression:
+    """Fit any learner on a few rows that it picks, and bound that predictor's chance of error.
+
+    This is Pick-to-Learn (Paccagnan, Campi and Garatti, 2023). Each round fits on the k rows picked
+    so far, and adds the 1 + k // 32 worst of the other rows that the fit gets wrong, until there
+    are none. The bound, from Campi and Garatti (2023), is a little over the share that was picked.
+    A thousand picks take about 130 fits.
+
+    On noisy labels it is better to stop early, and count the rows that are still wrong as picked.
+    If such a stop has a lower bound, a second pass picks the rows that are nearest to right, since
+    the worst are then the mislabelled ones. The first pass's natural end gets half of delta, and is
+    kept unless another stop is lower by a fifth. Those, one every fourth round, share the other
+    half. Past 2000 picks, a pass that has stopped gaining is given up. Ctrl-C returns the best stop
+    so far, or a value of 1.
+
+    While the picked rows have one class the predictor is that constant, and while the learner
+    fails on so few rows, every row is wrong. Its warnings are hidden.
+
+    Args:
+        fit: A scikit-learn estimator or pipeline, which is cloned, and seeded where it has no
+            seed. Or a function ``fit(x, y)`` of NumPy arrays, in any framework, that returns a
+            function from rows to labels or to scores, with a column for each class in the y that
+            it was given, sorted. It must be repeatable, and must not have seen the rows in any
+            other way: put a scaler inside it.
+        x: The features of i.i.d. examples: numbers, text, dates or a data frame of any library that
+            narwhals reads. An estimator is given rows of that same kind.
+        y: Their labels, or their targets for regression. If both x and y have an index, they are
+            matched by it.
+        delta: The probability that the bound fails.
+        tolerance: For regression: the bound is on the chance that any entry of an output misses
+            its target by more than this.
+        copies: Needed if over 1% of the rows repeat the features or the index of others:
+            "independent" if that is by chance, or "merge" to keep one of each.
+        pretrained: Your word that what the learner holds of an earlier training, such as a frozen
+            estimator, was made without these rows. Otherwise such a learner is refused.
+        progress: Whether to show a bar; by default only after five seconds.
+
+    Raises:
+        ValueError: If two fits on the same rows differ, also with a fit on other rows between them,
+            or if a row's score depends on other rows.
+
+    Example:
+        >>> def line(x, y):
+        ...     return np.poly1d(np.polyfit(x, y, 1))
+        >>> rng = np.random.default_rng(0)
+        >>> x = rng.random(2000)
+        >>> y = 2 * x + rng.uniform(-0.1, 0.1, 2000)
+        >>> jb.pacbayes.certify_compression(line, x, y, tolerance=0.12).value < 0.02
+        True
+    """
+    delta, pretrained = read_delta(delta), read_flag(pretrained, "pretrained")
+    learner = read_learner(fit, tolerance, pretrained)
+    rows = read_rows(x=x, y=y, read_x=frame_or_array if learner.is_estimator else as_numpy)
+    rows = with_targets(rows, learner.tolerance is not None)
+    _refuse_pairwise(rows.features[0])
+    picker = Picker(learner, rows, independent_rows(rows, copies))
+    with quietly(), progress_bar(0, "picking", progress) as bar:
+        stop, interrupted = _best_stop(picker, delta, bar)
+    state, names, witness = stop.state, names_of(x, y), stop.witness
+    picked = picker.positions[np.append(state.picked, state.left)]
+    rows, predictor = picker.rows.take(picked), state.predictor
+    return Compression(
+        value=stop.value,
+        delta=delta,
+        n=len(picker),
+        picked=picked,
+        labels=names and tuple(names[position] for position in picked),
+        order=state.order,
+        empirical_risk=float(state.wrong.mean()),
+        tolerance=learner.tolerance,
+        learner=learner.name,
+        interrupted=interrupted,
+        copies=copies,
+        pretrained=pretrained,
+        _sizes=state.sizes,
+        _x=rows.x,
+        _y=rows.y,
+        _columns=rows.columns["x"],
+        _witness=witness,
+        _learner=learner,
+        _latest=None if isinstance(predictor, Unfitted) else witness and (predictor, witness[1]),
+    )
+
+
+def _refuse_pairwise(matrix: np.ndarray) -> None:
+    """Raise if each row's features are seen to be its distances to all the rows."""
+    if matrix.dtype.kind in "iuf" and matrix.shape[0] == matrix.shape[1] > 3:
+        corner = matrix[:256, :256]
+        # One-hot rows make a symmetric matrix too.
+        if np.allclose(corner, corner.T) and (corner != np.diag(corner.diagonal())).any():
+            raise ValueError(f"x is a matrix of kernel values or distances, but {PAIRWISE}")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Stop:
+    """A state, its bound, and some rows with its predictor's outputs, by which that is known."""
+
+    state: Round
+    value: float
+    witness: tuple[Any, np.ndarray] | None = None
+
+
+def _best_stop(picker: Picker, delta: float, bar: Any) -> tuple[_Stop, bool]:
+    """The best stop, and whether Ctrl-C cut the search short.
+
+    The second pass runs only if the first had a lower bound before its end, as on noisy labels.
+    """
+    n, best = len(picker), _Stop(next(picker.rounds(WORST)), 1.0)
+    to_beat = 1.0
+    try:
+        for order in (WORST, NEAREST):
+            favour = _FAVOUR if order == WORST else 1.0
+            for state in _while_gaining(picker.rounds(order)):
+                picked, left = len(state.picked), len(state.left)
+                bar.set_postfix_str(f"{left} wrong, risk <= {best.value:.4f}", refresh=False)
+                bar.update(sum(state.sizes[-1:]))
+                if left and len(state.sizes) not in STOPS:
+                    continue
+                share = share_of_delta(order, len(state.sizes), not left)
+                value = risk_bound(picked + left, n, share * delta)
+                # A run on the picked rows alone picks them all, and must report just that.
+                if order == WORST and not left and (value <= best.value or picked == n):
+                    return _checked(picker, state, value, best), False
+                if (merit := value if left else favour * value) < to_beat:
+                    best, to_beat = _checked(picker, state, value, best), merit
+                # No later stop can win. A first pass that has picked a third goes on to its end.
+                hope = favour * risk_bound(picked, n, share_of_delta(order, 0, True) * delta)
+                if hope >= to_beat and (order != WORST or 3 * picked < n):
+                    break
+    except KeyboardInterrupt:
+        return best, True
+    return best, False
+
+
+def _while_gaining(states: Iterator[Round]) -> Iterator[Round]:
+    """Up to where the picks have grown fourfold since picked and wrong rows last fell by 1%."""
+    least, then = math.inf, 0
+    for state in states:
+        yield state
+        picked = len(state.picked)
+        if (count := picked + len(state.left)) < 0.99 * least:
+            least, then = count, picked
+        if picked > max(_LONG, 4 * then):
+            return
+
+
+def _checked(picker: Picker, state: Round, value: float, best: _Stop) -> _Stop:
+    """The stop, once its predictor is seen to be a function of the picked rows alone."""
+    if isinstance(state.predictor, Unfitted):
+        return _Stop(state, value)
+    x, again = picker.rows.x, _refitted(picker, state, best.state)
+    assert not isinstance(again.predictor, Unfitted)
+    # The latest picks and the next lie where another predictor would differ first.
+    ranks = np.r_[state.picked[-_PROBES:], state.next_picks(), : min(len(picker), _WITNESSES)]
+    rows = picker.positions[ranks]
+    return _Stop(again, value, (take_rows(x, rows), again.predictor.outputs(take_rows(x, rows))))
+
+
+def _refitted(picker: Picker, state: Round, passed: Round) -> Round:
     """The state from a second fit, once that is seen to equal the first and to have no past.
 
     `passed` is a state that has been through this. The costly tests for a past are repeated at
     the end of a pass, and whenever the number of picks has reached another power of 2.
     """
     first: Any = state.predictor
-    x, probes = picker.rows.x, picker.positions[:PROBES]
-    before = first.outputs(take(x, probes))
-    again = picker.after(state.order, state.sizes, state.picked, wary=True)
+    x, probes = picker.rows.x, picker.positions[:_PROBES]
+    before = first.outputs(take_rows(x, probes))
+    again = picker.after(state.order, state.sizes, state.picked, check_held=True)
     if (
         isinstance(again.predictor, Unfitted)
         or not np.array_equal(state.wrong, again.wrong)
-        or differ(before, again.predictor.outputs(take(x, probes)), 1e-5)
+        or differ(before, again.predictor.outputs(take_rows(x, probes)), 1e-5)
     ):
         raise ValueError(
             f"the learner is not repeatable: two fits on the same {len(state.picked)} rows differ. "
             "Fix every seed inside it, start each fit afresh, and predict in evaluation mode"
         )
-    _check_rows_alone(again.predictor, take(x, probes), before)
+    _check_rows_alone(again.predictor, take_rows(x, probes), before)
     alike = len(state.picked).bit_length() == len(passed.picked).bit_length()
     tested = alike and len(state.left) and getattr(passed.predictor, "model", None) is not None
     if first.model is not None and not tested:
-        _check_no_past(picker, again)
+        _check_no_earlier_training(picker, again)
     return again
 
 
@@ -75,7 +258,7 @@ def _check_rows_alone(predictor: Predictor, x: Any, outputs: np.ndarray) -> None
     """Raise unless some rows of x, in small batches, get the `outputs` that all got together."""
     few = np.arange(len(x))[:32][::-1]
     batches = np.array_split(few, max(1, len(few) // 4))
-    apart = np.concatenate([predictor.outputs(take(x, batch)) for batch in batches])
+    apart = np.concatenate([predictor.outputs(take_rows(x, batch)) for batch in batches])
     # Rounding changes with the size of a batch, and may break a few ties the other way.
     if differ(outputs[few], apart, 1e-2, share=1 / 8):
         raise ValueError(
@@ -84,18 +267,18 @@ def _check_rows_alone(predictor: Predictor, x: Any, outputs: np.ndarray) -> None
         )
 
 
-def _check_no_past(picker: Picker, state: Round) -> None:
+def _check_no_earlier_training(picker: Picker, state: Round) -> None:
     """Fit on rows with false labels. The learner must follow those, and then forget them."""
     learner, predictor = picker.learner, state.predictor
     assert not isinstance(predictor, Unfitted)
     unpicked = np.setdiff1d(np.arange(len(picker)), state.picked)
-    probes = picker.training_rows(np.r_[state.picked[-PROBES:], unpicked[:PROBES]])
+    probes = picker.training_rows(np.r_[state.picked[-_PROBES:], unpicked[:_PROBES]])
     outputs = predictor.outputs(copied(probes.x))
     states = {} if learner.pretrained else fitted_states(predictor.model)
     if (
         not learner.pretrained
         and len(unpicked)
-        and _ignores_labels(picker, state, unpicked[:PROBES])
+        and _ignores_labels(picker, state, unpicked[:_PROBES])
     ):
         raise ValueError(
             "the learner predicts much the same whatever labels it is given, so it holds an "
@@ -170,181 +353,3 @@ def _is_near(found: np.ndarray, goal: np.ndarray, share: float, tolerance: float
         return int((~(np.abs(others - goal) <= tolerance)).reshape(len(goal), -1).any(1).sum())
 
     return missed(found) < share * missed(np.median(goal, 0))
-
-
-# Another stop must be under this share of the first pass's natural end to replace it. Only that end
-# is sure to keep its picks when other rows are removed.
-_FAVOUR = 0.8
-# Past so many picks fits are slow, and a pass is given up once it has stopped gaining.
-_LONG = 2000
-# The rows, beside the latest picks, on which a record keeps its predictor's outputs.
-_WITNESSES = 64
-
-
-@dataclasses.dataclass(frozen=True)
-class Stop:
-    """A state, its bound, and some rows with its predictor's outputs, by which that is known."""
-
-    state: Round
-    value: float
-    witness: tuple[Any, np.ndarray] | None = None
-
-
-def best_stop(picker: Picker, delta: float, bar: Any) -> tuple[Stop, bool]:
-    """The best stop, and whether Ctrl-C cut the search short.
-
-    The second pass runs only if the first had a lower bound before its end, as on noisy labels.
-    """
-    n, best = len(picker), Stop(next(picker.rounds(WORST)), 1.0)
-    to_beat = 1.0
-    try:
-        for order in (WORST, NEAREST):
-            favour = _FAVOUR if order == WORST else 1.0
-            for state in _while_gaining(picker.rounds(order)):
-                picked, left = len(state.picked), len(state.left)
-                bar.set_postfix_str(f"{left} wrong, risk <= {best.value:.4f}", refresh=False)
-                bar.update(sum(state.sizes[-1:]))
-                if left and len(state.sizes) not in STOPS:
-                    continue
-                share = share_of_delta(order, len(state.sizes), not left)
-                value = risk_bound(picked + left, n, share * delta)
-                # A run on the picked rows alone picks them all, and must report just that.
-                if order == WORST and not left and (value <= best.value or picked == n):
-                    return _checked(picker, state, value, best), False
-                if (merit := value if left else favour * value) < to_beat:
-                    best, to_beat = _checked(picker, state, value, best), merit
-                # No later stop can win. A first pass that has picked a third goes on to its end.
-                hope = favour * risk_bound(picked, n, share_of_delta(order, 0, True) * delta)
-                if hope >= to_beat and (order != WORST or 3 * picked < n):
-                    break
-    except KeyboardInterrupt:
-        return best, True
-    return best, False
-
-
-def _while_gaining(states: Iterator[Round]) -> Iterator[Round]:
-    """Up to where the picks have grown fourfold since picked and wrong rows last fell by 1%."""
-    least, then = math.inf, 0
-    for state in states:
-        yield state
-        picked = len(state.picked)
-        if (count := picked + len(state.left)) < 0.99 * least:
-            least, then = count, picked
-        if picked > max(_LONG, 4 * then):
-            return
-
-
-def _checked(picker: Picker, state: Round, value: float, best: Stop) -> Stop:
-    """The stop, once its predictor is seen to be a function of the picked rows alone."""
-    if isinstance(state.predictor, Unfitted):
-        return Stop(state, value)
-    x, again = picker.rows.x, refitted(picker, state, best.state)
-    assert not isinstance(again.predictor, Unfitted)
-    # The latest picks and the next lie where another predictor would differ first.
-    ranks = np.r_[state.picked[-PROBES:], state.next_picks(), : min(len(picker), _WITNESSES)]
-    rows = picker.positions[ranks]
-    return Stop(again, value, (take(x, rows), again.predictor.outputs(take(x, rows))))
-
-
-@one_trace()
-def certify_compression(
-    fit: Any,
-    x: Any,
-    y: Any,
-    *,
-    delta: float = 0.05,
-    tolerance: float | None = None,
-    copies: Copies = None,
-    pretrained: bool = False,
-    progress: bool | None = None,
-) -> Compression:
-    """Fit any learner on a few rows that it picks, and bound that predictor's chance of error.
-
-    This is Pick-to-Learn (Paccagnan, Campi and Garatti, 2023). Each round fits on the k rows picked
-    so far, and adds the 1 + k // 32 worst of the other rows that the fit gets wrong, until there
-    are none. The bound, from Campi and Garatti (2023), is a little over the share that was picked.
-    A thousand picks take about 130 fits.
-
-    On noisy labels it is better to stop early, and count the rows that are still wrong as picked.
-    If such a stop has a lower bound, a second pass picks the rows that are nearest to right, since
-    the worst are then the mislabelled ones. The first pass's natural end gets half of delta, and is
-    kept unless another stop is lower by a fifth. Those, one every fourth round, share the other
-    half. Past 2000 picks, a pass that has stopped gaining is given up. Ctrl-C returns the best stop
-    so far, or a value of 1.
-
-    While the picked rows have one class the predictor is that constant, and while the learner
-    fails on so few rows, every row is wrong. Its warnings are hidden.
-
-    Args:
-        fit: A scikit-learn estimator or pipeline, which is cloned, and seeded where it has no
-            seed. Or a function ``fit(x, y)`` of NumPy arrays, in any framework, that returns a
-            function from rows to labels or to scores, with a column for each class in the y that
-            it was given, sorted. It must be repeatable, and must not have seen the rows in any
-            other way: put a scaler inside it.
-        x: The features of i.i.d. examples: numbers, text, dates or a data frame of any library that
-            narwhals reads. An estimator is given rows of that same kind.
-        y: Their labels, or their targets for regression. If both x and y have an index, they are
-            matched by it.
-        delta: The probability that the bound fails.
-        tolerance: For regression: the bound is on the chance that any entry of an output misses
-            its target by more than this.
-        copies: Needed if over 1% of the rows repeat the features or the index of others:
-            "independent" if that is by chance, or "merge" to keep one of each.
-        pretrained: Your word that what the learner holds of an earlier training, such as a frozen
-            estimator, was made without these rows. Otherwise such a learner is refused.
-        progress: Whether to show a bar; by default only after five seconds.
-
-    Raises:
-        ValueError: If two fits on the same rows differ, also with a fit on other rows between them,
-            or if a row's score depends on other rows.
-
-    Example:
-        >>> def line(x, y):
-        ...     return np.poly1d(np.polyfit(x, y, 1))
-        >>> rng = np.random.default_rng(0)
-        >>> x = rng.random(2000)
-        >>> y = 2 * x + rng.uniform(-0.1, 0.1, 2000)
-        >>> jb.pacbayes.certify_compression(line, x, y, tolerance=0.12).value < 0.02
-        True
-    """
-    delta, pretrained = read_delta(delta), read_flag(pretrained, "pretrained")
-    learner = read_learner(fit, tolerance, pretrained)
-    rows = read_rows(x, y, learner.is_estimator, learner.tolerance is not None)
-    _check_own_features(rows.matrix)
-    picker = picker_of(learner, rows, common_index(x, y), copies)
-    with quietly(), progress_bar(0, "picking", progress) as bar:
-        stop, interrupted = best_stop(picker, delta, bar)
-    state, names, witness = stop.state, names_of(x, y), stop.witness
-    picked = picker.positions[np.append(state.picked, state.left)]
-    rows, predictor = picker.rows.take(picked), state.predictor
-    return Compression(
-        value=stop.value,
-        delta=delta,
-        n=len(picker),
-        picked=picked,
-        labels=names and tuple(names[position] for position in picked),
-        order=state.order,
-        empirical_risk=float(state.wrong.mean()),
-        tolerance=learner.tolerance,
-        learner=learner.name,
-        interrupted=interrupted,
-        copies=copies,
-        pretrained=pretrained,
-        _sizes=state.sizes,
-        _x=rows.x,
-        _y=rows.y,
-        _columns=columns_of(x),
-        _witness=witness,
-        _learner=learner,
-        _latest=None if isinstance(predictor, Unfitted) else witness and (predictor, witness[1]),
-    )
-
-
-def _check_own_features(matrix: np.ndarray) -> None:
-    """Raise if the features are seen to have been computed from all the rows."""
-    check_unscaled([matrix])
-    if matrix.dtype.kind in "iuf" and matrix.shape[0] == matrix.shape[1] > 3:
-        corner = matrix[:256, :256]
-        # One-hot rows make a symmetric matrix too.
-        if np.allclose(corner, corner.T) and (corner != np.diag(corner.diagonal())).any():
-            raise ValueError(f"x is a matrix of kernel values or distances, but {PAIRWISE}")

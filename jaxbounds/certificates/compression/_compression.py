@@ -1,6 +1,5 @@
 """The certificate of a predictor that is a fixed function of a few picked rows."""
 
-import collections
 import dataclasses
 import functools
 import math
@@ -10,19 +9,20 @@ import numpy as np
 
 from ..._core import (
     Labels,
+    Rows,
     as_numpy,
-    common_index,
-    in_columns,
-    paired,
+    in_form_of,
+    is_frame,
     progress_bar,
     read_count,
+    read_rows,
     storable,
 )
-from .._independence import Copies, copies_assumptions, rows_to_keep
+from .._independence import Copies, copies_assumptions, independent_rows
 from .._record import PRETRAINED, SAMPLE, Lines, RiskRecord, Summary, are_given, confirm
 from ._learner import Learner, Predictor, Unfitted, differ, predict, quietly, read_learner
 from ._picking import Picker, risk_bound, share_of_delta
-from ._rows import Rows, check_packed, copied, packed, read_like, read_rows, unpacked
+from ._rows import check_packed, copied, frame_or_array, packed, unpacked, with_targets
 
 
 @storable("pacbayes.Compression")
@@ -114,7 +114,7 @@ class Compression(RiskRecord):
     def predict(self, x: Any) -> np.ndarray:
         """The certified predictor on the rows of ``x``: labels like those certified, or outputs."""
         with quietly():
-            return predict(self._predictor(), self._read(x))
+            return predict(self._predictor(), self._read(x=x).x)
 
     def verify(self, x: Any = None, y: Any = None, *, progress: bool | None = None) -> float:
         """The value, computed again, once the picked rows alone are picked again in their order.
@@ -149,8 +149,16 @@ class Compression(RiskRecord):
     def _rows(self) -> Rows:
         return Rows(unpacked(self._x), self._y)
 
-    def _read(self, x: Any) -> Any:
-        return read_like(in_columns(x, self._columns, "x"), self._rows.x)
+    @functools.cached_property
+    def _witness_rows(self) -> Any:
+        assert self._witness is not None
+        return unpacked(self._witness[0])
+
+    def _read(self, **parts: Any) -> Rows:
+        """New rows, with their features as the learner had those certified."""
+        read_x = frame_or_array if is_frame(self._rows.x) else as_numpy
+        rows = read_rows(**parts, read_x=read_x, columns={"x": self._columns})
+        return dataclasses.replace(rows, x=in_form_of(rows.x, self._rows.x))
 
     def _replay(self, x: Any, y: Any, bar: Any) -> None:
         learner, own = self._given_learner(), self._rows
@@ -158,11 +166,10 @@ class Compression(RiskRecord):
         if x is None:
             picker = Picker(learner, own, np.arange(len(own)))
         else:
-            y = paired(x, y)
-            rows = read_rows(self._read(x), as_numpy(y, "y"), True, learner.tolerance is not None)
-            picker = picker_of(learner, rows, common_index(x, y), self.copies)
+            rows = with_targets(self._read(x=x, y=y), learner.tolerance is not None)
+            picker = Picker(learner, rows, independent_rows(rows, self.copies, check_scaling=False))
             self._confirm("n", len(picker))
-        state = picker.replay(self.order, self._sizes, _ranks(own, picker), bar)
+        state = picker.replay(self.order, self._sizes, picker.ranks_of(own), bar)
         risk = float(state.wrong.sum()) / self.n
         # Rounding may move a row that lies on the boundary.
         self._confirm("empirical_risk", risk, risk <= self.empirical_risk + 2 / self.n)
@@ -191,8 +198,7 @@ class Compression(RiskRecord):
         )
 
     def _outputs(self, predictor: Predictor) -> np.ndarray:
-        assert self._witness is not None
-        return predictor.outputs(copied(unpacked(self._witness[0])))
+        return predictor.outputs(copied(self._witness_rows))
 
     def _given_learner(self) -> Learner:
         if self._learner is None:
@@ -232,18 +238,3 @@ class Compression(RiskRecord):
         check_packed(fields["_x"], *(fields["_witness"] or ())[:1])
         settings = fields["tolerance"], fields["pretrained"]
         return fields | {"_learner": None if like is None else read_learner(like, *settings)}
-
-
-def picker_of(learner: Learner, rows: Rows, index: Any, copies: Copies) -> Picker:
-    return Picker(learner, rows, rows_to_keep(len(rows), [rows.matrix], index, copies))
-
-
-def _ranks(picked: Rows, picker: Picker) -> np.ndarray:
-    """Where each picked row is among the picker's, found by its content."""
-    places, contents = collections.defaultdict(collections.deque), picker.rows.contents()
-    for rank, position in enumerate(picker.positions):
-        places[contents[position]].append(rank)
-    try:
-        return np.array([places[content].popleft() for content in picked.contents()], np.int64)
-    except IndexError:
-        raise ValueError("x and y lack some of the picked rows: they were not certified") from None

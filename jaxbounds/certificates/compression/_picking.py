@@ -4,7 +4,9 @@ The bound needs that removing rows that were not picked changes no pick. So a ro
 rows picked so far and each other row's own content: never its place, n, or how many are wrong.
 """
 
+import collections
 import dataclasses
+import hashlib
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -12,9 +14,8 @@ from typing import Any
 import numpy as np
 import scipy.special
 
-from ..._core import bisect
+from ..._core import Rows, bisect
 from ._learner import Learner, Predictor, Unfitted, judge
-from ._rows import Rows
 
 # The worst rows teach most if the labels are clean. If not, they are the mislabelled ones.
 WORST, NEAREST = "worst first", "nearest to right first"
@@ -50,7 +51,7 @@ def share_of_delta(order: str, rounds: int, ended: bool) -> float:
     return 1 / 2 if ended and order == WORST else 1 / (2 * (2 * len(STOPS) + 1))
 
 
-def quota(picked: int) -> int:
+def _quota(picked: int) -> int:
     """How many rows a round picks, if so many are wrong."""
     return 1 + picked // 32
 
@@ -87,7 +88,7 @@ class Round:
 
     def next_picks(self) -> np.ndarray:
         left = self.left
-        first = np.argsort(self.priorities[left], kind="stable")[: quota(len(self.picked))]
+        first = np.argsort(self.priorities[left], kind="stable")[: _quota(len(self.picked))]
         # In the order of content, which the rounding of their margins cannot change.
         return np.sort(left[first])
 
@@ -96,14 +97,29 @@ class Picker:
     """A learner and its rows, which it meets in the order of their content."""
 
     def __init__(self, learner: Learner, rows: Rows, kept: np.ndarray) -> None:
-        keys = (*rows.y[kept].reshape(len(kept), -1).T, rows.digests[kept])
-        self.learner, self.rows, self.positions = learner, rows, kept[np.lexsort(keys)]
+        self.learner, self.rows, self._digests = learner, rows, _digests(rows)
+        keys = (*rows.y[kept].reshape(len(kept), -1).T, self._digests[kept])
+        self.positions = kept[np.lexsort(keys)]
 
     def __len__(self) -> int:
         return len(self.positions)
 
     def training_rows(self, picked: np.ndarray) -> Rows:
         return self.rows.take(self.positions[picked])
+
+    def ranks_of(self, picked: Rows) -> np.ndarray:
+        """Where each of these rows is among the picker's, found by its content."""
+        ranks = collections.defaultdict(collections.deque)
+        contents = _contents(self._digests[self.positions], self.rows.y[self.positions])
+        for rank, content in enumerate(contents):
+            ranks[content].append(rank)
+        try:
+            return np.array(
+                [ranks[x].popleft() for x in _contents(_digests(picked), picked.y)], int
+            )
+        except IndexError:
+            message = "x and y lack some of the picked rows: they were not certified"
+            raise ValueError(message) from None
 
     def after(
         self,
@@ -112,11 +128,11 @@ class Picker:
         picked: np.ndarray,
         *,
         every: bool = False,
-        wary: bool = False,
+        check_held: bool = False,
     ) -> Round:
         """Fit on the picked rows, and judge all the rows."""
         training = self.training_rows(picked)
-        predictor = self.learner.fit(training, wary)
+        predictor = self.learner.fit(training, check_held)
         if not isinstance(predictor, Unfitted):
             judged = judge(predictor, self.rows, self.positions, every)
             return Round(order, sizes, picked, predictor, *judged)
@@ -159,6 +175,26 @@ class Picker:
                 raise ValueError(
                     f"the learner could not be fitted on {count} rows: {error}"
                 ) from error
+
+
+def _digests(rows: Rows) -> np.ndarray:
+    """A hash of each row's features, which no dtype or container changes."""
+    digests = (hashlib.blake2b(_as_bytes(row), digest_size=8).digest() for row in rows.features[0])
+    return np.frombuffer(b"".join(digests), "<u8")
+
+
+def _as_bytes(row: np.ndarray) -> bytes:
+    if row.dtype == object and not all(isinstance(entry, int | float) for entry in row):
+        return repr([x + 0.0 if isinstance(x, int | float) else x for x in row]).encode()
+    # Adding 0 turns -0.0 into 0.0, and NaN has many bit patterns.
+    floats = row.astype("<f8") + 0.0
+    floats[np.isnan(floats)] = np.nan
+    return floats.tobytes()
+
+
+def _contents(digests: np.ndarray, y: np.ndarray) -> Iterator[tuple]:
+    """For each row, a key that only its copies share."""
+    return zip(digests.tolist(), map(tuple, y.reshape(len(y), -1).tolist()), strict=True)
 
 
 def _confirm_picks(state: Round, found: np.ndarray, recorded: np.ndarray) -> None:
