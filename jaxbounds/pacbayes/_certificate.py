@@ -8,17 +8,26 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from .._core import number, read_count, read_delta, read_range, seed_for, storage
-from ..certificates import HoldOut, Lines, RiskRecord, Summary, are_given, confirm
+from ..certificates import (
+    HoldOut,
+    Lines,
+    RiskRecord,
+    Summary,
+    are_given,
+    as_share,
+    confidence_nats,
+    confirm,
+    in_units,
+    invert,
+)
 from . import _monte_carlo
 from ._coordinates import Coordinates, exact_kl
 from ._evaluation import Evaluation, counted_assumptions, restore
+from ._formulas import split_delta
 from ._gaussian import Gaussian, check_comparable, coordinates_of
 from ._losses import range_of
 from ._network import DrawnNetwork, draw_network
 from ._priors import STEP
-from ._value import certified_value, split_delta
-
-RANDOM_PREDICTOR = "{}, with weights drawn from the posterior for each prediction"
 
 
 @storage.storable("pacbayes.Certificate")
@@ -138,24 +147,33 @@ class Certificate(RiskRecord):
         self._confirm_risk(
             self.empirical_risk, risk, self.independent_draws, evaluation.redraw_variance
         )
-        return self._value(risk, self._exact_kl())
+        return self._value_and_slack(risk, self._exact_kl())[0]
 
     def _verified_value(self) -> float:
         self._confirm_record()
         kl = self._exact_kl()
         self._confirm("kl", kl, kl <= self.kl + 1e-6 * (1 + self.kl))
-        value = self._value(self.empirical_risk, kl)
+        value, _ = self._value_and_slack(self.empirical_risk, kl)
         self._confirm_value(value, self.loss_range[0])
         self._confirm_terms()
         return value
 
-    def _value(self, risk: float, kl: float) -> float:
-        return self._value_and_slack(risk, kl)[0]
-
-    def _value_and_slack(self, risk: float, kl: float) -> tuple[float, dict[str, float]]:
-        names = ("loss_range", "independent_draws", "n", "prior_candidates", "delta")
-        record = {name: getattr(self, name) for name in names}
-        return certified_value(empirical_risk=risk, kl=kl, **record)
+    def _value_and_slack(self, empirical_risk: float, kl: float) -> tuple[float, dict[str, float]]:
+        """The bound, and what each source adds to it in turn."""
+        drawing = -math.log(self.deltas["Monte Carlo"]) / self.independent_draws
+        risk = invert(as_share(empirical_risk, self.loss_range), drawing)
+        terms = {
+            "KL": kl,
+            "confidence": confidence_nats(self.n, self.deltas["sample"]),
+            "choice of prior": math.log(self.prior_candidates),
+        }
+        value, nats = in_units(risk, self.loss_range), 0.0
+        slack = {"Monte Carlo": value - empirical_risk}
+        for source, term in terms.items():
+            nats += term
+            before, value = value, in_units(invert(risk, nats / self.n), self.loss_range)
+            slack[source] = value - before
+        return value, slack
 
     def _exact_kl(self) -> float:
         """The KL, from the posterior and the prior if the record has them."""
@@ -175,8 +193,7 @@ class Certificate(RiskRecord):
         terms = self.independent_draws
         confirm(f"with {self.draws} draws, independent_draws", terms, most, terms in counts)
         self._confirm("empirical_risk", self.loss_range, low <= risk <= high + 1e-12 * (high - low))
-        name = evaluation.name if evaluation else "your model"
-        self._confirm("predictor", RANDOM_PREDICTOR.format(name))
+        self._confirm("predictor", _random_predictor(evaluation))
         if evaluation is None or self.posterior is None or self.prior is None:
             self._confirm("kl", "no negative number", self.kl >= 0)
             return
@@ -188,7 +205,7 @@ class Certificate(RiskRecord):
         check_comparable(posterior, prior)
         if (priors := evaluation.priors) is not None:
             self._confirm("prior_candidates", priors.count)
-            on_grid = priors.at(priors.family().snap(STEP * evaluation.indices, np))
+            on_grid = priors.at(priors.grid().snap(STEP * evaluation.indices, np))
             check_comparable(prior, on_grid)
             if not exact_kl(prior, on_grid) <= 1e-6 * sum(map(np.size, prior.means)):
                 raise ValueError("the prior is not one of those that the union bound covers")
@@ -260,6 +277,17 @@ class Certificate(RiskRecord):
             lines.append(("interrupted", "the bound holds; pass it as start= to certify to go on"))
         return lines
 
-    @staticmethod
-    def _restore(fields: dict[str, Any], like: Any) -> dict[str, Any]:
-        return restore(fields, like)
+    _restore = staticmethod(restore)
+
+
+def issue(**terms: Any) -> Certificate:
+    """The certificate with these fields, and with the value and the slack that follow from them."""
+    predictor = _random_predictor(terms.get("_evaluation"))
+    draft = Certificate(value=math.inf, slack={}, predictor=predictor, **terms)
+    value, slack = draft._value_and_slack(draft.empirical_risk, draft.kl)
+    return dataclasses.replace(draft, value=value, slack=slack)
+
+
+def _random_predictor(evaluation: Evaluation | None) -> str:
+    name = evaluation.name if evaluation else "your model"
+    return f"{name}, with weights drawn from the posterior for each prediction"

@@ -18,217 +18,20 @@ from .._core import (
     require,
     seed_for,
 )
-from ..certificates import Copies, HoldOut, from_excess
+from ..certificates import Copies, from_excess
 from ..optimize import read_optimizer
 from . import _monte_carlo
-from ._certificate import RANDOM_PREDICTOR, Certificate
+from ._certificate import Certificate, issue
 from ._coordinates import Coordinates, exact_kl
 from ._evaluation import Evaluation, counted_assumptions, restore
 from ._examples import Examples, check_model, read_examples
-from ._formulas import check_kl
+from ._formulas import check_kl, fixed_nats
 from ._gaussian import Gaussian, check_comparable, coordinates_of, law_of, read_law
 from ._losses import BoundedLoss, range_of, read_loss
 from ._models import BuiltIn, Model, read_model
 from ._priors import Priors, count_choices, read_start
-from ._search import Candidate, Plan, Search, best, majority_class, train
+from ._search import Candidate, Plan, Search, train, warn_of_majority_class
 from ._structured_priors import StructuredPrior, impose
-from ._value import certified_value, fixed_nats, read_optional
-
-
-def evaluate(
-    evaluation: Evaluation,
-    posterior: Coordinates,
-    prior: Coordinates,
-    examples: Examples,
-    *,
-    candidates: int,
-    delta: float,
-    draws: int | None,
-    batch_size: int | None,
-    progress: bool | None,
-) -> Certificate:
-    """The certificate of exactly these parameters on exactly the rows that `evaluation` names."""
-    check_comparable(posterior, prior)
-    rows, kl = evaluation.rows, exact_kl(posterior, prior)
-    nats = kl + fixed_nats(len(rows), candidates, delta)
-    plan = _monte_carlo.plan_draws(examples.model, posterior, len(rows), nats, delta, draws)
-    task = (posterior, examples, rows, evaluation.seed)
-    risk = _monte_carlo.mean_loss(*task, draws=plan, batch_size=batch_size, progress=progress)
-    record = {
-        "empirical_risk": risk,
-        "loss_range": range_of(evaluation.loss),
-        "independent_draws": plan.independent(len(rows)),
-        "n": len(rows),
-        "kl": kl,
-        "prior_candidates": candidates,
-        "delta": delta,
-    }
-    value, slack = certified_value(**record)
-    return Certificate(
-        value=value,
-        predictor=RANDOM_PREDICTOR.format(evaluation.name),
-        draws=plan.each,
-        group_size=plan.group_size,
-        slack=slack,
-        assumptions=evaluation.assumptions(bool(posterior.fixed), candidates),
-        posterior=law_of(posterior),
-        prior=law_of(prior),
-        _evaluation=evaluation,
-        **record,
-    )
-
-
-def certify_posterior(
-    model: BuiltIn | Model | Any,
-    posterior: Gaussian,
-    x: Any,
-    y: Any,
-    *,
-    prior: Gaussian,
-    key: PRNGKeyArray | int,
-    delta: float = 0.05,
-    loss: BoundedLoss | None = None,
-    prior_candidates: int = 1,
-    draws: int | None = None,
-    batch_size: int | None = None,
-    mesh: Mesh | None = None,
-    progress: bool | None = None,
-    copies: Copies = None,
-) -> Certificate:
-    """Certify a posterior that you trained yourself. `Certificate` gives the inequality.
-
-    The posterior may depend on the data in any way. The prior may not depend on ``x`` and ``y``,
-    and the record lists that as assumed: leave out any rows that it was learnt on.
-
-    Args:
-        model: An `MLP`, a `ConvNet`, a `Model`, or a module, whose own weights are then ignored.
-        posterior: A `Gaussian` or a `CorrelatedGaussian`. It is rounded to float32 before its KL is
-            taken.
-        x: The features, with a row for each example.
-        y: The labels, or the targets of ``loss``.
-        prior: The prior.
-        key: The key for the Monte Carlo draws. Trying several and keeping the best voids the bound.
-        delta: The probability that the certificate fails.
-        loss: A `BoundedLoss`; by default the 0-1 loss.
-        prior_candidates: If the prior was picked from a list fixed before the data, its length.
-        draws: Weight draws for each example; by default enough to add about 1% to the slack.
-        batch_size: Examples evaluated at once; by default about 64 MB of them on a CPU, and a
-            share of its memory on an accelerator.
-        mesh: Devices to spread the examples over.
-        progress: Whether to show a bar; by default only after five seconds.
-        copies: Needed if over 1% of the rows equal an earlier one: "independent" if they are equal
-            by chance, or "merge" to keep the first of each.
-
-    Example:
-        >>> x = np.linspace(-1, 1, 500)
-        >>> model = jb.pacbayes.Model(lambda key: jnp.zeros(1), lambda w, x: w * x)
-        >>> prior = jb.pacbayes.Gaussian(jnp.zeros(1), std=1.0)
-        >>> posterior = jb.pacbayes.Gaussian(jnp.array([3.0]), std=1.0)
-        >>> cert = jb.pacbayes.certify_posterior(
-        ...     model, posterior, x, x > 0, prior=prior, key=jax.random.key(0)
-        ... )
-        >>> print(f"{cert.kl:.1f} {cert.value:.2f}")
-        4.5 0.03
-    """
-    model, loss, delta = read_model(model), read_loss(loss), read_delta(delta)
-    options = {
-        "candidates": read_count(prior_candidates, "prior_candidates"),
-        "draws": read_optional(draws, "draws"),
-        "batch_size": read_optional(batch_size, "batch_size"),
-    }
-    seed = seed_for(key, "evaluating")
-    laws = read_law(posterior, "posterior"), read_law(prior, "prior")
-    with _monte_carlo.predictor_arithmetic():
-        check_comparable(*laws)
-        law, centre = (each.on_host(np.float32) for each in laws)
-        examples = read_examples(model.apply, law, loss, x, y, mesh, copies)
-        certified = np.ones(len(examples), bool)
-        evaluation = Evaluation.of(model, loss, law, examples, certified, seed, copies)
-        return evaluate(
-            evaluation, law, centre, examples, delta=delta, progress=progress, **options
-        )
-
-
-def certify_counts(
-    errors: float,
-    *,
-    n: int,
-    draws: int,
-    kl: float,
-    delta: float = 0.05,
-    shared_draws: bool = True,
-    prior_candidates: int = 1,
-    low: float | None = None,
-    high: float | None = None,
-) -> Certificate:
-    """Certify from numbers measured in another framework. `Certificate` gives the inequality.
-
-    Args:
-        errors: The number of errors, or the sum of the losses, over all ``n * draws`` predictions.
-            It is a total, and never a rate.
-        n: The number of examples evaluated. The prior must not have seen any of them.
-        draws: The number of weight draws for each example, made after the posterior was chosen.
-        kl: KL(posterior || prior), in nats.
-        delta: The probability that the certificate fails.
-        shared_draws: True if each draw of the weights served several examples, as in a pass over
-            the data; then only ``draws`` terms are independent. False if every prediction had a
-            draw of its own, which makes ``n * draws`` of them and a much tighter bound.
-        prior_candidates: If the prior was picked from a list fixed before the data, its length.
-        low: The least value that the loss can take; by default 0.
-        high: The greatest; by default 1. A sum of losses other than 0 and 1 needs a stated range.
-
-    Example:
-        >>> cert = jb.pacbayes.certify_counts(6_333_900, n=30_000, draws=10_000, kl=179.137)
-        >>> print(f"{cert.empirical_risk:.4f} {cert.value:.4f}")
-        0.0211 0.0481
-    """
-    n, draws = read_count(n, "n"), read_count(draws, "draws")
-    candidates = read_count(prior_candidates, "prior_candidates")
-    loss_range = read_range(
-        (0 if low is None else low, 1 if high is None else high),
-        "the range of the loss",
-        strict=True,
-    )
-    total, kl = float(read64(errors, "errors", 0)), read64(kl, "kl", 0)
-    require(isinstance(shared_draws, bool | np.bool_), "shared_draws must be True or False")
-    check_kl(kl)
-    _check_total(total, n * draws, loss_range, stated=(low, high) != (None, None))
-    record = {
-        "empirical_risk": total / (n * draws),
-        "loss_range": loss_range,
-        "independent_draws": draws if shared_draws else n * draws,
-        "n": n,
-        "kl": max(float(kl), 0.0),
-        "prior_candidates": candidates,
-        "delta": read_delta(delta),
-    }
-    value, slack = certified_value(**record)
-    return Certificate(
-        value=value,
-        predictor=RANDOM_PREDICTOR.format("your model"),
-        draws=draws,
-        slack=slack,
-        assumptions=counted_assumptions(candidates),
-        **record,
-    )
-
-
-def _check_total(total: float, terms: int, loss_range: tuple[float, float], stated: bool) -> None:
-    low, high = loss_range
-    wanted = f"errors must be a total over all {terms} predictions"
-    require(low <= total / terms <= high, f"{wanted}, each in [{low:g}, {high:g}]")
-    if total.is_integer():
-        return
-    if terms > 1 and low <= total <= high:
-        raise ValueError(
-            f"{wanted}, but {total:g} looks like a rate or a mean: multiply it by n * draws. If it "
-            "is the total, round it up"
-        )
-    if not stated:
-        raise ValueError(
-            f"{wanted}, and {total!r} is no count: round a count up, or state the range of a "
-            "real-valued loss with low= and high="
-        )
 
 
 def certify(
@@ -309,8 +112,8 @@ def certify(
         (1200, True)
     """
     model, loss, delta = read_model(model), read_loss(loss), read_delta(delta)
-    steps, draws = read_optional(steps, "steps", 0), read_optional(draws, "draws")
-    batch_size, optimizer = read_optional(batch_size, "batch_size"), read_optimizer(optimizer)
+    steps, draws = _read_optional(steps, "steps", 0), _read_optional(draws, "draws")
+    batch_size, optimizer = _read_optional(batch_size, "batch_size"), read_optimizer(optimizer)
     fraction = float(read64(prior_fraction, "prior_fraction", 0))
     require(0 <= fraction < 1, "prior_fraction must be at least 0 and less than 1")
     correlated = read_flag(correlated, "correlated")
@@ -323,17 +126,17 @@ def certify(
             raise ValueError("start fixes the priors: leave out prior and prior_fraction")
         else:
             evaluation, examples, plan = _go_on(start, model, x, y, key, loss, mesh, copies)
-        task = (examples.on_accelerator(), key)
-        search = Search(*task, optimizer, steps, batch_size, progress)
-        certified = evaluation.certified_rows
-        priors, candidates, interrupted = train(search, plan, certified, delta, correlated)
+        options = (optimizer, steps, batch_size, progress)
+        search = Search(examples.on_accelerator(), key, delta, *options)
+        priors, candidates = train(search, plan, evaluation.certified_rows, correlated)
+        evaluation, interrupted = dataclasses.replace(evaluation, priors=priors), search.interrupted
         try:
-            cert = _finish(search, evaluation, priors, candidates, delta, draws)
+            cert = _finish(search, evaluation, candidates, draws)
         except KeyboardInterrupt:
             # One draw each saves the training. No draw so far was shown, so none is selected.
-            cert, interrupted = _finish(search, evaluation, priors, candidates, delta, 1), True
+            cert, interrupted = _finish(search, evaluation, candidates, 1), True
     if evaluation.loss is None and not interrupted:
-        majority_class(examples, evaluation.rows, cert.empirical_risk)
+        warn_of_majority_class(examples, evaluation.rows, cert.empirical_risk)
     return dataclasses.replace(cert, interrupted=interrupted)
 
 
@@ -360,19 +163,21 @@ def _begin(
             "a prior is learnt from the mean of prior, not from the model's own weights: make "
             "them equal, or leave out prior_fraction"
         )
-    gains = None
+    spectrum = None
     if structure is not None:
-        centre, gains = impose(structure, centre, examples.model.layers, examples.labels.x_columns)
+        centre, spectrum = impose(
+            structure, centre, examples.model.layers, examples.labels.x_columns
+        )
     # The split sees only the key and the number of rows. Stratifying would leak labels.
     certified = generator_for(key, "split").permutation(len(examples)) >= learnt
     informed = learnt > 0 or supplied is not None
     scales, shrinks = count_choices(centre, len(examples) - learnt, informed)
     priors = Priors(law_of(centre), scales, supplied is not None, learnt == 0, shrinks)
-    if structure is not None and gains is None:
+    if structure is not None and spectrum is None:
         priors = dataclasses.replace(priors, structure="with your covariance", vouched=True)
     seed = seed_for(key, "evaluating")
     evaluation = Evaluation.of(model, loss, centre, examples, certified, seed, copies)
-    return evaluation, examples, Plan(priors, weights=weights, gains=gains)
+    return evaluation, examples, Plan(priors, weights=weights, spectrum=spectrum)
 
 
 def _go_on(
@@ -400,35 +205,212 @@ def _go_on(
 
 
 def _finish(
-    search: Search,
+    search: Search, evaluation: Evaluation, candidates: list[Candidate], draws: int | None
+) -> Certificate:
+    """The certificate of the best candidate, with the hold-out bound of a learnt prior."""
+    priors, examples, rows = evaluation.priors, search.examples, evaluation.rows
+    assert priors is not None
+
+    def evaluated(candidate: Candidate, seed: Any, **options: Any) -> Certificate:
+        chosen = dataclasses.replace(evaluation, indices=candidate.indices, seed=seed)
+        laws = candidate.posterior, priors.at(candidate.indices)
+        options |= {"delta": search.delta, "progress": search.progress}
+        return _evaluate(chosen, *laws, examples, priors.count, **options)
+
+    best, *others = candidates
+    if others:
+        # They are compared on a few draws of their own, which the certificate will not use.
+        seed = seed_for(search.key, "choosing")
+        first = evaluated(best, seed, draws=draws, most_draws=4)
+        values = [first.value, *(evaluated(x, seed, draws=first.draws).value for x in others)]
+        best = candidates[int(np.argmin(values))]
+    check_comparable(best.posterior, priors.at(best.indices))
+    cert = evaluated(best, evaluation.seed, draws=draws)
+    if len(rows) == len(examples):
+        return cert
+    centre = coordinates_of(priors.centre)
+    excess = _monte_carlo.excess_losses(centre, examples, rows, None, progress=search.progress)
+    holdout = from_excess(excess, cert.loss_range, search.delta, zero_one=examples.loss is None)
+    return dataclasses.replace(cert, holdout=holdout)
+
+
+def _evaluate(
     evaluation: Evaluation,
-    priors: Priors,
-    candidates: list[Candidate],
+    posterior: Coordinates,
+    prior: Coordinates,
+    examples: Examples,
+    candidates: int,
+    *,
     delta: float,
     draws: int | None,
+    most_draws: int | None = None,
+    **options: Any,
 ) -> Certificate:
-    rows = evaluation.rows
-    posterior, indices = best(search, priors, candidates, rows, delta, draws)
-    cert = evaluate(
-        dataclasses.replace(evaluation, priors=priors, indices=indices),
-        posterior,
-        priors.at(indices),
-        search.examples,
-        candidates=priors.count,
+    """The certificate of exactly these parameters on exactly the rows that `evaluation` names."""
+    rows, kl = evaluation.rows, exact_kl(posterior, prior)
+    nats = kl + fixed_nats(len(rows), candidates, delta)
+    plan = _monte_carlo.plan_draws(examples.model, posterior, len(rows), nats, delta, draws)
+    plan = plan._replace(each=min(plan.each, most_draws or plan.each))
+    risk = _monte_carlo.mean_loss(posterior, examples, rows, evaluation.seed, draws=plan, **options)
+    return issue(
+        empirical_risk=risk,
+        loss_range=range_of(evaluation.loss),
+        n=len(rows),
+        kl=kl,
+        prior_candidates=candidates,
         delta=delta,
+        draws=plan.each,
+        group_size=plan.group_size,
+        independent_draws=plan.independent(len(rows)),
+        assumptions=evaluation.assumptions(bool(posterior.fixed), candidates),
+        posterior=law_of(posterior),
+        prior=law_of(prior),
+        _evaluation=evaluation,
+    )
+
+
+def certify_posterior(
+    model: BuiltIn | Model | Any,
+    posterior: Gaussian,
+    x: Any,
+    y: Any,
+    *,
+    prior: Gaussian,
+    key: PRNGKeyArray | int,
+    delta: float = 0.05,
+    loss: BoundedLoss | None = None,
+    prior_candidates: int = 1,
+    draws: int | None = None,
+    batch_size: int | None = None,
+    mesh: Mesh | None = None,
+    progress: bool | None = None,
+    copies: Copies = None,
+) -> Certificate:
+    """Certify a posterior that you trained yourself. `Certificate` gives the inequality.
+
+    The posterior may depend on the data in any way. The prior may not depend on ``x`` and ``y``,
+    and the record lists that as assumed: leave out any rows that it was learnt on.
+
+    Args:
+        model: An `MLP`, a `ConvNet`, a `Model`, or a module, whose own weights are then ignored.
+        posterior: A `Gaussian` or a `CorrelatedGaussian`. It is rounded to float32 before its KL is
+            taken.
+        x: The features, with a row for each example.
+        y: The labels, or the targets of ``loss``.
+        prior: The prior.
+        key: The key for the Monte Carlo draws. Trying several and keeping the best voids the bound.
+        delta: The probability that the certificate fails.
+        loss: A `BoundedLoss`; by default the 0-1 loss.
+        prior_candidates: If the prior was picked from a list fixed before the data, its length.
+        draws: Weight draws for each example; by default enough to add about 1% to the slack.
+        batch_size: Examples evaluated at once; by default about 64 MB of them on a CPU, and a
+            share of its memory on an accelerator.
+        mesh: Devices to spread the examples over.
+        progress: Whether to show a bar; by default only after five seconds.
+        copies: Needed if over 1% of the rows equal an earlier one: "independent" if they are equal
+            by chance, or "merge" to keep the first of each.
+
+    Example:
+        >>> x = np.linspace(-1, 1, 500)
+        >>> model = jb.pacbayes.Model(lambda key: jnp.zeros(1), lambda w, x: w * x)
+        >>> prior = jb.pacbayes.Gaussian(jnp.zeros(1), std=1.0)
+        >>> posterior = jb.pacbayes.Gaussian(jnp.array([3.0]), std=1.0)
+        >>> cert = jb.pacbayes.certify_posterior(
+        ...     model, posterior, x, x > 0, prior=prior, key=jax.random.key(0)
+        ... )
+        >>> print(f"{cert.kl:.1f} {cert.value:.2f}")
+        4.5 0.03
+    """
+    model, loss, delta = read_model(model), read_loss(loss), read_delta(delta)
+    candidates = read_count(prior_candidates, "prior_candidates")
+    draws, batch_size = _read_optional(draws, "draws"), _read_optional(batch_size, "batch_size")
+    options = {"delta": delta, "draws": draws, "batch_size": batch_size, "progress": progress}
+    seed = seed_for(key, "evaluating")
+    laws = read_law(posterior, "posterior"), read_law(prior, "prior")
+    with _monte_carlo.predictor_arithmetic():
+        check_comparable(*laws)
+        law, centre = (each.on_host(np.float32) for each in laws)
+        examples = read_examples(model.apply, law, loss, x, y, mesh, copies)
+        certified = np.ones(len(examples), bool)
+        evaluation = Evaluation.of(model, loss, law, examples, certified, seed, copies)
+        check_comparable(law, centre)
+        return _evaluate(evaluation, law, centre, examples, candidates, **options)
+
+
+def certify_counts(
+    errors: float,
+    *,
+    n: int,
+    draws: int,
+    kl: float,
+    delta: float = 0.05,
+    shared_draws: bool = True,
+    prior_candidates: int = 1,
+    low: float | None = None,
+    high: float | None = None,
+) -> Certificate:
+    """Certify from numbers measured in another framework. `Certificate` gives the inequality.
+
+    Args:
+        errors: The number of errors, or the sum of the losses, over all ``n * draws`` predictions.
+            It is a total, and never a rate.
+        n: The number of examples evaluated. The prior must not have seen any of them.
+        draws: The number of weight draws for each example, made after the posterior was chosen.
+        kl: KL(posterior || prior), in nats.
+        delta: The probability that the certificate fails.
+        shared_draws: True if each draw of the weights served several examples, as in a pass over
+            the data; then only ``draws`` terms are independent. False if every prediction had a
+            draw of its own, which makes ``n * draws`` of them and a much tighter bound.
+        prior_candidates: If the prior was picked from a list fixed before the data, its length.
+        low: The least value that the loss can take; by default 0.
+        high: The greatest; by default 1. A sum of losses other than 0 and 1 needs a stated range.
+
+    Example:
+        >>> cert = jb.pacbayes.certify_counts(6_333_900, n=30_000, draws=10_000, kl=179.137)
+        >>> print(f"{cert.empirical_risk:.4f} {cert.value:.4f}")
+        0.0211 0.0481
+    """
+    n, draws = read_count(n, "n"), read_count(draws, "draws")
+    candidates = read_count(prior_candidates, "prior_candidates")
+    loss_range = read_range(
+        (0 if low is None else low, 1 if high is None else high),
+        "the range of the loss",
+        strict=True,
+    )
+    total, kl = float(read64(errors, "errors", 0)), read64(kl, "kl", 0)
+    require(isinstance(shared_draws, bool | np.bool_), "shared_draws must be True or False")
+    check_kl(kl)
+    _check_total(total, n * draws, loss_range, stated=(low, high) != (None, None))
+    return issue(
+        empirical_risk=total / (n * draws),
+        loss_range=loss_range,
+        n=n,
+        kl=max(float(kl), 0.0),
+        prior_candidates=candidates,
+        delta=read_delta(delta),
         draws=draws,
-        batch_size=None,
-        progress=search.progress,
-    )
-    learnt = len(rows) < len(search.examples)
-    return dataclasses.replace(
-        cert, holdout=_holdout(search, priors, rows, delta) if learnt else None
+        independent_draws=draws if shared_draws else n * draws,
+        assumptions=counted_assumptions(candidates),
     )
 
 
-def _holdout(search: Search, priors: Priors, rows: np.ndarray, delta: float) -> HoldOut:
-    task = (coordinates_of(priors.centre), search.examples, rows)
-    excess = _monte_carlo.excess_losses(*task, None, progress=search.progress)
-    return from_excess(
-        excess, range_of(search.examples.loss), delta, zero_one=search.examples.loss is None
-    )
+def _check_total(total: float, terms: int, loss_range: tuple[float, float], stated: bool) -> None:
+    low, high = loss_range
+    wanted = f"errors must be a total over all {terms} predictions"
+    require(low <= total / terms <= high, f"{wanted}, each in [{low:g}, {high:g}]")
+    if total.is_integer():
+        return
+    if terms > 1 and low <= total <= high:
+        raise ValueError(
+            f"{wanted}, but {total:g} looks like a rate or a mean: multiply it by n * draws. If it "
+            "is the total, round it up"
+        )
+    if not stated:
+        raise ValueError(
+            f"{wanted}, and {total!r} is no count: round a count up, or state the range of a "
+            "real-valued loss with low= and high="
+        )
+
+
+def _read_optional(value: Any, name: str, minimum: int = 1) -> int | None:
+    return None if value is None else read_count(value, name, minimum)

@@ -26,13 +26,13 @@ from ._losses import BoundedLoss, read_loss
 from ._models import read_model
 from ._monte_carlo import predictor_arithmetic, rows_at_once
 from ._sampler import Sampler, TracedModel
-from ._step import DRAWS, Noise, noise_for, searching_outputs
+from ._step import DRAWS, NormalBuffer, drawn_outputs, normal_buffer
 
-# A side of a layer with more units than this is not turned: it would take minutes, each time.
+# A side of a layer with more units than this is not rotated: it would take minutes, each time.
 _WIDEST = 4096
-# The shares of the steps after which the axes are found, by the widest side that is turned.
+# The shares of the steps after which the axes are found, by the widest side that is rotated.
 _TIMES = {1024: (0.0, 0.1, 0.25, 0.45, 0.65), 2048: (0.0, 0.25), math.inf: (0.0,)}
-# Turning a side of d units holds about so many times d^2 bytes at once.
+# Rotating a side of d units holds about so many times d^2 bytes at once.
 _BYTES = 64
 # The most rows that the second moments are taken over.
 _ROWS = 2**15
@@ -41,7 +41,7 @@ _LEAST_WEIGHT = 0.05
 
 
 def first_axes(prior: Coordinates, layers: list[Dense]) -> tuple[list[Axes | None], list[str]]:
-    """Axes along which the prior is the same in every direction that may be turned.
+    """Axes along which the prior is the same in every direction that may be rotated.
 
     The second result says why any inputs may not be.
     """
@@ -63,11 +63,11 @@ def first_axes(prior: Coordinates, layers: list[Dense]) -> tuple[list[Axes | Non
             reasons.append(f"it has more than {widest} inputs")
         else:
             whitening = np.diag(np.exp(rows[:, 0]))
-            own = _turned(own, whitening, None)
+            own = _rotated(own, whitening, None)
         even = np.ptp(log_std - rows) <= 1e-3 and 1 < layer.sizes[2] <= widest
         plain_bias = bias is None or (not prior.axes[bias] and np.ptp(prior.log_stds[bias]) <= 1e-3)
         if even and plain_bias:
-            own = _turned(own, None, np.eye(layer.sizes[2]))
+            own = _rotated(own, None, np.eye(layer.sizes[2]))
             if bias is not None:
                 order = tuple(range(len(prior.shapes[bias])))
                 axes[bias] = Axes(prior.shapes[bias], order, 0, partner=i, outputs=own.outputs)
@@ -75,14 +75,14 @@ def first_axes(prior: Coordinates, layers: list[Dense]) -> tuple[list[Axes | Non
     return axes, reasons
 
 
-def times_to_turn(law: Coordinates) -> tuple[float, ...]:
+def times_to_rotate(law: Coordinates) -> tuple[float, ...]:
     """The shares of a search's steps after which the axes are found again."""
     sides = (side for axes in law.axes if axes for side in (axes.inputs, axes.outputs))
     widest = max((len(side) for side in sides if side is not None), default=0)
     return next(times for limit, times in _TIMES.items() if widest <= limit)
 
 
-def _turned(axes: Axes, inputs: np.ndarray | None, outputs: np.ndarray | None) -> Axes:
+def _rotated(axes: Axes, inputs: np.ndarray | None, outputs: np.ndarray | None) -> Axes:
     def times(old: Any, new: Any) -> Any:
         return old if new is None else (new if old is None else old @ new).astype(np.float32)
 
@@ -99,24 +99,24 @@ def along(law: Coordinates, axes: Any) -> Coordinates:
 def better_axes(
     posterior: Coordinates, examples: Examples, rows: np.ndarray, generator: np.random.Generator
 ) -> list[Axes | None]:
-    """The posterior's axes, turned onto the eigenvectors of the second moments under it."""
+    """The posterior's axes, rotated onto the eigenvectors of the second moments under it."""
     rows, law = generator.permutation(rows)[:_ROWS], posterior.merged()
     size = min(
         len(rows), rows_at_once(4 * DRAWS * Sampler(examples.model, law, careful=False).footprint)
     )
-    noise, law = noise_for(law, examples, size, generator), place(law, examples.mesh)
+    buffer, law = normal_buffer(law, examples, size, generator), place(law, examples.mesh)
     totals, moments_of = None, compiled(_second_moments, runs=5 * len(rows) / size)
     for start in range(0, len(rows), size):
         batch = examples.batch(rows[start : start + size], size)
         found = to_numpy(
-            moments_of(examples.model, examples.loss, law, batch, noise.moved(generator))
+            moments_of(examples.model, examples.loss, law, batch, buffer.moved(generator))
         )
         totals = found if totals is None else jax.tree.map(np.add, totals, found)
     axes: list[Any] = list(posterior.axes)
     for i, (inputs, outputs) in (totals or {}).items():
-        # Merging gives inputs to a structured layer that is not to be turned.
+        # Merging gives inputs to a structured layer that is not to be rotated.
         inputs = None if axes[i].inputs is None else _eigenvectors(inputs)
-        axes[i] = _turned(axes[i], inputs, _eigenvectors(outputs))
+        axes[i] = _rotated(axes[i], inputs, _eigenvectors(outputs))
     for i, own in enumerate(axes):
         if own is not None and own.partner is not None:
             axes[i] = dataclasses.replace(own, outputs=axes[own.partner].outputs)
@@ -124,20 +124,24 @@ def better_axes(
 
 
 def _second_moments(
-    model: TracedModel, loss: BoundedLoss | None, law: Coordinates, batch: Batch, noise: Noise
+    model: TracedModel,
+    loss: BoundedLoss | None,
+    law: Coordinates,
+    batch: Batch,
+    buffer: NormalBuffer,
 ) -> dict[int, tuple[Any, Any]]:
     batch = batch.gathered()
     layers = Sampler(model, law, careful=False).layers.values()
-    turned = {x.weight: (x, axes) for x in layers if (axes := law.axes[x.weight]) is not None}
+    rotated = {x.weight: (x, axes) for x in layers if (axes := law.axes[x.weight]) is not None}
 
     def objective(probes: Any) -> tuple[Any, Any]:
-        outputs, inputs = searching_outputs(model, law, batch, noise, probes)
-        return _losses.stand_in(loss, outputs, batch.y, batch.shares, 1.0), inputs
+        outputs, inputs = drawn_outputs(model, law, batch, buffer, probes)
+        return _losses.surrogate_loss(loss, outputs, batch.y, batch.shares, 1.0), inputs
 
-    probes = {i: jnp.zeros((len(batch.x), DRAWS, x.sizes[2])) for i, (x, _) in turned.items()}
+    probes = {i: jnp.zeros((len(batch.x), DRAWS, x.sizes[2])) for i, (x, _) in rotated.items()}
     slopes, inputs = jax.grad(objective, has_aux=True)(probes)
     moments = {}
-    for i, (layer, axes) in turned.items():
+    for i, (layer, axes) in rotated.items():
         slope = slopes[i] / jnp.maximum(jnp.max(jnp.abs(slopes[i])), 1e-30)
         # The rows that the loss is sensitive to count for more.
         squares = jnp.sum(slope**2, -1)
@@ -160,7 +164,7 @@ def _eigenvectors(moment: np.ndarray | None) -> np.ndarray | None:
     return vectors * np.sign(vectors[np.abs(vectors).argmax(0), np.arange(len(vectors))])
 
 
-def with_turned_inputs(law: Coordinates, examples: Examples) -> Examples:
+def with_rotated_inputs(law: Coordinates, examples: Examples) -> Examples:
     """The examples with the inputs of the first layers along the law's axes, if memory allows.
 
     An accelerator computes them again in less time than it takes to send them.
@@ -179,13 +183,13 @@ def with_turned_inputs(law: Coordinates, examples: Examples) -> Examples:
     size = min(len(examples), rows_at_once(sampler.footprint))
     law = place(law, examples.mesh)
     inputs_of = compiled(_layer_inputs, runs=5 * len(examples) / size)
-    turned = {i: np.empty((len(examples), len(law.means[i])), np.float32) for i in wanted}
+    rotated = {i: np.empty((len(examples), len(law.means[i])), np.float32) for i in wanted}
     for start in range(0, len(examples), size):
         rows = np.arange(start, min(start + size, len(examples)))
         found = to_numpy(inputs_of(examples.model, wanted, law, examples.batch(rows, size)))
         for i in wanted:
-            turned[i][rows] = found[i][: len(rows)]
-    return dataclasses.replace(examples, turned=turned)
+            rotated[i][rows] = found[i][: len(rows)]
+    return dataclasses.replace(examples, rotated=rotated)
 
 
 def _layer_inputs(
@@ -241,9 +245,8 @@ def correlate(
         layers = examples.model.layers
         axes, reasons = first_axes(narrow, layers)
         _warn_if_diagonal(reasons, bool(layers))
-        law = along(law, axes)
-        axes = better_axes(law, examples, np.arange(len(examples)), generator)
-    return law_of(along(centre if posterior is None else read_law(posterior, "posterior"), axes))
+        axes = better_axes(along(law, axes), examples, np.arange(len(examples)), generator)
+    return law_of(along(law, axes))
 
 
 def _warn_if_diagonal(reasons: list[str], any_dense: bool) -> None:

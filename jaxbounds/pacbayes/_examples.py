@@ -44,7 +44,7 @@ class Batch(NamedTuple):
     y: Any
     rows: Any
     shares: Any
-    turned: dict[int, Any]
+    rotated: dict[int, Any]
     resident: bool = False
 
     def gathered(self) -> "Batch":
@@ -67,7 +67,7 @@ class Examples:
 
     Attributes:
         exact_y: The targets as they came in, if the loss must be taken in float64.
-        turned: The inputs of dense layers along their axes, where no draw changes them.
+        rotated: The inputs of dense layers along their axes, where no draw changes them.
         resident: Copies of x and y on the devices, or None if batches are sent from the host.
     """
 
@@ -78,7 +78,7 @@ class Examples:
     loss: BoundedLoss | None = None
     labels: Labels = dataclasses.field(default_factory=Labels)
     exact_y: np.ndarray | None = None
-    turned: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
+    rotated: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
     resident: tuple[Any, Any] | None = None
 
     def __len__(self) -> int:
@@ -96,9 +96,9 @@ class Examples:
         rows = np.concatenate([rows, np.full(size - len(rows), rows[-1])]).reshape(shape)
         batch = Batch(None, None, rows.astype(np.uint32), shares, {})
         if self.resident is None:
-            turned = {leaf: inputs[rows] for leaf, inputs in self.turned.items()}
+            rotated = {leaf: inputs[rows] for leaf, inputs in self.rotated.items()}
             x = self.x[rows].astype(self.model.dtype, copy=False)
-            batch = batch._replace(x=x, y=self.y[rows], turned=turned)
+            batch = batch._replace(x=x, y=self.y[rows], rotated=rotated)
         batch = batch if self.mesh is None else place(batch, self.mesh, split=True)
         if self.resident is None:
             return batch

@@ -14,10 +14,13 @@ from jax.typing import ArrayLike
 from jaxtyping import Array
 
 from .._core import Flag, Values, namespace, or_inf, read, require, round_up, to_jax
+from ..certificates import confidence_nats
 from ..measures import decorrelation_tail, default_theta, kl_tail, unchecked_kl_inverse
 
 # How far a KL or a mean that was computed in float32 may stray from its range by rounding.
 _ROUNDING = 1e-6
+# Draws are cheap and examples are not, so the Monte Carlo estimate gets little of delta.
+_MONTE_CARLO_SHARE = 0.1
 
 _RULES = {
     "empirical_risk": (
@@ -32,6 +35,17 @@ _RULES = {
     "lam": (lambda x: (x > 0) & (x < 2), "lie strictly between 0 and 2"),
     "theta": (lambda x: (x > 0) & (x < 1), "lie strictly between 0 and 1"),
 }
+
+
+def split_delta(delta: float) -> dict[str, float]:
+    """How a `Certificate` divides its probability of failure."""
+    drawing = _MONTE_CARLO_SHARE * delta
+    return {"sample": delta - drawing, "Monte Carlo": drawing}
+
+
+def fixed_nats(n: int, candidates: int, delta: float) -> float:
+    """What a certificate adds to the KL."""
+    return confidence_nats(n, split_delta(delta)["sample"]) + math.log(candidates)
 
 
 def check_kl(kl: Values) -> None:

@@ -154,9 +154,9 @@ def coordinates_of(law: Gaussian) -> Coordinates:
 def law_of(law: Coordinates) -> Gaussian:
     """The member of the simplest family that has these coordinates, unchecked."""
     fields = {"_means": law.means, "_log_stds": law.log_stds, "_fixed": law.fixed}
-    turned = any(axes is not None for axes in law.axes)
-    made = object.__new__(CorrelatedGaussian if turned else Gaussian)
-    vars(made).update(fields, _layout=law.layout, **{"_frame": Frame(law.axes)} if turned else {})
+    has_axes = any(axes is not None for axes in law.axes)
+    made = object.__new__(CorrelatedGaussian if has_axes else Gaussian)
+    vars(made).update(fields, _layout=law.layout, **{"_frame": Frame(law.axes)} if has_axes else {})
     return made
 
 

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from .._core import cast, compiled, float64, read_range
 from ..measures import safe_sqrt
 
-# The stand-in's temperature over the logits' noise. A softmax acts as further noise, of deviation
+# The surrogate's temperature over the logits' noise. A softmax acts as further noise, of deviation
 # 1.28 times its temperature, so this inflates the noise that the search sees by 5%.
 _TEMPERATURE = 0.25
 _EPS = float(np.finfo(np.float32).eps)
@@ -114,10 +114,10 @@ def over_draws(function: Callable[[Any, Array], Array]) -> Callable[[Any, Array]
     return jax.vmap(jax.vmap(function, (0, None)))
 
 
-def stand_in(
+def surrogate_loss(
     loss: BoundedLoss | None, outputs: Any, targets: Array, shares: Array, power: Array | float
 ) -> Array:
-    """A smooth stand-in for the mean loss on a scale of 0 to 1, from several draws of each row.
+    """A smooth surrogate for the mean loss on a scale of 0 to 1, from several draws of each row.
 
     For the 0-1 loss it is (1 - p^power) / power, where p is the softmax of the right class. That is
     bounded at power 1, and nears the log loss, which gives up on no class, as the power falls to 0.

@@ -32,9 +32,9 @@ from ..certificates import check_range
 from . import _losses
 from ._coordinates import Coordinates
 from ._examples import Batch, Examples
+from ._formulas import split_delta
 from ._losses import BoundedLoss
 from ._sampler import Sampler, TracedModel
-from ._value import split_delta
 
 # Bytes that a block of rows and draws holds on a CPU.
 _BLOCK = 2**26

@@ -137,7 +137,7 @@ GRID_SIZE = HIGHEST - LOWEST + 1
 SHRINKS = 4
 
 
-class Family(eqx.Module):
+class PriorGrid(eqx.Module):
     """Priors on a grid, as a differentiable function of a position between its points.
 
     A position holds log scales, then shrinkages of the mean, then any parameters of `structure`.
@@ -217,11 +217,11 @@ class Priors:
     def narrowest(self) -> np.ndarray:
         return np.where(np.arange(len(self.origin)) < self.scales, LOWEST, 0)
 
-    def family(self) -> Family:
+    def grid(self) -> PriorGrid:
         centre = coordinates_of(self.centre)
         moved = _nonzero(centre) if self.shrinks else []
         places = {leaf: self.scales + min(i, self.shrinks - 1) for i, leaf in enumerate(moved)}
-        return Family(
+        return PriorGrid(
             centre,
             scale_of=tuple(min(i, self.scales - 1) for i in range(len(centre.means))),
             shrink_of=tuple(places.get(i) for i in range(len(centre.means))),
@@ -231,7 +231,7 @@ class Priors:
 
     def at(self, indices: np.ndarray) -> Coordinates:
         """The prior at these grid points."""
-        return self.family().at(position_of(indices), np)
+        return self.grid().at(position_of(indices), np)
 
 
 def count_choices(centre: Coordinates, n: int, informed: bool) -> tuple[int, int]:

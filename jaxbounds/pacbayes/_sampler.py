@@ -3,7 +3,7 @@
 If a Gaussian matrix is used once, in a product with one vector h, then the entries of that product
 are independent Gaussians with means h @ mean and variances h^2 @ variance, so a draw costs one
 number for each unit instead of one for each weight. For a matrix U C R^T that holds of C and the
-vector h U, and R turns the result. Such layers are found in the model's trace, whatever framework
+vector h U, and R rotates the result. Such layers are found in the model's trace, whatever framework
 wrote it. Every other array (a convolution, tied weights, a layer applied to each token, anything
 inside a loop, a product in half precision) is drawn whole: drawing activations would be
 wrong there, because the positions share one matrix.
@@ -131,7 +131,7 @@ class Sampler:
         uneven: tuple[int, ...] = (),
         careful: bool = True,
     ):
-        self._model, self._careful = model, careful
+        self.model, self._careful = model, careful
         found = {at: layer for at, layer in model.dense[1].items() if _fits(layer, law)}
         if careful and not is_traced(law.log_stds):
             uneven = tuple(layer.weight for layer in found.values() if _is_uneven(layer, law))
@@ -152,16 +152,16 @@ class Sampler:
         x: Array,
         whole: Array,
         units: Array,
-        turned: Mapping[int, Array] | None = None,
+        rotated: Mapping[int, Array] | None = None,
         probes: Mapping[int, Array] | None = None,
     ) -> tuple[Any, dict[int, Array]]:
         """One draw, from standard normals for the `whole` weights and for the dense `units`.
 
         `law` is `merged`. The second result holds each dense layer's inputs along its axes, and
-        `turned` may give those that are known. `probes` are added to the layers' outputs, before
-        those are turned, so that a derivative can be taken there.
+        `rotated` may give those that are known. `probes` are added to the layers' outputs, before
+        those are rotated, so that a derivative can be taken there.
         """
-        points, seen = list(law.means), dict(turned or {})
+        points, seen = list(law.means), dict(rotated or {})
         for i, noise in zip(self._whole, _cut(whole, self._whole.values()), strict=True):
             points[i] = points[i] + jnp.exp(law.log_stds[i]) * noise
         noises = dict(zip(self._units, _cut(units, self._units.values()), strict=True))
@@ -180,7 +180,7 @@ class Sampler:
                 found = found + vector @ axes.origin
             return [found.reshape(layer.shape)]
 
-        return self._model(law.weights(points, jnp), law.fixed, x, product), seen
+        return self.model(law.weights(points, jnp), law.fixed, x, product), seen
 
     def _activations(self, layer: Dense, law: Coordinates, inputs: Array, noise: Array) -> Array:
         mean, log_std = (_matrices(layer, law, x) for x in (law.means, law.log_stds))

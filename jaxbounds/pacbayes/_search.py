@@ -1,4 +1,9 @@
-"""The search for a posterior: its stages, and the host's loop over the steps of each."""
+"""The search for a posterior: a prior's structure, a learnt prior, and then the posterior.
+
+Each stage is one descent, for which the host makes the batches, finds new axes and sees Ctrl-C.
+The search only proposes posteriors, so nothing in it bears on whether a certificate is true, except
+which rows a prior is shown.
+"""
 
 import dataclasses
 import itertools
@@ -19,49 +24,305 @@ from .._core import (
     generator_for,
     place,
     progress_bar,
-    seed_for,
     to_numpy,
 )
 from ..certificates import check_range
-from . import _losses, _monte_carlo, _step
-from ._coordinates import Coordinates, exact_kl
-from ._eigenbasis import (
-    along,
-    better_axes,
-    first_axes,
-    times_to_turn,
-    with_turned_inputs,
-)
+from . import _step
+from ._coordinates import Coordinates
+from ._eigenbasis import along, better_axes, first_axes, times_to_rotate, with_rotated_inputs
 from ._examples import Examples
+from ._formulas import fixed_nats
 from ._gaussian import coordinates_of, law_of
 from ._losses import range_of
-from ._priors import Family, Priors, position_of
-from ._step import Point, Settings, State, Tally, Task, noise_for, point_of, posterior_at
-from ._structured_priors import Gains
-from ._value import certified_value, fixed_nats
+from ._priors import PriorGrid, Priors, position_of
+from ._step import Point, Stage, State, Tally, point_of, posterior_at
+from ._structured_priors import Spectrum
 
+# An accelerator takes about as long over a wide step as over a narrow one.
+_WIDER = 4
+# A model that holds more numbers than this for one example, as a convolutional one does, has its
+# batches halved on a CPU, at most twice, while the whole search would hold more than `_WORK`.
+_COSTLY, _WORK = 2**14, 1.2e10
+# The coordinates are in units of the prior's deviation, so one rate serves every model.
+_RATE = 0.1
+# The steps that choose a prior's structure, as a share of those that train the posterior.
+_STRUCTURE_STEPS = 0.2
 # The share of the steps that are dropped which earns a warning.
 _MANY = 0.1
 
 
-def _warn(message: str) -> None:
-    frame, level, package = sys._getframe(), 1, str(Path(__file__).parent)
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(package):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
+class Candidate(NamedTuple):
+    """A posterior, and the grid point of its prior."""
+
+    posterior: Coordinates
+    indices: np.ndarray
 
 
-def dropped_steps(dropped: int, steps: int) -> None:
-    if dropped > _MANY * steps:
+class Plan(NamedTuple):
+    """The priors, and what the search starts from.
+
+    Attributes:
+        first: A posterior to go on from.
+        weights: The model's own random arrays, to centre the first posterior on.
+        spectrum: The parameters of the prior's structure that are still to be chosen.
+    """
+
+    priors: Priors
+    first: Candidate | None = None
+    weights: Any = None
+    spectrum: Spectrum | None = None
+
+
+class _Iterate(NamedTuple):
+    """A state with its grid, whose centre has the axes that the point is written in.
+
+    They change together, so that Ctrl-C never leaves a point beside the axes of another.
+    """
+
+    state: State
+    grid: PriorGrid
+
+    @property
+    def point(self) -> Point:
+        return to_numpy(self.state.point)
+
+    def on_grid(self) -> Candidate:
+        indices = self.grid.snap(self.point.position, np).astype(int)
+        point = self.point._replace(position=position_of(indices))
+        return Candidate(posterior_at(point, self.grid, np), indices)
+
+
+@dataclasses.dataclass
+class Search:
+    """The user's choices for a search, with None where the default applies."""
+
+    examples: Examples
+    key: Any
+    delta: float
+    optimizer: Any
+    steps: int | None
+    batch_size: int | None
+    progress: bool | None
+    interrupted: bool = False
+
+    def size(self, n: int) -> tuple[int, int]:
+        """The steps and the batch size for n rows.
+
+        By default they make 160 passes: the noise left in the KL is then a steady share of it.
+        """
+        count, size = 40 * math.sqrt(n), min(max(64, 2 ** round(math.log2(4 * math.sqrt(n)))), 1024)
+        footprint = self.examples.model.footprint
+        if current_device().platform != "cpu":
+            count, size = count / _WIDER, min(size * _WIDER, block_size(footprint))
+        elif footprint > _COSTLY:
+            halvings = math.ceil(math.log2(count * size * footprint / _WORK))
+            size //= 2 ** min(max(halvings, 0), 2)
+        steps = max(300, round(count)) if self.steps is None else self.steps
+        return steps, min(n, self.batch_size or size)
+
+    def stage(self, n: int, priors: int | None, warm_up: bool = False) -> Stage:
+        """A descent on the certificate for n rows and so many priors, or on the loss for None."""
+        steps, size = self.size(n)
+        # It follows the batch's noise, but a short run must still be able to move ten deviations.
+        rate = 1 if self.optimizer else max(_RATE * math.sqrt(size / 1024), 20 / max(steps, 100))
+        nats = 0 if priors is None else fixed_nats(n, priors, self.delta)
+        numbers = (np.float32(x) for x in (steps, rate, warm_up, n, nats))
+        model, loss = self.examples.model.for_search, self.examples.loss
+        stage = Stage(model, loss, self.optimizer, priors is None, *numbers)
+        return place(stage, self.examples.mesh)
+
+    def descend(
+        self, name: str, stage: Stage, now: _Iterate, rows: np.ndarray, rotate: Any = None
+    ) -> _Iterate:
+        """The last iterate. `rotate(iterate, examples)` gives the posterior new axes."""
+        iterates = self._iterates(stage, now, rows, rotate, generator_for(self.key, name))
+        # The host waits for an accelerator only now and then.
+        between_checks, earlier = 1 if current_device().platform == "cpu" else 64, Tally()
+        # A search may use TF32, since it only proposes a posterior.
+        with (
+            jax.default_matmul_precision(stage.model.precision),
+            progress_bar(self.size(len(rows))[0], name, self.progress) as bar,
+        ):
+            try:
+                for count, iterate in enumerate(iterates):
+                    now = iterate
+                    # Reading an earlier tally lets the device work while the next batch is made.
+                    if count % between_checks == 0:
+                        self._check(earlier)
+                        earlier = now.state.tally
+                    bar.update()
+            except KeyboardInterrupt:
+                self.interrupted = True
+        _warn_of_dropped_steps(self._check(now.state.tally))
+        return now
+
+    def _iterates(
+        self,
+        stage: Stage,
+        now: _Iterate,
+        rows: np.ndarray,
+        rotate: Callable[[_Iterate, Examples], _Iterate] | None,
+        generator: np.random.Generator,
+    ) -> Iterator[_Iterate]:
+        """The iterate after each step. Within a stretch of steps the posterior keeps its axes."""
+        (steps, size), mesh = self.size(len(rows)), self.examples.mesh
+        examples = dataclasses.replace(self.examples, model=stage.model)
+        once = rotate is None or _step.keeps_point(self.optimizer, now.state.point)
+        times = (0.0,) if once else times_to_rotate(now.grid.centre)
+        batches, buffer = _shuffled(rows, size, generator), None
+        advance = compiled(_step.step, runs=max(steps, 300))
+        for first, last in itertools.pairwise(sorted({int(steps * x) for x in (*times, 1)})):
+            state, grid = now if rotate is None else rotate(now, examples)
+            if first == 0:
+                state = place(
+                    compiled(_step.first_state, runs=1)(self.optimizer, state.point), mesh
+                )
+            centre, stretch = grid.centre.merged(), with_rotated_inputs(grid.centre, examples)
+            placed = place(dataclasses.replace(grid, centre=centre), mesh)
+            buffer = buffer or _step.normal_buffer(centre, examples, size, generator)
+            for batch in itertools.islice(batches, last - first):
+                drawn = stretch.batch(batch, size), buffer.moved(generator)
+                state = advance(stage, state, placed, *drawn)
+                yield (now := _Iterate(state, grid))
+
+    def _check(self, tally: Tally) -> Tally:
+        """Waits for the tally, and raises on a fault of the user's loss."""
+        tally, loss = to_numpy(tally), self.examples.loss
+        if loss is None or tally.steps == 0:
+            return tally
+        if self.examples.exact_y is None:
+            check_range(range_of(loss), float(tally.least), float(tally.most))
+        if tally.undefined:
+            raise ValueError(
+                "the loss or its surrogate is NaN where the model's outputs are finite: check "
+                "that the labels count from 0, and that no log or root meets a negative number"
+            )
+        return tally
+
+
+def _shuffled(rows: np.ndarray, size: int, generator: np.random.Generator) -> Iterator[np.ndarray]:
+    while True:
+        order = generator.permutation(rows)
+        for start in range(0, len(order) - size + 1, size):
+            yield order[start : start + size]
+
+
+def train(
+    search: Search, plan: Plan, certified: np.ndarray, correlated: bool
+) -> tuple[Priors, list[Candidate]]:
+    """The priors, and the posteriors that are worth evaluating."""
+    priors, first, pilot = plan.priors, plan.first, None
+    rows, held_out = np.flatnonzero(certified), np.flatnonzero(~certified)
+    informed = priors.supplied or len(held_out) > 0
+    if plan.spectrum is not None:
+        seen = held_out if len(held_out) else rows
+        priors, pilot = _choose_structure(search, priors, plan.spectrum, seen)
+        priors = dataclasses.replace(priors, structures=1) if len(held_out) else priors
+    if plan.weights is not None:
+        first = Candidate(_around(coordinates_of(priors.centre), plan.weights), priors.origin)
+    if not priors.fitted and not search.interrupted:
+        priors, first, pilot = _learn_prior(search, priors, held_out), None, None
+    # The search is noisy and may end worse than it began, or than an informed prior as it stands.
+    candidates = [] if first is None else [first]
+    if informed:
+        candidates.append(Candidate(priors.at(priors.narrowest), priors.narrowest))
+    start = first or pilot or Candidate(priors.at(priors.origin), priors.origin)
+    if search.interrupted:
+        return priors, candidates or [start]
+    stage = search.stage(len(rows), priors.count, warm_up=not informed and pilot is None)
+    last = _train_posterior(search, stage, priors.grid(), start, rows, correlated)
+    return priors, [last, *candidates]
+
+
+def _at_origin(grid: PriorGrid) -> _Iterate:
+    """A posterior that equals the prior at the grid's origin."""
+    origin = np.zeros(len(grid.low), np.float32)
+    return _Iterate(State(point_of(grid.at(origin, np), grid, origin)), grid)
+
+
+def _choose_structure(
+    search: Search, priors: Priors, spectrum: Spectrum, rows: np.ndarray
+) -> tuple[Priors, Candidate]:
+    """A short descent with a diagonal posterior, in which the structure's parameters move too."""
+    grid, (low, high) = priors.grid(), np.array(spectrum.ranges, np.float32).T
+    grid = dataclasses.replace(
+        grid, low=np.append(grid.low, low), high=np.append(grid.high, high), structure=spectrum
+    )
+    priors = dataclasses.replace(priors, structures=math.prod(map(int, high - low + 1)))
+    steps = math.ceil(_STRUCTURE_STEPS * search.size(len(rows))[0])
+    # The user's optimizer may have a schedule for the full number of steps.
+    short = dataclasses.replace(search, steps=steps, optimizer=None)
+    stage = short.stage(len(rows), priors.count, warm_up=not priors.supplied)
+    found = short.descend("choosing the prior", stage, _at_origin(grid), rows)
+    search.interrupted = short.interrupted
+    posterior, indices = found.on_grid()
+    position = position_of(indices)
+    centre = spectrum.trimmed(spectrum(grid.centre, position, np), position).on_host(np.float32)
+    structure = spectrum.describe(position)
+    priors = dataclasses.replace(priors, centre=law_of(centre), structure=structure)
+    return priors, Candidate(spectrum.trimmed(posterior, position), indices[: -len(low)])
+
+
+def _around(centre: Coordinates, weights: Any) -> Coordinates:
+    """The centre's deviations around the nearest weights that the prior allows."""
+    pairs = zip(weights, centre.axes, strict=True)
+    means = [x if axes is None else axes.project(x.astype(float), np)[0] for x, axes in pairs]
+    return centre.replace(means=means).on_host(np.float32)
+
+
+def _learn_prior(search: Search, priors: Priors, rows: np.ndarray) -> Priors:
+    grid, stage = priors.grid(), search.stage(len(rows), None)
+    found = search.descend("learning the prior", stage, _at_origin(grid), rows)
+    centre = grid.centre.replace(means=posterior_at(found.point, grid, np).means)
+    return dataclasses.replace(priors, centre=law_of(centre), fitted=not search.interrupted)
+
+
+def _train_posterior(
+    search: Search,
+    stage: Stage,
+    plain: PriorGrid,
+    start: Candidate,
+    rows: np.ndarray,
+    correlated: bool,
+) -> Candidate:
+    generator = generator_for(search.key, "turning")
+
+    def onto(axes: Any, posterior: Coordinates, position: np.ndarray) -> tuple[Point, PriorGrid]:
+        grid = dataclasses.replace(plain, centre=along(plain.centre, axes))
+        return point_of(along(posterior, axes), grid, position), grid
+
+    def rotate(now: _Iterate, examples: Examples) -> _Iterate:
+        posterior = posterior_at(now.point, now.grid, np)
+        axes = better_axes(posterior, examples, rows, generator)
+        point, grid = onto(axes, posterior, now.point.position)
+        return _Iterate(now.state._replace(point=place(point, examples.mesh)), grid)
+
+    axes = start.posterior.axes
+    if correlated and not _is_rotated(axes, plain.centre.axes):
+        axes, _ = first_axes(plain.centre, search.examples.model.layers)
+    point, grid = onto(axes, start.posterior, position_of(start.indices))
+    rotation = rotate if _is_rotated(axes, plain.centre.axes) else None
+    return search.descend("training", stage, _Iterate(State(point), grid), rows, rotation).on_grid()
+
+
+def _is_rotated(axes: Any, plain: Any) -> bool:
+    def sides(each: Any) -> list:
+        return [getattr(x, side, None) for x in each for side in ("inputs", "outputs")]
+
+    return not all(map(np.array_equal, sides(axes), sides(plain)))
+
+
+def _warn_of_dropped_steps(tally: Tally) -> None:
+    if tally.dropped > _MANY * tally.steps:
         _warn(
-            f"{dropped} of {steps} steps were dropped, because their objective or update was not "
-            "finite. The certificate holds, but the posterior is poorly trained. If an array must "
-            "stay positive, as a variance must, name it in Model(..., fixed=...); otherwise check "
-            "the size of the features and the learning rate"
+            f"{tally.dropped} of {tally.steps} steps were dropped, because their objective or "
+            "update was not finite. The certificate holds, but the posterior is poorly trained. If "
+            "an array must stay positive, as a variance must, name it in Model(..., fixed=...); "
+            "otherwise check the size of the features and the learning rate"
         )
 
 
-def majority_class(examples: Examples, rows: np.ndarray, empirical_risk: float) -> None:
+def warn_of_majority_class(examples: Examples, rows: np.ndarray, empirical_risk: float) -> None:
     """Warn if the model learnt next to nothing, and the features' sizes are a likely cause."""
     majority_error = 1 - np.bincount(examples.y[rows]).max() / len(rows)
     if examples.model.dtype != np.float32 or not 0 < 0.7 * majority_error <= empirical_risk:
@@ -78,345 +339,9 @@ def majority_class(examples: Examples, rows: np.ndarray, empirical_risk: float) 
         )
 
 
-# An accelerator takes about as long over a wide step as over a narrow one.
-_WIDER = 4
-# A model that holds more numbers than this for one example, as a convolutional one does, has its
-# steps halved on a CPU, at most twice, while the whole search would hold more than `_WORK`.
-_COSTLY, _WORK = 2**14, 1.2e10
-# The coordinates are in units of the prior's deviation, so one rate serves every model.
-_RATE = 0.1
-
-
-class Effort(NamedTuple):
-    """The size of a search.
-
-    Attributes:
-        rate: The default optimizer's greatest learning rate.
-        between_checks: How many steps the device may run before the host waits for it.
-    """
-
-    steps: int
-    batch_size: int
-    rate: float
-    between_checks: int
-
-
-def effort_for(n: int, footprint: int, steps: int | None, batch_size: int | None) -> Effort:
-    """By default 160 passes: the noise left in the KL is then a steady share of it."""
-    count, size = 40 * math.sqrt(n), min(max(64, 2 ** round(math.log2(4 * math.sqrt(n)))), 1024)
-    if not (on_cpu := current_device().platform == "cpu"):
-        count, size = count / _WIDER, min(size * _WIDER, block_size(footprint))
-    elif footprint > _COSTLY:
-        halvings = math.ceil(math.log2(count * size * footprint / _WORK))
-        size //= 2 ** min(max(halvings, 0), 2)
-    steps = max(300, round(count)) if steps is None else steps
-    size = min(n, batch_size or size)
-    # It follows the batch's noise, but a short run must still be able to move ten deviations.
-    rate = max(_RATE * math.sqrt(size / 1024), 20 / max(steps, 100))
-    return Effort(steps, size, rate, between_checks=1 if on_cpu else 64)
-
-
-class Progress(NamedTuple):
-    """Where a search stands. The family's centre has the posterior's axes."""
-
-    point: Point
-    family: Family
-    interrupted: bool = False
-
-
-class _Standing(NamedTuple):
-    """A state with its family, so that Ctrl-C never leaves a point beside the axes of another."""
-
-    state: State
-    family: Family
-
-
-Turn = Callable[[Progress], Progress]
-
-
-@dataclasses.dataclass(frozen=True)
-class Search:
-    """The user's choices for a search, with None where the default applies."""
-
-    examples: Examples
-    key: Any
-    optimizer: Any
-    steps: int | None
-    batch_size: int | None
-    progress: bool | None
-
-    def effort(self, n: int) -> Effort:
-        return effort_for(n, self.examples.model.footprint, self.steps, self.batch_size)
-
-    def run(
-        self,
-        name: str,
-        start: Progress,
-        rows: np.ndarray,
-        fixed_nats: float | None,
-        *,
-        turn: Turn | None = None,
-        warm_up: bool = False,
-    ) -> Progress:
-        """The last point. With no `fixed_nats` it only fits the means, as for a learnt prior.
-
-        `turn` gives the posterior new axes.
-        """
-        effort = self.effort(len(rows))
-        examples = dataclasses.replace(self.examples, model=self.examples.model.for_search)
-        task = Task(examples.model, examples.loss, self.optimizer, fixed_nats is None)
-        rate = 1.0 if self.optimizer else effort.rate
-        numbers = Settings(effort.steps, rate, warm_up, len(rows), fixed_nats or 0.0)
-        settings = place(jax.tree.map(np.float32, numbers), self.examples.mesh)
-        generator = generator_for(self.key, name)
-        descent = _Descent(task, settings, effort, examples, rows, generator)
-        now, earlier, interrupted = _Standing(State(start.point), start.family), Tally(), False
-        # A search may use TF32, since it only proposes a posterior.
-        with (
-            jax.default_matmul_precision("default"),
-            progress_bar(effort.steps, name, self.progress) as bar,
-        ):
-            try:
-                for count, standing in enumerate(descent.standings(now, turn)):
-                    now = standing
-                    # Reading an earlier tally lets the device work while the next batch is made.
-                    if count % effort.between_checks == 0:
-                        self._check(earlier)
-                        earlier = now.state.tally
-                    bar.update()
-            except KeyboardInterrupt:
-                interrupted = True
-        tally = self._check(now.state.tally)
-        dropped_steps(int(tally.dropped), int(tally.steps))
-        return Progress(to_numpy(now.state.point), now.family, interrupted)
-
-    def _check(self, tally: Tally) -> Tally:
-        """Waits for the tally, and raises on a fault of the user's loss."""
-        tally = to_numpy(tally)
-        if self.examples.loss is None or tally.steps == 0:
-            return tally
-        if self.examples.exact_y is None:
-            check_range(_losses.range_of(self.examples.loss), float(tally.least), float(tally.most))
-        if tally.undefined:
-            raise ValueError(
-                "the loss or its surrogate is NaN where the model's outputs are finite: check "
-                "that the labels count from 0, and that no log or root meets a negative number"
-            )
-        return tally
-
-
-@dataclasses.dataclass(frozen=True)
-class _Descent:
-    """One search, as stretches of steps. Within a stretch the posterior keeps its axes."""
-
-    task: Task
-    settings: Settings
-    effort: Effort
-    examples: Examples
-    rows: np.ndarray
-    generator: np.random.Generator
-
-    def standings(self, now: _Standing, turn: Turn | None) -> Iterator[_Standing]:
-        """Where the search stands after each step."""
-        steps, mesh = self.effort.steps, self.examples.mesh
-        once = turn is None or self.task.remembers(now.state.point)
-        times = (0.0,) if once else times_to_turn(now.family.centre)
-        batches, noise = self._shuffled(), None
-        advance = compiled(_step.step, runs=max(steps, 300))
-        for first, last in itertools.pairwise(sorted({int(steps * x) for x in (*times, 1)})):
-            state, family = now if turn is None else self._turned(now, turn)
-            if first == 0:
-                state = place(compiled(_step.first_state, runs=1)(self.task, state.point), mesh)
-            examples = with_turned_inputs(family.centre, self.examples)
-            centre, size = family.centre.merged(), self.effort.batch_size
-            placed = place(dataclasses.replace(family, centre=centre), mesh)
-            noise = noise or noise_for(centre, examples, size, self.generator)
-            for rows in itertools.islice(batches, last - first):
-                drawn = examples.batch(rows, size), noise.moved(self.generator)
-                state = advance(self.task, self.settings, state, placed, *drawn)
-                yield (now := _Standing(state, family))
-
-    def _turned(self, now: _Standing, turn: Turn) -> _Standing:
-        point, family, _ = turn(Progress(to_numpy(now.state.point), now.family))
-        return _Standing(now.state._replace(point=place(point, self.examples.mesh)), family)
-
-    def _shuffled(self) -> Iterator[np.ndarray]:
-        size = self.effort.batch_size
-        while True:
-            order = self.generator.permutation(self.rows)
-            for start in range(0, len(order) - size + 1, size):
-                yield order[start : start + size]
-
-
-# The steps that choose a prior's structure, as a share of those that train the posterior.
-_STRUCTURE_STEPS = 0.2
-
-
-class Candidate(NamedTuple):
-    """A posterior, and the grid point of its prior."""
-
-    posterior: Coordinates
-    indices: np.ndarray
-
-
-class Plan(NamedTuple):
-    """The priors, and what the search starts from.
-
-    Attributes:
-        first: A posterior to go on from.
-        weights: The model's own random arrays, to centre the first posterior on.
-        gains: The parameters of the prior's structure that are still to be chosen.
-    """
-
-    priors: Priors
-    first: Candidate | None = None
-    weights: Any = None
-    gains: Gains | None = None
-
-
-def train(
-    search: Search, plan: Plan, certified: np.ndarray, delta: float, correlated: bool
-) -> tuple[Priors, list[Candidate], bool]:
-    """The priors, the posteriors worth evaluating, and whether the user interrupted."""
-    priors, first, pilot, interrupted = plan.priors, plan.first, None, False
-    rows, held_out = np.flatnonzero(certified), np.flatnonzero(~certified)
-    informed = priors.supplied or len(held_out) > 0
-    if plan.gains is not None:
-        seen = held_out if len(held_out) else rows
-        priors, pilot, interrupted = _choose_structure(search, priors, plan.gains, seen, delta)
-        priors = dataclasses.replace(priors, structures=1) if len(held_out) else priors
-    if plan.weights is not None:
-        first = Candidate(_around(coordinates_of(priors.centre), plan.weights), priors.origin)
-    if not priors.fitted and not interrupted:
-        priors, interrupted = _learn_prior(search, priors, held_out)
-        first = pilot = None
-    # The search is noisy and may end worse than it began, or than an informed prior as it stands.
-    candidates = [] if first is None else [first]
-    if informed:
-        candidates.append(Candidate(priors.at(priors.narrowest), priors.narrowest))
-    start = first or pilot or Candidate(priors.at(priors.origin), priors.origin)
-    if interrupted:
-        return priors, candidates or [start], True
-    nats = fixed_nats(len(rows), priors.count, delta)
-    warm_up = not informed and pilot is None
-    last, interrupted = _train_posterior(search, priors, start, rows, nats, correlated, warm_up)
-    return priors, [last, *candidates], interrupted
-
-
-def _on_grid(found: Progress) -> Candidate:
-    indices = found.family.snap(found.point.position, np).astype(int)
-    point = found.point._replace(position=position_of(indices))
-    return Candidate(posterior_at(point, found.family, np), indices)
-
-
-def _choose_structure(
-    search: Search, priors: Priors, gains: Gains, rows: np.ndarray, delta: float
-) -> tuple[Priors, Candidate, bool]:
-    """A short search with a diagonal posterior, in which the structure's parameters move too."""
-    family, (low, high) = priors.family(), np.array(gains.grids, np.float32).T
-    family = dataclasses.replace(
-        family, low=np.append(family.low, low), high=np.append(family.high, high), structure=gains
-    )
-    priors = dataclasses.replace(priors, structures=math.prod(map(int, high - low + 1)))
-    origin = np.zeros(len(family.low), np.float32)
-    steps = math.ceil(_STRUCTURE_STEPS * search.effort(len(rows)).steps)
-    # The user's optimizer may have a schedule for the full number of steps.
-    short = dataclasses.replace(search, steps=steps, optimizer=None)
-    start = Progress(point_of(family.at(origin, np), family, origin), family)
-    nats = fixed_nats(len(rows), priors.count, delta)
-    found = short.run("choosing the prior", start, rows, nats, warm_up=not priors.supplied)
-    posterior, indices = _on_grid(found)
-    position = position_of(indices)
-    centre = gains.trimmed(gains(family.centre, position, np), position).on_host(np.float32)
-    priors = dataclasses.replace(priors, centre=law_of(centre), structure=gains.describe(position))
-    pilot = Candidate(gains.trimmed(posterior, position), indices[: -len(low)])
-    return priors, pilot, found.interrupted
-
-
-def _around(centre: Coordinates, weights: Any) -> Coordinates:
-    """The centre's deviations around the nearest weights that the prior allows."""
-    pairs = zip(weights, centre.axes, strict=True)
-    means = [x if axes is None else axes.project(x.astype(float), np)[0] for x, axes in pairs]
-    return centre.replace(means=means).on_host(np.float32)
-
-
-def _learn_prior(search: Search, priors: Priors, rows: np.ndarray) -> tuple[Priors, bool]:
-    family = priors.family()
-    start = Progress(point_of(family.centre, family, position_of(priors.origin)), family)
-    found = search.run("learning the prior", start, rows, None)
-    centre = family.centre.replace(means=posterior_at(found.point, family, np).means)
-    fitted = dataclasses.replace(priors, centre=law_of(centre), fitted=not found.interrupted)
-    return fitted, found.interrupted
-
-
-def _train_posterior(
-    search: Search,
-    priors: Priors,
-    start: Candidate,
-    rows: np.ndarray,
-    nats: float,
-    correlated: bool,
-    warm_up: bool,
-) -> tuple[Candidate, bool]:
-    plain, generator = priors.family(), generator_for(search.key, "turning")
-
-    def onto(axes: Any, posterior: Coordinates, position: np.ndarray) -> Progress:
-        family = dataclasses.replace(plain, centre=along(plain.centre, axes))
-        return Progress(point_of(along(posterior, axes), family, position), family)
-
-    def turn(now: Progress) -> Progress:
-        posterior = posterior_at(now.point, now.family, np)
-        examples = dataclasses.replace(search.examples, model=search.examples.model.for_search)
-        axes = better_axes(posterior, examples, rows, generator)
-        return onto(axes, posterior, now.point.position)
-
-    axes = start.posterior.axes
-    if _is_turned(axes, plain.centre.axes):
-        correlated = True
-    elif correlated:
-        axes, _ = first_axes(plain.centre, search.examples.model.layers)
-        correlated = _is_turned(axes, plain.centre.axes)
-    first = onto(axes, start.posterior, position_of(start.indices))
-    turning = turn if correlated else None
-    found = search.run("training", first, rows, nats, turn=turning, warm_up=warm_up)
-    return _on_grid(found), found.interrupted
-
-
-def _is_turned(axes: Any, plain: Any) -> bool:
-    def sides(each: Any) -> list:
-        return [getattr(x, side, None) for x in each for side in ("inputs", "outputs")]
-
-    return not all(map(np.array_equal, sides(axes), sides(plain)))
-
-
-def best(
-    search: Search,
-    priors: Priors,
-    candidates: list[Candidate],
-    rows: np.ndarray,
-    delta: float,
-    draws: int | None,
-) -> Candidate:
-    """The candidate that looks best on draws of its own, which the certificate will not use."""
-    if len(candidates) == 1:
-        return candidates[0]
-    kls = [exact_kl(posterior, priors.at(indices)) for posterior, indices in candidates]
-    nats = kls[0] + fixed_nats(len(rows), priors.count, delta)
-    plan = _monte_carlo.plan_draws(
-        search.examples.model, candidates[0].posterior, len(rows), nats, delta, draws
-    )
-    plan = plan._replace(each=min(4, plan.each))
-    seed, values = seed_for(search.key, "choosing"), []
-    for (posterior, _), kl in zip(candidates, kls, strict=True):
-        task = (posterior, search.examples, rows, seed)
-        value, _ = certified_value(
-            empirical_risk=_monte_carlo.mean_loss(*task, draws=plan, progress=search.progress),
-            loss_range=range_of(search.examples.loss),
-            independent_draws=plan.independent(len(rows)),
-            n=len(rows),
-            kl=kl,
-            prior_candidates=priors.count,
-            delta=delta,
-        )
-        values.append(value)
-    return candidates[int(np.argmin(values))]
+def _warn(message: str) -> None:
+    """Warn at the line of the user's call."""
+    frame, level, package = sys._getframe(), 1, str(Path(__file__).parent)
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)

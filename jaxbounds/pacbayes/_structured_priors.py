@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -39,22 +39,19 @@ from ._priors import STEP
 _COSINES, _MOST_INPUTS = 1024, 8192
 # A cosine whose deviation is under this share of the largest is left out.
 _NEGLIGIBLE = 0.03
-# Lengths are exp(0.15 j) times the first, and slopes are 0.2 j, for j in these ranges.
+# Lengths are exp(0.15 j) times the first, and slopes are 0.2 j, for whole numbers j.
 _LENGTH_STEP, _SLOPE_STEP = 0.15, 0.2
-_LENGTHS, _SLOPES = (-10, 20), (-5, 10)
 
 
-class Gains(eqx.Module):
+class Spectrum(eqx.Module):
     """The deviations of a smooth prior's cosines, by the two numbers that end a position."""
 
     leaf: int = eqx.field(static=True)
     first_length: float = eqx.field(static=True)
     radians: Values
     cycles: Values
-
-    @property
-    def grids(self) -> tuple[tuple[int, int], ...]:
-        return _LENGTHS, _SLOPES
+    # The least and the greatest j of the length, and of the slope.
+    ranges: ClassVar = ((-10, 20), (-5, 10))
 
     def parameters(self, position: Values, xp: Any) -> tuple[Values, Values]:
         length = self.first_length * xp.exp(_LENGTH_STEP / STEP * position[-2])
@@ -117,7 +114,7 @@ class StructuredPrior(abc.ABC):
     def _factor(self, columns: tuple | None) -> Factor:
         """`columns` name the layer's inputs, if those are the columns of a DataFrame."""
 
-    def _gains(self, leaf: int) -> Gains | None:
+    def _spectrum(self, leaf: int) -> Spectrum | None:
         """The parameters that are still to be chosen, if there are any."""
         return None
 
@@ -240,16 +237,16 @@ class SmoothPrior(StructuredPrior):
         basis = functools.reduce(outer, map(along, self.shape, self._cosines()[0]))
         return Factor(basis, basis, np.full(count, math.log(self._inputs() / count) / 2))
 
-    def _gains(self, leaf: int) -> Gains:
+    def _spectrum(self, leaf: int) -> Spectrum:
         _, radians, cycles = self._cosines()
         # One pixel, or as much more as lets the gains die out within the cosines that are kept.
         length = max(1.0, 2 / radians.max()) if len(radians) < self._inputs() else 1.0
-        return Gains(leaf, float(length), radians.astype(np.float32), cycles.astype(np.float32))
+        return Spectrum(leaf, float(length), radians.astype(np.float32), cycles.astype(np.float32))
 
 
 def impose(
     prior: StructuredPrior, centre: Coordinates, layers: list[Dense], columns: tuple | None
-) -> tuple[Coordinates, Gains | None]:
+) -> tuple[Coordinates, Spectrum | None]:
     """The centre with the structure on its layer, and the parameters that are left to choose."""
     layer = _find_layer(prior, [layer for layer in layers if layer.sizes[0] == 1])
     i, named = layer.weight, layer.direct and len(columns or ()) == layer.sizes[1]
@@ -270,7 +267,7 @@ def impose(
     changed = {
         k: [*getattr(centre, k)[:i], x, *getattr(centre, k)[i + 1 :]] for k, x in parts.items()
     }
-    return centre.replace(**changed), prior._gains(i)
+    return centre.replace(**changed), prior._spectrum(i)
 
 
 def _find_layer(prior: StructuredPrior, layers: list[Dense]) -> Dense:

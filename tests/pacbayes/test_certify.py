@@ -12,7 +12,7 @@ import scipy.sparse
 import scipy.stats
 
 from jaxbounds import pacbayes
-from jaxbounds.pacbayes import _eigenbasis, _examples, _search
+from jaxbounds.pacbayes import _examples
 
 KEY = jax.random.key(0)
 CLIPPED = pacbayes.BoundedLoss(lambda out, y: jnp.minimum((out - y) ** 2, 4) - 1, low=-1, high=3)
@@ -225,19 +225,16 @@ def test_an_interrupted_run_keeps_its_best_posterior(
     assert 0 < abs(cert.value - data_free.value) < 0.03
 
 
-def test_an_accelerator_takes_few_wide_steps_on_resident_data(certify, digits, monkeypatch):
-    device = types.SimpleNamespace(platform="gpu")
-    for module in (_search, _examples, _eigenbasis):
-        monkeypatch.setattr(module, "current_device", lambda: device)
-    sent, waits, batch, check = [], [], _examples.Examples.batch, _search.Search._check
+def test_data_that_stays_on_an_accelerator_gives_the_same_certificate(
+    certify, digits, learnt, monkeypatch
+):
+    monkeypatch.setattr(_examples, "current_device", lambda: types.SimpleNamespace(platform="gpu"))
+    sent, batch = [], _examples.Examples.batch
     monkeypatch.setattr(_examples.Examples, "batch", lambda *a: sent.append(batch(*a)) or sent[-1])
-    monkeypatch.setattr(_search.Search, "_check", lambda *a: waits.append(1) or check(*a))
-    cert = certify(*digits, steps=None, correlated=True)
-    assert cert.verify(*digits) == cert.value < 0.5
-    # A CPU takes 1386 steps of 128 rows, and waits for each.
-    steps = [each for each in sent if each.rows.shape == (512,)]
-    assert len(steps) == 346 and len(waits) < 10
-    assert all(each.x is steps[0].x and isinstance(each.x, jax.Array) for each in steps)
+    cert = certify(*digits, prior_fraction=0.5)
+    assert all(each.x is sent[0].x and isinstance(each.x, jax.Array) for each in sent)
+    assert cert.value == pytest.approx(learnt.value, rel=1e-4)
+    assert cert.verify(*digits) == cert.value and cert.holdout == learnt.holdout
 
 
 def test_a_model_too_large_for_memory_is_refused_with_its_size(digits):

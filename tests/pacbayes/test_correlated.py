@@ -118,8 +118,8 @@ def test_by_default_a_layer_is_correlated_if_it_can_be_and_else_diagonal(linear,
 def test_axes_stay_as_they_are_under_an_optimizer_that_keeps_the_point():
     point = _step.Point(np.zeros(1, np.float32), (np.zeros(3, np.float32),), ())
     slow = optax.lookahead(optax.sgd(1.0), 3, 0.5)
-    tasks = [_step.Task(None, None, x, None, False) for x in (None, optax.adam(1.0), slow)]
-    assert [task.remembers(point) for task in tasks] == [False, False, True]
+    found = [_step.keeps_point(x, point) for x in (None, optax.adam(1.0), slow)]
+    assert found == [False, False, True]
 
 
 def test_a_covariance_is_the_priors_and_the_posterior_keeps_to_it(singular, dense):
@@ -188,7 +188,7 @@ def test_channels_are_not_smoothed_and_large_images_keep_few_cosines():
         prior = pacbayes.SmoothPrior(shape)
         basis = prior._factor(None).subspace
         np.testing.assert_allclose(basis.T @ basis, np.eye(min(1024, math.prod(shape))), atol=1e-9)
-        assert np.sum(prior._gains(0).radians == 0) == constant
+        assert np.sum(prior._spectrum(0).radians == 0) == constant
 
 
 def test_a_correlated_certificate_is_saved_and_goes_on(smooth, certify, digits, tmp_path):
