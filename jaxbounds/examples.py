@@ -220,7 +220,7 @@ def langevin(
 def _data_set(loader: str) -> tuple[np.ndarray, np.ndarray]:
     """The features and the labels of one of the data sets that come with scikit-learn."""
     try:
-        from sklearn import datasets
+        import sklearn.datasets
     except ImportError as error:
         raise ImportError("this example needs scikit-learn: install jaxbounds[examples]") from error
-    return getattr(datasets, loader)(return_X_y=True)
+    return getattr(sklearn.datasets, loader)(return_X_y=True)
