@@ -203,7 +203,7 @@ def _paths(tree: Any) -> list[tuple[str, ...]]:
 
 def undrawn_array(draw: Callable[[Any], dict[str, Any]]) -> str | None:
     """The name of an array of `draw(seed)` that could hold a training: "" if unknown, or None."""
-    doubted = repeated_arrays(*map(compiled(draw, runs=2), _SEEDS))
+    doubted = repeated_arrays(*map(compiled(draw), _SEEDS))
 
     def are_made(names: list[str]) -> bool:
         """Whether they are computed from a fixed key or from typed numbers, as a ramp is."""

@@ -3,7 +3,6 @@
 import abc
 import numbers
 from collections.abc import Callable, Hashable, Mapping
-from functools import partial
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import equinox as eqx
@@ -12,7 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._core import Figure, compiled, eps, is_floating, is_traced, or_inf, read, tiny
+from .._core import (
+    Figure,
+    compiled,
+    compiled_for_loops,
+    eps,
+    is_floating,
+    is_traced,
+    or_inf,
+    read,
+    tiny,
+)
 from ._problem import Problem, check_problem
 
 EXPECTED_GAP = "E gen"
@@ -277,11 +286,11 @@ def _evaluate(form: Form, params: Params) -> Array:
 
 
 # A user may call a bound in a loop, while a search's end points are evaluated once each.
-evaluate = compiled(_evaluate, runs=100)
-_evaluate_once = compiled(_evaluate, runs=2)
+evaluate = compiled_for_loops(_evaluate)
+_evaluate_once = compiled(_evaluate)
 
 
-@partial(compiled, runs=3)
+@compiled
 def initial(form: Form) -> Params:
     # The start is a point to search from, so no gradient flows through its choice.
     arrays, rest = eqx.partition(form, eqx.is_array)

@@ -14,6 +14,7 @@ from .._core import (
     Flag,
     Values,
     check_nonnegative,
+    compiled,
     eps,
     is_floating,
     namespace,
@@ -28,7 +29,7 @@ from .._core import (
 from .._core.tracing import centred_with_error
 from ..measures import safe_sqrt
 from ._families import LineLaw
-from ._sizes import call_for_number, cast_sizes, common_dtype, compiled_bound, times
+from ._sizes import call_for_number, cast_sizes, common_dtype, times
 from ._source import DistanceLaw, Space
 from ._standard import width_between
 
@@ -177,7 +178,7 @@ _MESSAGES = (
 )
 
 
-@compiled_bound
+@compiled
 def _checks(law: CumulantLaw) -> tuple[Array, ...]:
     return tuple(_inspect(law)[0])
 

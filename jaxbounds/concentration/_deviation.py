@@ -18,6 +18,7 @@ from .._core import (
     Foreign,
     bisect,
     check_nonnegative,
+    compiled,
     float64,
     html_table,
     namespace,
@@ -34,7 +35,6 @@ from ._scipy import read_source
 from ._sizes import (
     cast_sizes,
     common_dtype,
-    compiled_bound,
     pad_factor,
     read_budget,
     read_n,
@@ -367,7 +367,7 @@ def _by_method(
     return _solve(source, given, order, valid & flag, methods, sides, underflow)
 
 
-@compiled_bound
+@compiled
 def _solve(
     source: Source,
     given: dict[str, Array],

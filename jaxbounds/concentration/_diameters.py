@@ -26,6 +26,7 @@ from .._core import (
     Values,
     bisect,
     check_nonnegative,
+    compiled,
     float64,
     generator_for,
     one_trace,
@@ -54,7 +55,6 @@ from ._scipy import read_source
 from ._sizes import (
     cast_sizes,
     common_dtype,
-    compiled_bound,
     read_order,
     refuse_traces,
     underflow_limit,
@@ -124,7 +124,7 @@ def orlicz_diameter(
     return _diameter(cast_sizes(space, dtype), order, valid, underflow_limit(space, dtype))
 
 
-@compiled_bound
+@compiled
 def _diameter(space: Space, p: Array | None, valid: Flag, underflow: float) -> Array:
     return or_inf(valid & space._valid(), space._law()._diameter(2 if p is None else p) + underflow)
 

@@ -24,6 +24,7 @@ from .._core import (
     check_distances,
     check_shape,
     compiled,
+    compiled_for_loops,
     differences,
     eps,
     float64,
@@ -239,18 +240,18 @@ def _rounding_message(name: str, dtype: str) -> str:
     )
 
 
-@partial(compiled, runs=3)
+@compiled
 def _all_pairs(metric: Metric, rows: Array) -> Array:
     from_one = jax.vmap(partial(call_for_number, metric, "metric"), (None, 0))
     return jax.lax.map(lambda x: from_one(x, rows), rows, batch_size=64)
 
 
-@partial(compiled, runs=3)
+@compiled
 def _in_pairs(metric: Metric, rows: Array, others: Array) -> Array:
     return jax.vmap(partial(call_for_number, metric, "metric"))(rows, others)
 
 
-@compiled
+@compiled_for_loops
 def _enclose(atoms: Array, log_weights: Array, p: Array | int) -> Array:
     return enclose_scale(atoms, log_weights, p, symmetric=True)
 

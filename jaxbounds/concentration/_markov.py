@@ -20,6 +20,7 @@ from .._core import (
     check_distances,
     check_law,
     check_shape,
+    compiled,
     eps,
     matmul,
     or_inf,
@@ -31,7 +32,7 @@ from .._core import (
 )
 from ..measures import in_one_order, normalize, safe_divide
 from ._finite import from_pairs, obeys_triangle
-from ._sizes import as_divisor, cast_sizes, common_dtype, compiled_bound, norm, times
+from ._sizes import as_divisor, cast_sizes, common_dtype, norm, times
 from ._source import PowerTail, Source, Tail, Tails
 from ._transport import covering_plan, plan_cost
 
@@ -194,7 +195,7 @@ class MarkovChain(Source):
         return at
 
 
-@compiled_bound
+@compiled
 def _tau(chain: MarkovChain, n: int) -> Array:
     unit, _, found = chain._couple(max(n - 1, 1))
     tau = reduce(jnp.minimum, [coupling.costs for coupling in found])

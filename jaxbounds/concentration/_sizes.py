@@ -6,7 +6,6 @@ of this arithmetic stay finite beside 0 and inf.
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import jax
@@ -19,7 +18,6 @@ from .._core import (
     Values,
     check_delta,
     check_finite,
-    compiled,
     is_traced,
     namespace,
     read,
@@ -28,9 +26,6 @@ from .._core import (
     tiny,
 )
 from ..measures import raise_subnormal, safe_power
-
-# A bound is asked for a few times. A curve of them is one call, with an array.
-compiled_bound = partial(compiled, runs=10)
 
 
 def finite_part(size: Array) -> Array:

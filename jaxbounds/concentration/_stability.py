@@ -15,6 +15,7 @@ from .._core import (
     Values,
     check_nonnegative,
     check_positive,
+    compiled,
     is_traced,
     namespace,
     one_trace,
@@ -29,7 +30,6 @@ from ._sizes import (
     as_divisor,
     cast_sizes,
     common_dtype,
-    compiled_bound,
     pad_factor,
     read_budget,
     read_n,
@@ -266,7 +266,7 @@ def _underflow_margin(constants: _Constants, space: Independent, underflow: floa
     )
 
 
-@compiled_bound
+@compiled
 def _expected_gap(
     constants: _Constants, space: Independent, underflow: float, valid: Flag
 ) -> Array:
@@ -305,7 +305,7 @@ def _tails(constants: _Constants, law: Increments) -> dict[str, Tail]:
     }
 
 
-@compiled_bound
+@compiled
 def _gap_bound(
     constants: _Constants,
     space: Independent,

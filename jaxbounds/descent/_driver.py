@@ -103,7 +103,7 @@ def run_with_twins(
 
         def model(weights: Any, *index: int) -> Any:
             chosen = jax.tree.map(lambda x: x[index], weights)
-            return compiled(_with_weights, runs=1)(learner, seeds[0], chosen)
+            return compiled(_with_weights)(learner, seeds[0], chosen)
 
         unsteered = model(twin_weights, 0, steering.index("none")) if "none" in steering else None
         return TwinRuns(*terms, gains, model(weights, 0), unsteered)

@@ -173,7 +173,7 @@ def response_of(optimizer: Any, shapes: Any, steps: int) -> Response | None:
         return None
     if not _is_affine(optimizer, shapes):
         return None
-    response = jax.lax.stop_gradient(compiled(lambda: _probe(optimizer, shapes, steps), runs=1)())
+    response = jax.lax.stop_gradient(compiled(lambda: _probe(optimizer, shapes, steps))())
     if is_traced(response):
         return response
     return to_numpy(response) if response.slopes[-1] > 0 else None

@@ -4,7 +4,6 @@ A twin's gain at a step is the share of its difference from the run that the ste
 Any gains that end in 1 give a true bound, and good ones give a tight one.
 """
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, Literal
@@ -181,7 +180,7 @@ def _even_gains(noise: Float[Array, " T"]) -> Float[Array, " T"]:
     return variance / jnp.maximum(remaining, jnp.finfo(noise.dtype).tiny ** 0.5)
 
 
-@functools.partial(compiled, runs=10)
+@compiled
 def _learnt_gains(params: Params, noise: Float[Array, " T"], steps: Any) -> Array:
     """The gains of a run that stops after `steps`, the last of them exactly 1, and then zeros."""
     total = len(noise)

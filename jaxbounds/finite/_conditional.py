@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any, ClassVar
 
 import equinox as eqx
@@ -177,7 +177,7 @@ class ConditionalHypothesisInformation(BuiltIn):
         return ABSOLUTE_GAP if self.absolute else EXPECTED_GAP
 
 
-@partial(compiled, runs=10)
+@compiled
 def _information(form: SupersampleForm) -> Array:
     return or_inf(form.problem._valid(), form.rounded(form.information()))
 

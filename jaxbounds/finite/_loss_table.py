@@ -14,7 +14,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._core import Values, block_size, compiled, eps, is_traced, matmul, namespace, refuse_above
+from .._core import (
+    Values,
+    block_size,
+    compiled_for_loops,
+    eps,
+    is_traced,
+    matmul,
+    namespace,
+    refuse_above,
+)
 from ..measures import enclose_mgf_scale
 
 _MAX_DIFFERENCES = 20_000_000
@@ -144,7 +153,7 @@ def stays_on_host(loss: Values, law: Values) -> bool:
     return wide and loss.size * (len(loss) + 1) // 2 <= _ON_HOST
 
 
-@partial(compiled, runs=30)
+@compiled_for_loops
 def _on_device(loss: Array, law: Array, half_range: bool) -> tuple[Array, Array]:
     table = _with_zero(loss)
     size, symbols = table.shape

@@ -1,7 +1,6 @@
 """Chains that need no subgaussian scale, by way of a ghost sample."""
 
 import math
-from functools import partial
 from typing import ClassVar
 
 import equinox as eqx
@@ -203,7 +202,7 @@ class _Coupling(DenseForm[SymmetrizedCoupling]):
         return self.unit * math.sqrt(constant) / self.problem.n * (moved + fixed)
 
 
-@partial(compiled, runs=1)
+@compiled
 def _average_over_ghosts(
     weights: Array, p_z: Array, pairs: Values, squares: Values, orderings: Values, scenario: Values
 ) -> tuple[Array, Array]:

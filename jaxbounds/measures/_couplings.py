@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 from .._core import (
     Values,
     check_shape,
-    compiled,
+    compiled_for_loops,
     eps,
     matmul,
     or_inf,
@@ -103,7 +103,7 @@ def round_plan(plan: ArrayLike, source: ArrayLike, target: ArrayLike) -> Float[A
     return or_inf(valid & lawful, _round_batch(*to_jax(masses, rows, columns)))
 
 
-@compiled
+@compiled_for_loops
 def _round_batch(plans: Array, sources: Array, targets: Array) -> Array:
     return jnp.vectorize(round_to_marginals, signature="(u,v),(u),(v)->(u,v)")(
         plans, sources, targets

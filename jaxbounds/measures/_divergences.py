@@ -17,7 +17,7 @@ from .._core import (
     bisect,
     check_law,
     check_shape,
-    compiled,
+    compiled_for_loops,
     eps,
     matmul,
     or_inf,
@@ -232,7 +232,7 @@ def kl_inverse(q: ArrayLike, budget: ArrayLike) -> Array:
     return or_inf(in_range & nonnegative, unchecked_kl_inverse(*to_jax(mean, nats)))
 
 
-@compiled
+@compiled_for_loops
 def unchecked_kl_inverse(q: Array, budget: Array) -> Array:
     """`kl_inverse` for arrays of one dtype that are known to be in range. NaN stays NaN."""
     return _inverse(*jnp.broadcast_arrays(q, budget))

@@ -28,7 +28,7 @@ from .._core import (
     check_finite,
     check_law,
     check_shape,
-    compiled,
+    compiled_for_loops,
     eps,
     namespace,
     or_inf,
@@ -355,7 +355,7 @@ def _log(weights: Array) -> Array:
     return xp.where(weights > 0, xp.log(xp.where(weights > 0, weights, 1)), -xp.inf)
 
 
-@partial(compiled, runs=30)
+@compiled_for_loops
 def _scales(values: Array, log_weights: Array) -> Array:
     log_weights = jax.nn.log_softmax(log_weights)
     rows = values.reshape(-1, values.shape[-1])

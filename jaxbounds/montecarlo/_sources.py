@@ -235,7 +235,7 @@ def _follows_key(traced: Trace, place: int) -> bool:
 @one_trace()
 def _shuffles(traced: Trace, places: list[int], n: int | None) -> bool:
     """Whether the outputs change from draw to draw, but only in the order of their samples."""
-    run = compiled(lambda seed: traced(key_like(seed)))
+    run = compiled(lambda seed: traced(key_like(seed)), runs=_SHUFFLES)
     first, changed = None, False
     for seed in np.arange(_SHUFFLES, dtype=np.int32):
         if is_traced(outputs := run(seed)):

@@ -330,7 +330,7 @@ class Minimizer:
     def _descend(self, start: Callable, steps: int, runs: float, bar: Any) -> float:
         self._last, params = None, start()
         loop = Loop(self.objective, self.settings, self.optimizer, steps, params, self.join)
-        block, state = self._block_length(params), compiled(begin, runs=3)(loop, params)
+        block, state = self._block_length(params), compiled(begin)(loop, params)
         run = compiled(advance, runs=runs, donate=count(params) > _IN_PLACE)
         del params
         step, spent, value = 0, 0, np.inf

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import math
 import numbers
 import os
@@ -242,6 +241,6 @@ def _covers(claimed: Any, shown: Any) -> bool:
     return float(shown) <= float(claimed) + _ROUNDING * abs(float(claimed))
 
 
-@functools.partial(compiled, runs=3)
+@compiled
 def _call(form: Form, method: str, params: Params) -> Any:
     return getattr(form, method)(params)

@@ -236,12 +236,12 @@ def precision(dtype: np.dtype) -> contextlib.AbstractContextManager:
     return float64() if dtype == np.float64 else jax.enable_x64(False)
 
 
-@functools.partial(compiled, runs=10)
+@compiled
 def _split(key: Array) -> tuple[Array, ...]:
     return tuple(jax.random.split(key, 3))
 
 
-@functools.partial(compiled, runs=3)
+@compiled
 def _other_starts(form: Form) -> list[Params]:
     return form.starts()
 

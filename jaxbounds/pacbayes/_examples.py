@@ -202,9 +202,7 @@ def _check_single_logit(model: TracedModel, law: Coordinates, x: np.ndarray) -> 
     """Raise if a model's one output keeps its sign whatever the weights, as a probability does."""
     seen = np.zeros(0)
     for weights in _trial_weights(law):
-        found = np.asarray(
-            compiled(TracedModel.on_rows, runs=1)(model, weights, law.fixed, x), float
-        )
+        found = np.asarray(compiled(TracedModel.on_rows)(model, weights, law.fixed, x), float)
         seen = np.append(seen, found[~np.isnan(found)])
         if (seen < 0).any() and (seen > 0).any():
             return
@@ -234,7 +232,7 @@ def _check_zero_one(loss: BoundedLoss, output: Any, targets: np.ndarray) -> None
         shape = (len(targets), *leaf.shape)
         return np.stack([x * generator.normal(size=shape) for x in _SCALES], 1).astype(leaf.dtype)
 
-    found = np.asarray(compiled(values, runs=1)(loss, jax.tree.map(trial, output), targets))
+    found = np.asarray(compiled(values)(loss, jax.tree.map(trial, output), targets))
     if not np.isin(found, (0, 1)).all():
         raise ValueError(
             "the loss takes values other than 0 and 1, so its range must be stated: pass "
@@ -246,7 +244,7 @@ def _check_indices(loss: BoundedLoss, output: Any, targets: np.ndarray) -> None:
     """Raise if the loss indexes past an array's end with a whole target. JAX would clamp that."""
     zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), output)
     for target in (np.asarray(targets.min(0)), np.asarray(targets.max(0))):
-        if compiled(_index_error, runs=2)(loss, zeros, target).get() is not None:
+        if compiled(_index_error)(loss, zeros, target).get() is not None:
             raise ValueError(
                 f"the loss reads outside an array for the label {target.tolist()!r:.60}: a loss of "
                 "your own gets the labels as they are, so number the classes from 0"

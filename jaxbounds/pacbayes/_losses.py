@@ -86,7 +86,7 @@ def values(loss: BoundedLoss | None, outputs: Any, targets: Any) -> Array:
     return over_draws(lambda output, target: value(loss, output, target))(outputs, targets)
 
 
-_values = compiled(values, runs=30)
+_values = compiled(values)
 
 
 def as_logits(output: Array) -> Array:

@@ -174,9 +174,7 @@ class Search:
         for first, last in itertools.pairwise(sorted({int(steps * x) for x in (*times, 1)})):
             state, grid = now if rotate is None else rotate(now, examples)
             if first == 0:
-                state = place(
-                    compiled(_step.first_state, runs=1)(self.optimizer, state.point), mesh
-                )
+                state = place(compiled(_step.first_state)(self.optimizer, state.point), mesh)
             centre, stretch = grid.centre.merged(), with_rotated_inputs(grid.centre, examples)
             placed = place(dataclasses.replace(grid, centre=centre), mesh)
             buffer = buffer or _step.normal_buffer(centre, examples, size, generator)

@@ -315,7 +315,7 @@ def _gives_laws(learner: Opaque, n: int, law: Law) -> bool:
         return jax.lax.map(lambda x: learner.value(as_key(x[0]), law.draw(x[1:])), bits)
 
     bits = np.random.default_rng(0).integers(2**32, size=(_TRIED, n + 1, 2), dtype=np.uint32)
-    found = compiled(outputs, runs=1)(jnp.asarray(bits))
+    found = compiled(outputs)(jnp.asarray(bits))
     if is_traced(found) or found.shape[1] == 1:
         return False
     found = np.asarray(found, np.float64)

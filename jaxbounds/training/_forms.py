@@ -342,7 +342,7 @@ class InformationForm(PairedForm):
         # So it is kept at least one error in all their examples away from each end.
         margin = max(1 / (problem.runs * problem.n + 2), float(jnp.finfo(divergence.dtype).eps))
         training = terms["training"] / (self.width or 1)
-        gap = compiled(largest_gap, runs=10)(jnp.clip(training, margin, 1 - margin), divergence)
+        gap = compiled(largest_gap)(jnp.clip(training, margin, 1 - margin), divergence)
         return self.width * jnp.where(jnp.isinf(divergence), 1 - training, gap)
 
 

@@ -3,7 +3,14 @@
 from jax.core import eval_context
 from jax.extend.random import threefry2x32_p
 
-from ._compiled import LOOP_TRIPS, PROGRAMS, compiled, compiler_options, with_settings
+from ._compiled import (
+    LOOP_TRIPS,
+    PROGRAMS,
+    compiled,
+    compiled_for_loops,
+    compiler_options,
+    with_settings,
+)
 from ._dense import Dense, dense_layers
 from ._jaxprs import Degree
 from ._rounding import centred_with_error
