@@ -1,6 +1,7 @@
 """Models: a way to draw first weights, and a function of the weights and one example."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -30,6 +31,9 @@ _WINDOWS = 6
 _LONG = 16
 # The size of the random part of a first filter, beside an edge detector of size 1.
 _JITTER = 0.05
+
+# A key gives the same first weights to the last bit, which another level of optimization would not.
+_compiled_fully = functools.partial(compiled, runs=math.inf)
 
 
 @storable("pacbayes.ConvNet")
@@ -141,7 +145,7 @@ def _shapes(model: ConvNet) -> list[tuple[int, ...]]:
     return [first, *rest, (windows[0] * channels[-1] + windows[1] * colours, model.outputs)]
 
 
-@compiled
+@_compiled_fully
 def _init_convnet(model: ConvNet, key: PRNGKeyArray) -> dict[str, Any]:
     shapes = _shapes(model)
     counts = [math.prod(shape) for shape in shapes]
@@ -240,7 +244,7 @@ class MLP:
         return hidden
 
 
-@compiled
+@_compiled_fully
 def _init_mlp(sizes: tuple[int, ...], key: PRNGKeyArray) -> list[dict[str, Array]]:
     shapes = list(itertools.pairwise(sizes))
     counts = [rows * units for rows, units in shapes]

@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from .._core import block_size, compiled, compiled_for_loops, is_traced, place, to_numpy
+from .._core import block_size, compiled, is_traced, place, to_numpy
 from ..montecarlo import Drawn, Faults, Role, Stored, in_blocks
 from ._posteriors import GapChecks, PosteriorChecks
 
@@ -32,7 +32,7 @@ class Block(NamedTuple):
         return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[: self.draws], values)
 
 
-@compiled_for_loops
+@compiled
 def take(source: Draws, role: Array, key: Array, numbers: Array, mesh: Mesh | None) -> Any:
     """The numbered draws of a role, and their losses. One compilation serves all roles."""
     return source.take(role, key, numbers if mesh is None else place(numbers, mesh, True))
