@@ -2,7 +2,7 @@
 
 from ._confidence import Estimate, estimate_of, upper_mean, upper_mean_anytime
 from ._form import MeanForm, MonteCarloProblem, Report
-from ._law import Law, Words, below, read_law, shuffle, take, with_example, words
+from ._law import Law, Words, below, shuffle, take, with_example, words
 from ._outputs import EPSILONS, GAUSSIAN_DRAWS, OUTPUTS, Probabilities, density_terms
 from ._running import (
     ASYMMETRY,
@@ -26,4 +26,4 @@ from ._running import (
     remembered,
     zero_if_finite,
 )
-from ._sources import Drawn, Role, Stored, check_sampler
+from ._sources import Role, Stored, TracedSampler, check_sampler

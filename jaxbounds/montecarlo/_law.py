@@ -38,6 +38,17 @@ class Law(eqx.Module):
     rows: Any
     sampler: Opaque | None = eqx.field(static=True, default=None)
 
+    @staticmethod
+    def of(data: Any) -> "Law":
+        """The law of a user's rows or sampler, in the dtypes that JAX's flags allow now."""
+        if not callable(data):
+            return Law(read_rows(data=data, traced=True).data)
+        if not jax.tree.leaves(trace(data, jax.random.key(0), name=_SAMPLER).output):
+            raise ValueError(f"{_SAMPLER} must return one example, but returns no array")
+        for _ in range(_CHECKS):
+            check_sampler(data, name=_SAMPLER)
+        return Law(None, Opaque(data))
+
     def __len__(self) -> int:
         return len(jax.tree.leaves(self.rows)[0])
 
@@ -86,17 +97,6 @@ class Fresh(NamedTuple):
         if (self.size or math.inf) > len(bits):
             return self.draw(bits)
         return take(self.law.rows, self.place(jnp.arange(self.size, dtype=jnp.int32)))
-
-
-def read_law(data: Any) -> Law:
-    """The law of a user's rows or sampler, in the dtypes that JAX's flags allow now."""
-    if not callable(data):
-        return Law(read_rows(data=data, traced=True).data)
-    if not jax.tree.leaves(trace(data, jax.random.key(0), name=_SAMPLER).output):
-        raise ValueError(f"{_SAMPLER} must return one example, but returns no array")
-    for _ in range(_CHECKS):
-        check_sampler(data, name=_SAMPLER)
-    return Law(None, Opaque(data))
 
 
 def take(rows: Any, places: Any) -> Any:

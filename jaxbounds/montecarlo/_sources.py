@@ -46,7 +46,7 @@ class Role(enum.IntEnum):
     """What a draw is for. Draws of different roles are independent, whatever their keys."""
 
     FIT = 0
-    JUDGE = 1
+    VALIDATE = 1
     REPORT = 2
 
 
@@ -58,7 +58,7 @@ class _Origin:
         vars(self).update(parts)
 
 
-class Drawn(eqx.Module):
+class TracedSampler(eqx.Module):
     """A function of a key, as it was traced. It returns a value and its `Losses`, or None for them.
 
     A learner in float32 stays in float32 when its bound is computed in float64. `check` raises if
@@ -88,7 +88,7 @@ class Drawn(eqx.Module):
         leaves = [*self.constants, *self.literals]
         self.origin = _Origin(function=function, check=check, wide=wide, leaves=leaves)
 
-    def now(self) -> "Drawn":
+    def now(self) -> "TracedSampler":
         """The function traced again, once in a public call, so that a changed global is seen.
 
         Arrays that a transform or `tree_at` has put in place of the traced ones are kept.
@@ -97,11 +97,13 @@ class Drawn(eqx.Module):
         if is_traced(leaves) or not all(map(operator.is_, leaves, origin["leaves"])):
             return self
 
-        def again() -> Drawn:
+        def again() -> TracedSampler:
             with jax.enable_x64(origin["wide"]):
-                return Drawn(origin["function"], self.has_losses, origin["check"], self.program)
+                return TracedSampler(
+                    origin["function"], self.has_losses, origin["check"], self.program
+                )
 
-        return shared((Drawn, origin["function"], under_trace()), again)
+        return shared((TracedSampler, origin["function"], under_trace()), again)
 
     def count(self, role: Role, wanted: int) -> int:
         return wanted
@@ -123,7 +125,7 @@ class Stored(eqx.Module):
     """Rows that were computed elsewhere.
 
     A row's role follows from its number alone, so no later search, with any key or with more rows
-    appended, fits on a row that reports. Odd rows report; of the even ones, every fourth judges.
+    appended, fits on a row that reports. Odd rows report; of the even ones, every fourth validates.
     """
 
     rows: Any

@@ -53,7 +53,7 @@ from ._problem import PILOT_BATCHES, SampledProblem
 from ._stream import Block, over_batches, take
 
 # The draws that rank candidates, and those of a plain call.
-_JUDGE_DRAWS = 1024
+_VALIDATE_DRAWS = 1024
 _CALL_DRAWS = 1024
 # How often a search goes through stored rows, by default. More would fit their noise.
 _PASSES = 64
@@ -169,8 +169,8 @@ class SampledForm(Chained, MeanForm[B_co, SampledProblem]):
 
     def report(self, params: Params, key: Array, pilot: bool = False) -> Report:
         self.check(params)
-        problem, role = self.problem, Role.JUDGE if pilot else Role.REPORT
-        wanted = problem.draws if role == Role.REPORT else min(problem.draws, _JUDGE_DRAWS)
+        problem, role = self.problem, Role.VALIDATE if pilot else Role.REPORT
+        wanted = problem.draws if role == Role.REPORT else min(problem.draws, _VALIDATE_DRAWS)
         count = problem.source.count(role, wanted)
         # Without its source, one compilation serves all problems of the same shapes.
         bare = replace(self, pilot=None, problem=replace(problem, source=None, draws=0, delta=None))

@@ -30,7 +30,7 @@ from .._core import (
 )
 from ..finite import RiskLearner, comparable_losses
 from ..measures import in_one_order, refuse_copies
-from ..montecarlo import Drawn, Stored, check_sampler, refuse
+from ..montecarlo import Stored, TracedSampler, check_sampler, refuse
 from ._posteriors import GapChecks, Layout, Losses, find_faults, layout_of, read_posteriors
 
 _MIN_ROWS = 16
@@ -67,7 +67,7 @@ def align_learner(learner: Any, metric: Any, scales: Any) -> tuple:
 
 def trace_learner(
     sample: Any, learner: Any, gap: Any, n: Any, batch_size: int
-) -> tuple[Drawn, Any, Layout]:
+) -> tuple[TracedSampler, Any, Layout]:
     """The posterior and the gap as functions of a key, and the posteriors' layout."""
     count, on_table = read(n, "n", 0), isinstance(learner, RiskLearner)
     learn = partial(_on_losses, learner, count) if on_table else learner
@@ -100,7 +100,10 @@ def trace_learner(
         # Most operations are fused with others, so each entry counts as a byte.
         needed = batch_size * tracing.trace(sample, key_like()).footprint
         refuse_memory(needed, f"drawing {batch_size} data sets", "lower n or batch_size")
-        source, gaps = Drawn(posterior_of, on_table, check), None if gap is None else Drawn(gap_of)
+        source, gaps = (
+            TracedSampler(posterior_of, on_table, check),
+            None if gap is None else TracedSampler(gap_of),
+        )
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
         raise ValueError(
             "sample, learner and gap must be JAX functions that can be jitted: run other code "

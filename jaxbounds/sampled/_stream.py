@@ -10,10 +10,10 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 
 from .._core import block_size, compiled, is_traced, place, to_numpy
-from ..montecarlo import Drawn, Faults, Role, Stored, in_blocks
+from ..montecarlo import Faults, Role, Stored, TracedSampler, in_blocks
 from ._posteriors import GapChecks, PosteriorChecks
 
-Draws = Drawn | Stored
+Draws = TracedSampler | Stored
 Checks = PosteriorChecks | GapChecks
 
 # Ctrl-C is seen between blocks, and the time that a learner takes is not known.

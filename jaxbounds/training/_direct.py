@@ -38,7 +38,6 @@ from ..montecarlo import (
     excess,
     one_number,
     origin_of,
-    read_law,
     take,
     with_example,
     words,
@@ -175,7 +174,7 @@ def read_table(data: Any, stated: Range | None) -> tuple[Law, Range | None]:
         loss_range = table_range(table, stated)
         return Law(_parts(table, loss_range)), loss_range
 
-    shape = read_law(data).example()
+    shape = Law.of(data).example()
     if len(getattr(shape, "shape", ())) != 1:
         raise ValueError("for Gibbs or ERM the sampler must return one loss for each hypothesis")
 

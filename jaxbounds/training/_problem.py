@@ -41,7 +41,6 @@ from ..montecarlo import (
     entries,
     estimate_of,
     origin_of,
-    read_law,
 )
 from ..optimize import Result
 from ._descending import DescentSetup
@@ -164,7 +163,7 @@ class TrainingProblem(MonteCarloProblem):
             law, self.loss_range = read_table(data, self.loss_range)
             self.learner = learner._in_order_of(names_of(data, axis=1), "the columns of data")
         else:
-            law = read_law(data)
+            law = Law.of(data)
         stored = isinstance(learner, RiskLearner) and law.sampler is None
         self._table, self._source = (law, None) if stored else (None, Opaque(law))
         self._wide = stored or jnp.result_type(float) == np.float64

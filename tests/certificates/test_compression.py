@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 import scipy.sparse
 import scipy.stats
+from scipy.spatial.distance import cdist
 from sklearn.compose import make_column_transformer
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.impute import SimpleImputer
@@ -30,14 +31,14 @@ NOISY = np.where(RNG.random(600) < 0.1, (Y + 1) % 3, Y)
 
 def ridge(x, y):
     def kernel(rows):
-        return np.exp(-np.sum((rows[:, None] - x) ** 2, axis=-1) / 8)
+        return np.exp(-cdist(rows, x, "sqeuclidean") / 8)
 
     weights = np.linalg.solve(kernel(x) + 1e-3 * np.eye(len(x)), y[:, None] == np.unique(y))
     return lambda rows: kernel(rows) @ weights
 
 
 def nearest(x, y):
-    return lambda rows: y[np.argmin(np.sum((rows[:, None] - x) ** 2, axis=-1), axis=1)]
+    return lambda rows: y[cdist(rows, x, "sqeuclidean").argmin(1)]
 
 
 @pytest.fixture(scope="module")

@@ -107,12 +107,12 @@ def test_new_rows_get_the_float_widths_and_the_categories_that_were_fitted():
     assert cert.predict(x[ODD].astype({"code": "category"})).all()
 
 
-def nearest(x, y):
+def tree(x, y):
     assert type(x) is np.ndarray
-    return KNeighborsClassifier(1).fit(x, y)
+    return DecisionTreeClassifier(random_state=0).fit(x, y)
 
 
-@pytest.mark.parametrize("fit", [KNeighborsClassifier(1), nearest])
+@pytest.mark.parametrize("fit", [DecisionTreeClassifier(), tree])
 def test_the_columns_of_a_polars_frame_are_matched_by_name(fit):
     frame, names = pl.DataFrame(X, ["a", "b"]), np.where(Y, "yes", "no")
     cert = certify_compression(fit, frame, pl.Series(names, dtype=pl.Categorical))
@@ -148,13 +148,13 @@ class Untagged:
     def fit(self, x, y):
         if len(x) < 6:
             raise BoostingError
-        self.predict = KNeighborsClassifier(1).fit(x, y).predict
+        self.predict = tree(x, y).predict
 
 
 def test_estimators_as_other_libraries_write_them():
     assert certify_compression(Untagged(), X, Y).value < 0.4
     search = GridSearchCV(
-        KNeighborsClassifier(), {"n_neighbors": [1, 3]}, cv=KFold(2, shuffle=True)
+        DecisionTreeClassifier(), {"max_depth": [1, 2]}, cv=KFold(2, shuffle=True)
     )
     cert = certify_compression(search, X[:50, :1], Y[:50])
     assert cert.verify() == cert.value and search.cv.random_state is None
@@ -173,8 +173,8 @@ class Module:
         (SVC(kernel="precomputed"), X @ X.T, Y, "precomputed"),
         (make_pipeline(KNeighborsClassifier(metric="precomputed")), X @ X.T, Y, "precomputed"),
         (lambda x, y: SVC(kernel="precomputed").fit(x, y), X @ X.T, Y, "kernel values"),
-        (nearest, X, np.c_[Y, ODD], "several labels"),
-        (nearest, X, pd.Series([[0, 1], [1]] * 75), "several labels"),
+        (tree, X, np.c_[Y, ODD], "several labels"),
+        (tree, X, pd.Series([[0, 1], [1]] * 75), "several labels"),
         (Module(), X, Y, "PyTorch module: pass a function"),
     ],
 )

@@ -109,8 +109,8 @@ def test_a_regressor_with_a_past_is_refused():
 
 
 def test_an_estimator_that_is_fitted_afresh_may_have_been_fitted_before():
-    x = RNG.integers(20, size=(300, 4))
-    y, pipeline = x[:, 0] > 2, make_pipeline(OneHotEncoder(handle_unknown="ignore"), clone(TREE))
+    x = RNG.integers(8, size=(150, 6))
+    y, pipeline = x[:, 0] > 1, make_pipeline(OneHotEncoder(handle_unknown="ignore"), clone(TREE))
     pipeline.set_params(decisiontreeclassifier__random_state=0).fit(x, y)
     learners = [pipeline, lambda x, y: clone(pipeline).fit(x, y), pipeline.fit, pipeline.fit]
     values = {certify_compression(fit, x, y).value for fit in learners}

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._precision import to_numpy
+from .._precision import is_key, to_numpy
 
 
 class DamageError(Exception):
@@ -68,7 +68,7 @@ def encode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
     """The description of some content, for JSON. Its arrays are added to `arrays`."""
     if eqx.is_array(value):
         name = f"array{len(arrays)}"
-        if jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+        if is_key(value):
             arrays[name] = np.asarray(jax.random.key_data(value))
             return {"key": name, "generator": str(jax.random.key_impl(value))}
         array = arrays[name] = np.asarray(to_numpy(value))

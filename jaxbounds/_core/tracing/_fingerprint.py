@@ -12,12 +12,11 @@ from typing import Any
 
 import jax
 import jax.core
-import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 from jax.extend.linear_util import WrappedFun
 
-from .._precision import to_numpy
+from .._precision import is_key, to_numpy
 from ._jaxprs import CALLS, CUSTOM_CALLS, Body, apply, is_body, is_float, opened, shapes_of
 
 
@@ -85,7 +84,7 @@ class Fingerprint:
 
     def _add_array(self, array: Any) -> None:
         self._write(array.shape, self._number(array.dtype))
-        if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+        if is_key(array):
             with jax.core.eval_context():
                 array = jax.random.key_data(array)
         if array.dtype != jax.dtypes.float0:

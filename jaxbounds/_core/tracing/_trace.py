@@ -13,13 +13,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.core
-import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, Literal
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from .._inputs import is_traced
-from .._precision import current_device, working_dtype
+from .._precision import current_device, is_key, working_dtype
 from ._fingerprint import Fingerprint
 from ._jaxprs import (
     Body,
@@ -273,7 +272,7 @@ def _same_arrays(first: list, second: list) -> bool:
     def same(a: Any, b: Any) -> bool:
         if a is b or is_traced(a, b):
             return True
-        if any(jnp.issubdtype(x.dtype, jax.dtypes.prng_key) for x in (a, b)):
+        if is_key(a) or is_key(b):
             with jax.ensure_compile_time_eval():
                 return a.dtype == b.dtype and same(*map(jax.random.key_data, (a, b)))
         with np.errstate(all="ignore"):
