@@ -13,7 +13,7 @@ from .bounds import EXPECTED_GAP, WithPrior
 from .certificates import Leakage
 from .finite import FiniteProblem
 from .optimize import Result
-from .report import CATALOGUE, KINDS, Comparison, Curve, Curves, over_truth, read_curves
+from .report import CATALOGUE, ROWS_BY_KIND, Comparison, Curve, Curves, over_truth, read_curves
 from .training import TrainingProblem, over_time
 
 __all__ = [
@@ -362,7 +362,7 @@ def _text(label: Any) -> str:
 
 def _places() -> dict[type, int]:
     """Each class's place in the palette. Bounds that apply to one kind of problem all differ."""
-    shared, *own = ([*dict.fromkeys(type(row.bound) for row in rows)] for rows in KINDS)
+    shared, *own = ([*dict.fromkeys(type(row.bound) for row in rows)] for rows in ROWS_BY_KIND)
     places = {kind: place for place, kind in enumerate(shared)}
     for kinds in own:
         places |= {x: i for i, x in enumerate([x for x in kinds if x not in shared], len(shared))}

@@ -35,8 +35,8 @@ from .._core import (
 from ..measures import in_one_order
 from ._form import (
     Declaration,
-    Drawn,
     Form,
+    MonteCarloForm,
     Params,
     built_in_form,
     evaluate,
@@ -127,7 +127,7 @@ class BuiltIn(Bound):
         form, params = cast((form, params), working_dtype((form, params)))
         value = evaluate(form, params)
         # Looking at the value waits for the device, so only a form that can explain it does.
-        if isinstance(form, Drawn) and not is_traced(value) and np.isinf(value):
+        if isinstance(form, MonteCarloForm) and not is_traced(value) and np.isinf(value):
             form.explain(params)
         return value
 

@@ -24,6 +24,8 @@ from .._core import (
 )
 from ._problem import Problem, check_problem
 
+Params = Any
+
 EXPECTED_GAP = "E gen"
 ABSOLUTE_GAP = "E|gen|"
 
@@ -40,9 +42,6 @@ class Declaration(eqx.Module):
 
     def _name(self) -> str:
         return type(self).__name__
-
-
-Params = Any
 
 
 def read_params(params: Params) -> Params:
@@ -101,7 +100,7 @@ class Settings(NamedTuple):
     # About how many numbers a search holds at once, or 0 if that is unknown.
     memory: int = 0
     # The steps between two looks at progress and Ctrl-C, if sizes do not show their cost.
-    piece: int | None = None
+    block_length: int | None = None
 
     # Whether the form may be given `problem._sharded(mesh)` in place of the problem.
     shards: bool = True
@@ -181,7 +180,7 @@ class Form(eqx.Module, Generic[B_co, P_co]):
         """Other points than `init`, of its structure, that are worth a short trial."""
         return []
 
-    def judge(self, params: Params, key: Array) -> float:
+    def score(self, params: Params, key: Array) -> float:
         """The value by which candidates are ranked."""
         return self.certify(params, key).value
 
@@ -214,11 +213,11 @@ class Form(eqx.Module, Generic[B_co, P_co]):
         raise ValueError(f"{self.bound._name()} has no couplings on a {problem}")
 
 
-class Drawn(Form[B_co, P_co]):
+class MonteCarloForm(Form[B_co, P_co]):
     """A form whose value comes from random draws. `certify` takes draws that no search has seen."""
 
     @abc.abstractmethod
-    def judge(self, params: Params, key: Array) -> float:
+    def score(self, params: Params, key: Array) -> float:
         """The value by which candidates are ranked, on draws that do not report."""
 
     @abc.abstractmethod

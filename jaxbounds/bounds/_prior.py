@@ -9,8 +9,8 @@ from jaxtyping import Array
 from .._core import Figure, Foreign, is_floating, order_of, replace, working_dtype
 from ._bound import WithPrior, bind, check_logits
 from ._form import (
-    Drawn,
     Form,
+    MonteCarloForm,
     Params,
     Scope,
     Settings,
@@ -22,18 +22,18 @@ _LOGITS = "prior_logits"
 
 
 @form_of(WithPrior, Problem)
-def prior_form(bound: WithPrior, problem: Problem) -> Form:
+def _form_with_prior(bound: WithPrior, problem: Problem) -> Form:
     if isinstance(bound.bound, Foreign):
         raise ValueError(f"a file cannot hold your {bound._name()}: load it with like=")
     order = order_of(bound._labels, getattr(problem, "_labels", None), "prior", "the problem")
     if order is not None and bound.logits is not None:
         bound = replace(bound, logits=bound.logits[order], _labels=None)
     inner = bind(bound.bound, problem)
-    form: Any = _DrawnForm if isinstance(inner, Drawn) else _Form
+    form: Any = _MonteCarloPriorForm if isinstance(inner, MonteCarloForm) else _PriorForm
     return form(bound, problem, inner)
 
 
-class _Form(Form[WithPrior, Problem]):
+class _PriorForm(Form[WithPrior, Problem]):
     # The bound's own form, less its problem, which this one holds.
     emptied: Form
     # That of its parameter `prior_logits`, or None if it takes a prior through `given`.
@@ -101,9 +101,9 @@ class _Form(Form[WithPrior, Problem]):
         form, own = self._at(params)
         return form.certify(own, key)
 
-    def judge(self, params: Params, key: Array) -> float:
+    def score(self, params: Params, key: Array) -> float:
         form, own = self._at(params)
-        return form.judge(own, key)
+        return form.score(own, key)
 
     def prior(self, params: Params) -> Any:
         form, own = self._at(params)
@@ -118,7 +118,7 @@ class _Form(Form[WithPrior, Problem]):
         return form.couplings(own)
 
 
-class _DrawnForm(_Form, Drawn[WithPrior, Problem]):
+class _MonteCarloPriorForm(_PriorForm, MonteCarloForm[WithPrior, Problem]):
     def explain(self, params: Params) -> None:
         form: Any = self.inner
         form.explain(self._at(params)[1])

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array
 
 from .._core import Figure, replace, storage
-from ..bounds import EXPECTED_GAP, B_co, Drawn, NoConfidenceError, P_co, Params, Problem
+from ..bounds import EXPECTED_GAP, B_co, MonteCarloForm, NoConfidenceError, P_co, Params, Problem
 from ._confidence import Estimate, betting_bound, estimate_of, standard_error, upper_mean
 
 # The share by which a mean of float32 runs may differ on another machine.
@@ -55,7 +55,7 @@ class Report(NamedTuple):
     cap: float = math.inf
 
 
-class MeanForm(Drawn[B_co, P_co]):
+class MeanForm(MonteCarloForm[B_co, P_co]):
     """Its problem has a `delta`, which is None if estimates are asked for."""
 
     @abc.abstractmethod

@@ -57,12 +57,16 @@ _STUCK = (
 )
 
 
-def count(tree: Any) -> int:
+def count_numbers(tree: Any) -> int:
     return sum(leaf.size for leaf in jax.tree.leaves(tree) if eqx.is_array(leaf))
 
 
 def _is_large_zero(arrays: tuple) -> bool:
-    return count(arrays) > _FEW and not under_trace(arrays) and not any(x.any() for x in arrays)
+    return (
+        count_numbers(arrays) > _FEW
+        and not under_trace(arrays)
+        and not any(x.any() for x in arrays)
+    )
 
 
 class _Layout(eqx.Module):
@@ -86,7 +90,7 @@ class _Layout(eqx.Module):
         self.stacked = tuple(name for name in names if len(params.get(name, ())) > 0)
         self.zeros = tuple(name for name in self.stacked if _is_large_zero(params[name]))
         self.rest = rest | dict.fromkeys(self.stacked) if self.stacked else rest
-        self.joined = join and count(params) <= _FEW
+        self.joined = join and count_numbers(params) <= _FEW
 
     def point(self, params: Params) -> Any:
         arrays = eqx.filter(params, is_floating)
@@ -138,7 +142,7 @@ class Loop(eqx.Module):
     ) -> None:
         self.objective, self.optimizer = objective, optimizer
         self.steps = np.asarray(steps, np.int32)
-        self.settings = settings._replace(steps=0, memory=0, piece=None, padded=None)
+        self.settings = settings._replace(steps=0, memory=0, block_length=None, padded=None)
         stacked, join = (settings.stacked, join) if optimizer is None else ((), False)
         self.layout = _Layout(params, stacked, join)
 
@@ -331,7 +335,7 @@ class Minimizer:
         self._last, params = None, start()
         loop = Loop(self.objective, self.settings, self.optimizer, steps, params, self.join)
         block, state = self._block_length(params), compiled(begin)(loop, params)
-        run = compiled(advance, runs=runs, donate=count(params) > _IN_PLACE)
+        run = compiled(advance, runs=runs, donate=count_numbers(params) > _IN_PLACE)
         del params
         step, spent, value = 0, 0, np.inf
         while spent <= steps:
@@ -346,10 +350,10 @@ class Minimizer:
 
     def _block_length(self, params: Params) -> int:
         # The blocks depend on sizes alone, since all hosts of a mesh must cut them alike.
-        fitting = block_size(8 * count((self.data, params)), on_cpu=8 * _BLOCK)
+        fitting = block_size(8 * count_numbers((self.data, params)), on_cpu=8 * _BLOCK)
         least = 1 if current_device().platform == "cpu" else _LEAST_ON_ACCELERATOR
         most = 20 if self.settings.stochastic else 200
-        return self.settings.piece or min(max(fitting, least), most)
+        return self.settings.block_length or min(max(fitting, least), most)
 
     def _outcome(self) -> Outcome:
         # Ctrl-C may come after a state was given up and before the next one is held.
@@ -372,6 +376,6 @@ def minimize(
     objective: Objective, data: Any, start: Params, optimizer: Any, steps: int, bar: Any
 ) -> Params:
     """The best point, in NumPy, of a search whose steps are slow. Ctrl-C is raised after any."""
-    minimizer = Minimizer(objective, data, Settings(piece=1), optimizer, None, False)
+    minimizer = Minimizer(objective, data, Settings(block_length=1), optimizer, None, False)
     minimizer._descend(lambda: start, steps, (steps + 1) / LOOP_TRIPS, bar)
     return minimizer._outcome().found[0]

@@ -1,4 +1,4 @@
-"""Moving a form and its parameters to the devices, with the scenarios padded and divided."""
+"""Choosing a device, and moving a form and its parameters there with the scenarios padded."""
 
 import contextlib
 from collections.abc import Callable, Iterable
@@ -11,6 +11,12 @@ from jax.sharding import Mesh
 
 from .._core import cpu_device, current_device, is_floating, place, replace, to_numpy
 from ..bounds import Bound, Form, Params, Problem, bind
+
+# Up to this many entries of a problem, times a chain's levels, a step takes a CPU about as long as
+# an accelerator takes to launch its kernels, and the CPU compiles several times as fast.
+_SMALL = 2**16
+# A bound with fewer levels, or none, counts as having so many.
+_LEVELS = 4
 
 
 class Placement:
@@ -83,13 +89,6 @@ def _widened(leaf: np.ndarray) -> np.ndarray:
 def _changed_axis(before: Any, after: Any) -> int:
     shapes = (getattr(leaf, "shape", ()) for leaf in (before, after))
     return next((i for i, (a, b) in enumerate(zip(*shapes, strict=True)) if a != b), -1)
-
-
-# Up to this many entries of a problem, times a chain's levels, a step takes a CPU about as long as
-# an accelerator takes to launch its kernels, and the CPU compiles several times as fast.
-_SMALL = 2**16
-# A bound with fewer levels, or none, counts as having so many.
-_LEVELS = 4
 
 
 def suitable_device(

@@ -29,8 +29,8 @@ from ..bounds import (
     ABSOLUTE_GAP,
     EXPECTED_GAP,
     Bound,
-    Drawn,
     Form,
+    MonteCarloForm,
     Params,
     Problem,
     WithPrior,
@@ -91,18 +91,18 @@ class Result:
     @property
     def prior(self) -> Any:
         """The law that ignores the data, at which the bound ends; None if it has none."""
-        return self._ask("prior")
+        return self._from_form("prior")
 
     def couplings(self) -> np.ndarray:
         """The couplings [K, S, W, W] that lead from the posterior to the prior.
 
         Only finite problems have them. They are built on request, up to 5e8 entries.
         """
-        return self._ask("couplings")
+        return self._from_form("couplings")
 
     def shares(self) -> np.ndarray:
         """Each level's part of the value, from the posterior to the prior."""
-        return self._ask("shares")
+        return self._from_form("shares")
 
     def verify(self) -> float:
         """The value, computed again from the problem and the witness.
@@ -119,7 +119,7 @@ class Result:
             def certify(pad: bool) -> Figure:
                 placement = Placement(form, pad=pad)
                 placed = placement.params(to_numpy(params), np.float64)
-                if not isinstance(exact := placement.form(np.float64), Drawn):
+                if not isinstance(exact := placement.form(np.float64), MonteCarloForm):
                     return exact.certify(placed, self._key)
                 claimed = Figure(self.value, self.kind, self.standard_error, terms=self._terms)
                 return exact.recheck(placed, self._key, claimed)
@@ -132,7 +132,9 @@ class Result:
         shown = dataclasses.asdict(figure) | {"value": value} | form.scope()._asdict()
         del shown["terms"]
         for name in shown:
-            if not _follows(name, getattr(self, name), shown[name], drawn=isinstance(form, Drawn)):
+            if not _follows(
+                name, getattr(self, name), shown[name], drawn=isinstance(form, MonteCarloForm)
+            ):
                 raise ValueError(
                     f"{name} is {getattr(self, name)!r}, but its witness gives {shown[name]!r}"
                 )
@@ -181,7 +183,7 @@ class Result:
                 raise ValueError(f"a file cannot hold your {part.name}: load it with like=")
         return bind(self.bound, self.problem)
 
-    def _ask(self, method: str) -> Any:
+    def _from_form(self, method: str) -> Any:
         with self._computing():
             placement = Placement(self._form(), pad=False)
             params = placement.params(read_params(self.params), np.float64)

@@ -54,14 +54,15 @@ def search(
     form, params = jax.tree.map(
         lambda x: jax.lax.stop_gradient(x) if is_floating(x) else x, cast((moving, given), dtype)
     )
-    whole = start is not None and is_whole(form, params)
-    if not whole:
-        params = cast(overlay(params, first_point(form)) if params else first_point(form), dtype)
+    complete = start is not None and is_complete(form, params)
+    if not complete:
+        defaults = default_start(form)
+        params = cast(overlay(params, defaults) if params else defaults, dtype)
         form.check(params)
     length = search_length(form, params, steps, own is None and start is None)
     if length == 0:
         # A form that needs no search starts at its minimizer.
-        return first_order(params, moving) if form.settings().solved and not whole else params
+        return first_order(params, moving) if form.settings().solved and not complete else params
     loop = Loop(type(form).objective, form.settings(), own, length, params)
     run = compiled(_whole_search, runs=expected_runs(form.settings(), length))
     return first_order(run(loop, form, params, read_key(key)), moving)
@@ -76,7 +77,7 @@ def search_length(form: Form, params: Params, steps: int | None, by_default: boo
     return min(steps, 2**30 - 2**8) if jax.tree.leaves(eqx.filter(params, is_floating)) else 0
 
 
-def first_point(form: Form) -> Params:
+def default_start(form: Form) -> Params:
     def is_read(node: Any) -> bool:
         return is_floating(node) or isinstance(node, eqx.Module)
 
@@ -86,7 +87,7 @@ def first_point(form: Form) -> Params:
     )
 
 
-def is_whole(form: Form, start: Params) -> bool:
+def is_complete(form: Form, start: Params) -> bool:
     """Whether the form takes `start` as it is. A dict that it does not take may be a part."""
     try:
         form.check(start)

@@ -1,7 +1,6 @@
 """One bound on many problems."""
 
 import collections
-import dataclasses
 import itertools
 from collections.abc import Iterable
 from typing import Any
@@ -17,118 +16,12 @@ from scipy.special import logsumexp
 
 from .._core import progress_bar, under_trace
 from ..bounds import Bound, Form, Params, Problem, Settings, WithPrior, check_bound
-from ._loop import Outcome, count
+from ._loop import Outcome, count_numbers
 from ._optimizers import Optimizer
-from ._placement import suitable_device
+from ._placement import Placement, suitable_device
 from ._result import Result
 from ._search import search_length
-from ._tighten import Options, Tightening, precision, public_call
-
-
-def has_fixed_prior(task: Tightening) -> bool:
-    return isinstance(task.bound, WithPrior) and not _parts(task.first)[0]
-
-
-class SharedSearch:
-    """Minimizes the mean of the bounds over one prior, and over each problem's other parameters."""
-
-    def __init__(self, tasks: list[Tightening]) -> None:
-        self._tasks, self._options = tasks, tasks[0].options
-        name = tasks[0].bound._name()
-        self._options.refuse_search(sum(task.settings.memory for task in tasks), name)
-        priors, own = zip(*(_parts(task.first) for task in tasks), strict=True)
-        if not all(priors):
-            raise ValueError(
-                f"share_prior needs a prior among the parameters, and {name} has none on these "
-                "problems. A tail bound's prior is learnt by jb.tails.fit"
-            )
-        shapes = [[np.shape(x) for x in jax.tree.leaves(prior)] for prior in priors]
-        if any(shape != shapes[0] for shape in shapes):
-            other = next(shape for shape in shapes if shape != shapes[0])
-            raise ValueError(
-                "share_prior needs problems with the same hypotheses, but their priors have the "
-                f"shapes {shapes[0]} and {other}"
-            )
-        if len({getattr(task.problem, "_labels", None) for task in tasks} - {None}) > 1:
-            raise ValueError(
-                "share_prior needs problems that list the same hypotheses in one order, but their "
-                "labels differ: reindex their tables"
-            )
-        for task, other in itertools.permutations(tasks, 2):
-            task.problem._refuse_fit_from(other.problem, "share_prior")
-        self._first = {"shared": _common_start(priors), "own": own}
-        self.length = max(search_length(t.form, t.first, self._options.steps, False) for t in tasks)
-
-    def tighten(self, bar: Any) -> list[Result]:
-        tasks, options, first = self._tasks, self._options, self._first
-        dtype = options.dtype_for(count(first))
-        with precision(dtype):
-            places = [task.placement() for task in tasks]
-
-            def start() -> Params:
-                each = [p.params(x, dtype) for p, x in zip(places, _each(first), strict=True)]
-                return {"shared": _parts(each[0])[0], "own": tuple(_parts(x)[1] for x in each)}
-
-            forms = tuple(place.form(dtype) for place in places)
-            minimizer = options.minimizer(_mean_objective, forms, _joint(forms), options.mesh)
-            outcome = minimizer.run([start], self.length, bar)
-        candidates = [_each(first)] + [
-            [place.fetch(x) for place, x in zip(places, _each(found), strict=True)]
-            for found in outcome.found
-        ]
-        totals = [sum(map(Tightening.judge, tasks, candidate)) for candidate in candidates]
-        best = candidates[int(np.argmin(np.nan_to_num(totals, nan=np.inf, posinf=np.inf)))]
-        outcome = dataclasses.replace(outcome, found=[])
-        return [task.certify(params, outcome) for task, params in zip(tasks, best, strict=True)]
-
-
-def _joint(forms: tuple[Form, ...]) -> Settings:
-    """The settings for a search on all the forms at once."""
-    each = [form.settings() for form in forms]
-    steps, stochastic = max(x.steps for x in each), any(x.stochastic for x in each)
-    return each[0]._replace(steps=steps, stochastic=stochastic, stacked=())
-
-
-def _mean_objective(forms: tuple[Form, ...], params: Params, key: Array) -> Array:
-    # Problems of one shape go through one loop, so that their bound is compiled once.
-    kinds, groups = [], collections.defaultdict(list)
-    for member in zip(forms, params["own"], strict=True):
-        leaves, structure = jax.tree.flatten(member)
-        kinds.append((structure, [(x.shape, x.dtype) if eqx.is_array(x) else x for x in leaves]))
-        groups[kinds.index(kinds[-1])].append(member)
-
-    def total(members: list) -> Array:
-        arrays, rest = eqx.partition(members, eqx.is_array)
-
-        def one(arrays: Any) -> Array:
-            form, own = eqx.combine(arrays, rest[0])
-            return form.objective(own | params["shared"], key)
-
-        if len(members) == 1:
-            return one(arrays[0])
-        return jax.lax.map(one, jax.tree.map(lambda *x: jnp.stack(x), *arrays)).sum()
-
-    return jnp.stack([*map(total, groups.values())]).sum() / len(forms)
-
-
-def _parts(params: Params) -> tuple[dict, dict]:
-    """The parameters of the prior, which are named "prior" or "prior_...", and the others."""
-    named = params if isinstance(params, dict) else {}
-    prior = {k: x for k, x in named.items() if str(k).split("_")[0] == "prior"}
-    return prior, {k: x for k, x in named.items() if k not in prior}
-
-
-def _each(params: Params) -> list[Params]:
-    return [own | params["shared"] for own in params["own"]]
-
-
-def _common_start(priors: tuple[dict, ...]) -> dict:
-    """The mixture of the problems' own priors if they are free laws, else the first."""
-    if "prior_logits" not in priors[0]:
-        return priors[0]
-    logits = np.array([prior["prior_logits"] for prior in priors])
-    logs = logits - logsumexp(logits, -1, keepdims=True)
-    return priors[0] | {"prior_logits": logsumexp(logs, 0) - np.log(len(priors))}
+from ._tighten import Options, Tightening, precision, search_options
 
 
 def sweep(
@@ -174,14 +67,13 @@ def sweep(
     starts = _read_starts(start, len(listed))
     with (
         suitable_device([bound], listed, mesh, start),
-        public_call(optimizer, steps, key, mesh, progress, dtype) as options,
+        search_options(optimizer, steps, key, mesh, progress, dtype) as options,
     ):
         if share_prior and listed:
-            tasks = [Tightening(bound, *pair, options) for pair in zip(listed, starts, strict=True)]
-            if not has_fixed_prior(tasks[0]):
-                search = SharedSearch(tasks)
-                with progress_bar(search.length, bound._name(), progress) as bar:
-                    return search.tighten(bar)
+            each = [Tightening(bound, *pair, options) for pair in zip(listed, starts, strict=True)]
+            # A fixed prior is shared already.
+            if not isinstance(bound, WithPrior) or _parts(each[0].first)[0]:
+                return _with_shared_prior(each, options)
         with progress_bar(len(listed), bound._name(), progress) as bar:
             return _one_by_one(bound, listed, starts, options, bar)
 
@@ -191,15 +83,15 @@ def _one_by_one(bound: Bound, problems: list, starts: list, options: Options, ba
     try:
         for problem, start in zip(problems, starts, strict=True):
             with suitable_device([bound], [problem], options.mesh, start):
-                results.append(Tightening(bound, problem, start, options).tighten(None))
+                results.append(Tightening(bound, problem, start, options).run(None))
             bar.update()
             if results[-1].status == "interrupted":
                 break
     except KeyboardInterrupt:
         pass
     for problem, start in list(zip(problems, starts, strict=True))[len(results) :]:
-        task = Tightening(bound, problem, start, options)
-        results.append(task.certify(task.first, Outcome(status="interrupted")))
+        unreached = Tightening(bound, problem, start, options)
+        results.append(unreached.certify(unreached.first, Outcome(status="interrupted")))
     return results
 
 
@@ -216,3 +108,98 @@ def _read_starts(start: Any, count: int) -> list:
     if len(start) != count:
         raise ValueError(f"start must have a result for each of {count} problems, not {len(start)}")
     return list(start)
+
+
+def _with_shared_prior(each: list[Tightening], options: Options) -> list[Result]:
+    """Minimizes the mean of the bounds over one prior, and over each problem's other parameters."""
+    name = each[0].bound._name()
+    options.refuse_search(sum(x.form.settings().memory for x in each), name)
+    priors, own = zip(*(_parts(x.first) for x in each), strict=True)
+    _check_sharing(each, priors)
+    first = {"shared": _common_start(priors), "own": own}
+    length = max(search_length(x.form, x.first, options.steps, False) for x in each)
+    dtype = options.dtype_for(count_numbers(first))
+    with precision(dtype), progress_bar(length, name, None) as bar:
+        places = [x.placement() for x in each]
+
+        def start() -> Params:
+            placed = [p.params(x, dtype) for p, x in zip(places, _by_problem(first), strict=True)]
+            return {"shared": _parts(placed[0])[0], "own": tuple(_parts(x)[1] for x in placed)}
+
+        forms = tuple(place.form(dtype) for place in places)
+        minimizer = options.minimizer(_mean_objective, forms, _joint(forms), options.mesh)
+        outcome = minimizer.run([start], length, bar)
+    found = [[*map(Placement.fetch, places, _by_problem(x))] for x in outcome.found]
+    best = min([_by_problem(first), *found], key=lambda x: sum(map(Tightening.score, each, x)))
+    return [x.certify(params, outcome) for x, params in zip(each, best, strict=True)]
+
+
+def _check_sharing(each: list[Tightening], priors: tuple[dict, ...]) -> None:
+    if not all(priors):
+        raise ValueError(
+            f"share_prior needs a prior among the parameters, and {each[0].bound._name()} has "
+            "none on these problems. A tail bound's prior is learnt by jb.tails.fit"
+        )
+    shapes = [[np.shape(x) for x in jax.tree.leaves(prior)] for prior in priors]
+    if any(shape != shapes[0] for shape in shapes):
+        other = next(shape for shape in shapes if shape != shapes[0])
+        raise ValueError(
+            "share_prior needs problems with the same hypotheses, but their priors have the "
+            f"shapes {shapes[0]} and {other}"
+        )
+    if len({getattr(x.problem, "_labels", None) for x in each} - {None}) > 1:
+        raise ValueError(
+            "share_prior needs problems that list the same hypotheses in one order, but their "
+            "labels differ: reindex their tables"
+        )
+    for one, other in itertools.permutations(each, 2):
+        one.problem._refuse_fit_from(other.problem, "share_prior")
+
+
+def _joint(forms: tuple[Form, ...]) -> Settings:
+    """The settings for a search on all the forms at once."""
+    each = [form.settings() for form in forms]
+    steps, stochastic = max(x.steps for x in each), any(x.stochastic for x in each)
+    return each[0]._replace(steps=steps, stochastic=stochastic, stacked=())
+
+
+def _mean_objective(forms: tuple[Form, ...], params: Params, key: Array) -> Array:
+    # Problems of one shape go through one loop, so that their bound is compiled once.
+    kinds, groups = [], collections.defaultdict(list)
+    for member in zip(forms, params["own"], strict=True):
+        leaves, structure = jax.tree.flatten(member)
+        kinds.append((structure, [(x.shape, x.dtype) if eqx.is_array(x) else x for x in leaves]))
+        groups[kinds.index(kinds[-1])].append(member)
+
+    def total(members: list) -> Array:
+        arrays, rest = eqx.partition(members, eqx.is_array)
+
+        def one(arrays: Any) -> Array:
+            form, own = eqx.combine(arrays, rest[0])
+            return form.objective(own | params["shared"], key)
+
+        if len(members) == 1:
+            return one(arrays[0])
+        return jax.lax.map(one, jax.tree.map(lambda *x: jnp.stack(x), *arrays)).sum()
+
+    return jnp.stack([*map(total, groups.values())]).sum() / len(forms)
+
+
+def _parts(params: Params) -> tuple[dict, dict]:
+    """The parameters of the prior, which are named "prior" or "prior_...", and the others."""
+    named = params if isinstance(params, dict) else {}
+    prior = {k: x for k, x in named.items() if str(k).split("_")[0] == "prior"}
+    return prior, {k: x for k, x in named.items() if k not in prior}
+
+
+def _by_problem(params: Params) -> list[Params]:
+    return [own | params["shared"] for own in params["own"]]
+
+
+def _common_start(priors: tuple[dict, ...]) -> dict:
+    """The mixture of the problems' own priors if they are free laws, else the first."""
+    if "prior_logits" not in priors[0]:
+        return priors[0]
+    logits = np.array([prior["prior_logits"] for prior in priors])
+    logs = logits - logsumexp(logits, -1, keepdims=True)
+    return priors[0] | {"prior_logits": logsumexp(logs, 0) - np.log(len(priors))}

@@ -1,6 +1,6 @@
 """Tables, the curves that plots draw, and saved results."""
 
-from ._catalogue import CATALOGUE, KINDS, listed_for
+from ._catalogue import CATALOGUE, ROWS_BY_KIND, listed_for
 from ._certificate_table import CertificateTable, compare_certificates
 from ._compare import compare
 from ._comparison import Comparison

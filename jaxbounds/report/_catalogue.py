@@ -10,7 +10,7 @@ from ..bounds import Bound, Problem, Row, check_bound
 Bounds = Mapping[str, Bound] | Iterable[Bound | Row]
 
 # The rows that several kinds of problem share come first.
-KINDS = (
+ROWS_BY_KIND = (
     bounds.ROWS,
     finite.ROWS,
     gaussian.ROWS,
@@ -19,7 +19,7 @@ KINDS = (
     tails.ROWS,
     suprema.ROWS,
 )
-CATALOGUE: tuple[Row, ...] = tuple(row for rows in KINDS for row in rows)
+CATALOGUE: tuple[Row, ...] = tuple(row for rows in ROWS_BY_KIND for row in rows)
 _NUMBERED = re.compile(r"\((Theorem|Corollary|equation) \d")
 _SOURCE = "Theorems, corollaries and equations are numbered as in Chu and Raginsky (2023)."
 

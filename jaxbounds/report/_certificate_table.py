@@ -6,11 +6,11 @@ from typing import Any
 
 from .._core import Figure
 from ..certificates import RiskRecord
-from ._formats import Grid, Shown, Typeset, cost_of_choosing, figure, plain, symbol
+from ._formats import Grid, Table, Typeset, cost_of_choosing, figure, plain, symbol
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class CertificateTable(Shown):
+class CertificateTable(Table):
     """What :func:`compare_certificates` returns: a row for each certificate, in the order given.
 
     Attributes:

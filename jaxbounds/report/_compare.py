@@ -124,7 +124,7 @@ def _run_row(problem: Problem, per_sample: Callable, row: Row, **options: Any) -
         return str(reason)
 
 
-def _observe(problem: Problem, key: Array, mesh: Any, progress: Any, target: str | None) -> Any:
+def _observe(problem: Problem, key: Any, mesh: Any, progress: Any, target: str | None) -> Any:
     """The truth of a target, or with no target the learner's risks. None if it is not known."""
     PROGRESS.set(progress)
     mesh = flat_mesh(mesh) if problem._monte_carlo else None

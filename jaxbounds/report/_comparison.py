@@ -13,7 +13,7 @@ from ._catalogue import labelled_rows
 from ._formats import (
     VACUOUS,
     Grid,
-    Shown,
+    Table,
     cost_of_choosing,
     figure,
     joined,
@@ -34,7 +34,7 @@ _ESTIMATES = "An estimate of a bound is no bound: it can fall below the truth."
 
 @storable("Comparison")
 @dataclasses.dataclass(eq=False, repr=False)
-class Comparison(Shown, Mapping[str, Result]):
+class Comparison(Table, Mapping[str, Result]):
     """What :func:`compare` returns: a mapping from each row's label to its :class:`Result`.
 
     Rows are grouped by what they bound, the tightest first. Estimates come after all the bounds,

@@ -1,4 +1,4 @@
-"""Reading what users have after a sweep: for each label, a claim at each point."""
+"""What users have after a sweep, read as a claim for each label and point, and its table."""
 
 import dataclasses
 import math
@@ -12,7 +12,7 @@ from .._core import Figure, check_shape, read
 from ..bounds import ABSOLUTE_GAP, EXPECTED_GAP
 from ..optimize import Result
 from ._comparison import Comparison
-from ._formats import VACUOUS, Grid, Shown, cost_of_choosing, figure, joined, level, plain, symbol
+from ._formats import VACUOUS, Grid, Table, cost_of_choosing, figure, joined, level, plain, symbol
 
 Curves = Mapping[str, Any] | Sequence[Comparison] | Sequence[Result]
 
@@ -124,7 +124,7 @@ def _exact_truths(results: Sequence[Any]) -> np.ndarray | None:
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class SweepTable(Shown):
+class SweepTable(Table):
     """What :func:`tabulate` returns: a row for each bound, and a column for each point.
 
     >>> jb.tabulate([10, 100], {"mine": [0.3, 0.1]}).to_pandas()["value"].tolist()

@@ -1,4 +1,7 @@
-"""One way to show a table in a terminal, in a notebook and in LaTeX."""
+"""One way to show a table in a terminal, in a notebook and in LaTeX.
+
+Each cell is plain text, and may also know how LaTeX should typeset it.
+"""
 
 import math
 from collections.abc import Collection
@@ -6,6 +9,7 @@ from typing import NamedTuple, Self
 
 from .._core import Claim, html_table, number, shown_above
 
+VACUOUS = "A vacuous value is no lower than what the loss's range alone gives."
 # Significant digits on a screen and in a paper.
 _DIGITS, _PRINTED_DIGITS = 4, 3
 _ESCAPES = str.maketrans(
@@ -42,11 +46,11 @@ class Typeset(str):
         return cell
 
 
-def latex_of(cell: str) -> str:
-    return cell.latex if isinstance(cell, Typeset) else one_line(cell).translate(_ESCAPES)
+def _latex_of(cell: str) -> str:
+    return cell.latex if isinstance(cell, Typeset) else _one_line(cell).translate(_ESCAPES)
 
 
-def one_line(cell: str) -> str:
+def _one_line(cell: str) -> str:
     return " ".join(cell.split())
 
 
@@ -58,7 +62,7 @@ def symbol(name: str) -> str:
 def joined(*cells: str) -> str:
     """The cells that are not empty, as one."""
     cells = tuple(filter(None, cells))
-    return Typeset(", ".join(cells), ", ".join(map(latex_of, cells)))
+    return Typeset(", ".join(cells), ", ".join(map(_latex_of, cells)))
 
 
 def level(delta: float | None) -> str:
@@ -113,9 +117,6 @@ def _mathematics(digits: str) -> str:
     return rf"{mantissa} \times 10^{{{int(power)}}}" if power else digits.replace("inf", r"\infty")
 
 
-VACUOUS = "A vacuous value is no lower than what the loss's range alone gives."
-
-
 class Grid(NamedTuple):
     header: list[str]
     # Groups of rows. A line or a rule stands between two groups.
@@ -128,10 +129,10 @@ class Grid(NamedTuple):
     def plain_rows(self) -> list[list[str]]:
         blank = [""] * len(self.header)
         rows = [row for section in self.sections if section for row in (blank, *section)][1:]
-        return [[*map(one_line, row)] for row in (self.header, *rows)]
+        return [[*map(_one_line, row)] for row in (self.header, *rows)]
 
 
-class Shown:
+class Table:
     """A table that has a `Grid`."""
 
     def _grid(self) -> Grid:
@@ -146,8 +147,8 @@ class Shown:
         columns = "".join("r" if i in grid.right else "l" for i in range(len(grid.header)))
         lines = [rf"\begin{{tabular}}{{{columns}}}", r"\hline"]
         for section in filter(None, ([grid.header], *grid.sections)):
-            lines += [*(" & ".join(map(latex_of, row)) + r" \\" for row in section), r"\hline"]
-        notes = (f"% {one_line(note)}" for note in (*grid.above, *grid.below))
+            lines += [*(" & ".join(map(_latex_of, row)) + r" \\" for row in section), r"\hline"]
+        notes = (f"% {_one_line(note)}" for note in (*grid.above, *grid.below))
         return "\n".join([*lines, r"\end{tabular}", *notes, ""])
 
     def __repr__(self) -> str:
@@ -156,7 +157,7 @@ class Shown:
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         specs = [f"{'>' if i in grid.right else '<'}{width}" for i, width in enumerate(widths)]
         lines = ("  ".join(map(format, row, specs)).rstrip() for row in rows)
-        return "\n".join([*map(one_line, grid.above), *lines, *map(one_line, grid.below)])
+        return "\n".join([*map(_one_line, grid.above), *lines, *map(_one_line, grid.below)])
 
     def _repr_html_(self) -> str:
         grid = self._grid()

@@ -147,7 +147,7 @@ class SampledForm(Chained, MeanForm[B_co, SampledProblem]):
     def levels(self) -> int:
         return getattr(self.bound, "levels", 1)
 
-    def judge(self, params: Params, key: Array) -> float:
+    def score(self, params: Params, key: Array) -> float:
         return float(self.report(params, key, pilot=True).terms.mean())
 
     def obstacle(self) -> str | None:

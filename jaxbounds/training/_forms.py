@@ -202,7 +202,7 @@ class PairedForm(MeanForm[Bound, TrainingProblem]):
         found = differentiable(self._searched(), self.trial(), seed, self.gains(params))
         return found.terms["root"].mean() / math.sqrt(math.pi)
 
-    def judge(self, params: Params, key: Array) -> float:
+    def score(self, params: Params, key: Array) -> float:
         if not gain_params(params):
             return 0.0
         return float(self.run(params, seed_for(key, "judge"), few=True)["root"].mean())
@@ -230,7 +230,7 @@ class PairedForm(MeanForm[Bound, TrainingProblem]):
         if current_device().platform != "cpu":
             steps = _FEW_STEPS
         piece = int(np.clip(PIECE // step, 1, 20))
-        return defaults._replace(steps=steps, piece=piece, learning_rate=0.15)
+        return defaults._replace(steps=steps, block_length=piece, learning_rate=0.15)
 
     def searched(self, options: Hashable, search: Callable[[], Any]) -> Any:
         job = self._searched()

@@ -36,11 +36,11 @@ class Bowl(jb.Bound):
         return jnp.where(params["x"] > 2.5, jnp.nan, 1 + (params["x"] - 2) ** 2)
 
 
-def interrupt_at(piece, monkeypatch):
+def interrupt_at(block, monkeypatch):
     calls = itertools.count(1)
 
     def check():
-        if next(calls) == piece:
+        if next(calls) == block:
             raise KeyboardInterrupt
 
     monkeypatch.setattr(_loop, "check_interrupt", check)

@@ -118,8 +118,8 @@ def test_a_bound_has_one_colour_in_every_plot(tables):
 
 
 def test_the_bounds_of_one_kind_of_problem_differ_in_colour():
-    for rows in _catalogue.KINDS:
-        bounds = {type(row.bound): row.bound for row in (*_catalogue.KINDS[0], *rows)}
+    for rows in _catalogue.ROWS_BY_KIND:
+        bounds = {type(row.bound): row.bound for row in (*_catalogue.ROWS_BY_KIND[0], *rows)}
         assert len({*map(jb.plot._colour_of, bounds.values())}) == len(bounds)
 
 

@@ -212,10 +212,11 @@ _PRODUCTS = {"mul", "dot_general", "conv_general_dilated"}
 
 
 def degrees(body: Body, inputs: Sequence[Degree]) -> list[Degree]:
-    return interpret(body, inputs, _results, constant=lambda _: Degree.CONSTANT)
+    """The outputs' degrees, read from the operations, since probing would miss a rare clip."""
+    return interpret(body, inputs, _degree_rule, constant=lambda _: Degree.CONSTANT)
 
 
-def _results(position: int, eqn: JaxprEqn, given: list[Degree]) -> list[Degree]:
+def _degree_rule(position: int, eqn: JaxprEqn, given: list[Degree]) -> list[Degree]:
     name = eqn.primitive.name
     if name in CALLS or name in CUSTOM_CALLS:
         return degrees(bodies(eqn)[0], given)

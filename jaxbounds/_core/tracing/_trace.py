@@ -1,8 +1,4 @@
-"""A function as it is now, traced on shapes, and what can be read from that trace.
-
-Functions that differ only in those then share their compiled code, and the function keeps the
-precision in which it was captured.
-"""
+"""A function as it is now, traced on shapes, and what can be read from that trace."""
 
 import contextlib
 import dataclasses
@@ -240,7 +236,11 @@ class Program:
 
 
 def capture(function: Callable, *arguments: Any) -> tuple[Program, list, list]:
-    """The function as it is now, copies of the arrays that it closes over, and its numbers."""
+    """The function as it is now, copies of the arrays that it closes over, and its numbers.
+
+    Functions that differ only in those arrays and numbers then share their compiled code, and the
+    function keeps the precision in which it was captured.
+    """
     traced, narrow = trace(function, *arguments).off_mesh(), None
     if _in_float64() and not traced.closes_over_tracers:
         # A trace in float64 cannot run in a float32 search, which takes a second one.
