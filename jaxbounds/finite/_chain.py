@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -25,40 +24,34 @@ from ..measures import (
     ORLICZ_PER_SCALE,
     clip_tilt,
     information,
-    initial_kernels,
     level_widths,
     log_kernels,
-    logits_of,
     mass_and_entropy,
     negligible,
     normalize,
-    row_kernels,
     safe_sqrt,
     tilted_coupling,
     traverse,
     unit_of,
 )
 from ..transport import sinkhorn_potentials
-from ._chain_value import Moves, Rows, chain_shares, chain_value, over_levels
-from ._form import FiniteForm
+from ._chain_value import Moves, Scenarios, chain_shares, chain_value, over_levels
+from ._form import MAX_REQUESTED, FiniteForm
 from ._problem import FiniteProblem
 
 
 @form_of(Chain, FiniteProblem)
 class _Chain(FiniteForm[Chain]):
-    shards: ClassVar = True
-
     def init(self) -> Params:
-        moves, marginal = self.bound.levels - 1, self.marginal()
-        params = initial_kernels(self.problem.metric, marginal, level_widths(moves))
-        tilts = (jnp.zeros_like(self.problem.posterior),) * moves
+        moves = self.bound.levels - 1
+        params = self.initial_chain(level_widths(moves))
         if self.bound.sinkhorn and moves:
-            tilts = tuple(self._sinkhorn_tilts(params, marginal))
-        return params | {"log_tilts": tilts, "prior_logits": logits_of(marginal + 1e-3)}
+            return params | {"log_tilts": tuple(self._sinkhorn_tilts(params))}
+        return params | {"log_tilts": (jnp.zeros_like(self.problem.posterior),) * moves}
 
-    def _sinkhorn_tilts(self, params: Params, marginal: Array) -> Array:
+    def _sinkhorn_tilts(self, params: Params) -> Array:
         """Tilts whose plans step along the mixtures of the posterior and the marginal."""
-        posterior = self.laws()[1]
+        posterior, marginal = self.laws()[1], self.marginal()
         logs = jax.nn.log_softmax(log_kernels(params, self.problem.metric))
 
         def level(inputs: tuple[Array, Array]) -> Array:
@@ -106,13 +99,11 @@ class _Chain(FiniteForm[Chain]):
         tilts, kernels = moves * self.problem.posterior.size, moves * self.problem.metric.size
         return 6 * tilts + 16 * kernels if searching else 2 * tilts + 4 * kernels
 
-    def _kernels(self, params: Params) -> Array:
-        return row_kernels(log_kernels(params, self.problem.metric))
-
-    def _parts(self, params: Params) -> tuple[Rows, Moves]:
+    def _parts(self, params: Params) -> tuple[Scenarios, Moves]:
         weights, metric = normalize(self.problem.weights), self.problem.metric
-        moves = Moves(self._kernels(params), metric, matmul(metric, self.prior(params)))
-        return Rows(weights, self.problem.posterior, params["log_tilts"]), moves
+        kernels = jax.nn.softmax(log_kernels(params, metric))
+        moves = Moves(kernels, metric, matmul(metric, self.prior(params)))
+        return Scenarios(weights, self.problem.posterior, params["log_tilts"]), moves
 
     def _underflow(self) -> Array:
         """A margin for the terms that are too small for the dtype."""
@@ -127,25 +118,22 @@ class _Chain(FiniteForm[Chain]):
         return round_up(shares / jnp.sqrt(self.problem.n))
 
     def couplings(self, params: Params) -> Array:
-        self.refuse_dense(self.bound.levels, on_request=True)
-        rows, moves = self._parts(params)
+        self.refuse_dense(self.bound.levels, MAX_REQUESTED)
+        scenarios, moves = self._parts(params)
 
         def level(source: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
             plan = tilted_coupling(source, *inputs)
             return plan.sum(1), plan
 
-        end, plans = jax.lax.scan(level, self.laws()[1], (moves.kernels, rows.stacked().log_tilts))
+        levels = moves.kernels, scenarios.stacked().log_tilts
+        end, plans = jax.lax.scan(level, self.laws()[1], levels)
         return jnp.concatenate([plans, end[None, :, :, None] * self.prior(params)])
 
 
 @form_of(StochasticChain, FiniteProblem)
 class _Stochastic(Chained, FiniteForm[StochasticChain]):
-    shards: ClassVar = True
-
     def init(self) -> Params:
-        marginal, widths = self.marginal(), level_widths(self.bound.levels - 1)
-        params = initial_kernels(self.problem.metric, marginal, widths)
-        return params | {"prior_logits": logits_of(marginal + 1e-3)}
+        return self.initial_chain(level_widths(self.bound.levels - 1))
 
     def settings(self) -> Settings:
         steps = steps_within(self.bound.levels * self.problem.posterior.size, 1000, 5e8)
@@ -159,7 +147,7 @@ class _Stochastic(Chained, FiniteForm[StochasticChain]):
         """`visit` of the law that each level starts from and of its transition matrix, stacked."""
         metric = self.problem.metric
         closing = jnp.broadcast_to(self.prior(params), (1, *metric.shape))
-        kernels = jnp.concatenate([row_kernels(log_kernels(params, metric)), closing])
+        kernels = jnp.concatenate([jax.nn.softmax(log_kernels(params, metric)), closing])
 
         def level(source: Array, kernel: Array) -> tuple[Array, Array]:
             return matmul(source, kernel), visit(source, kernel)
@@ -187,25 +175,23 @@ class _Stochastic(Chained, FiniteForm[StochasticChain]):
         return round_up(factor * self._each_level(params, cost))
 
     def couplings(self, params: Params) -> Array:
-        self.refuse_dense(self.bound.levels, on_request=True)
+        self.refuse_dense(self.bound.levels, MAX_REQUESTED)
         return self._each_level(params, lambda source, kernel: source[:, :, None] * kernel)
 
 
 @form_of(PartitionChain, FiniteProblem)
 class _Partition(Chained, FiniteForm[PartitionChain]):
-    shards: ClassVar = True
-
     def memory(self, searching: bool) -> int:
         return 3 * self.problem.posterior.size + 6 * self.problem.metric.size + self.bound.levels
 
     def shares(self, params: Params) -> Array:
-        return round_up(self._better()[0])
+        return round_up(self._best_chain()[0])
 
     def prior(self, params: Params) -> Array:
         metric = self.problem.metric
-        return jax.nn.one_hot(self._better()[1], len(metric), dtype=metric.dtype)
+        return jax.nn.one_hot(self._best_chain()[1], len(metric), dtype=metric.dtype)
 
-    def _better(self) -> tuple[Array, Array]:
+    def _best_chain(self) -> tuple[Array, Array]:
         """The shares and the centre of the better of two chains, which differ in breaking ties.
 
         On a grid many distances tie, and the bound can vary by half with how the ties fall. The
@@ -220,18 +206,18 @@ class _Partition(Chained, FiniteForm[PartitionChain]):
         best = jnp.argmin(shares.sum(1))
         return shares[best], centres[best]
 
-    def _chain(self, guide: Array, likeliest: Array) -> tuple[Array, Array]:
-        """`guide` chooses the nets and the steps. The metric itself measures them."""
+    def _chain(self, ranking: Array, likeliest: Array) -> tuple[Array, Array]:
+        """The distances in `ranking` choose the nets and the steps. The metric measures them."""
         (weights, posterior), metric = self.laws(), self.problem.metric
-        reach = traverse(guide)
-        radii = guide.max(1).min() * 0.5 ** np.arange(self.bound.levels - 1.0, 0, -1)
-        # Only the centre has an infinite reach, so the last net is one point however radii round.
+        separation = traverse(ranking)
+        radii = ranking.max(1).min() * 0.5 ** np.arange(self.bound.levels - 1.0, 0, -1)
+        # Only the centre's separation is infinite, so the last net is one point after any rounding.
         radii = jnp.append(radii, jnp.finfo(metric.dtype).max).astype(metric.dtype)
 
         def coarsen(carry: tuple, radius: Array) -> tuple[tuple, Array]:
             law, net = carry
-            coarser = reach > radius
-            distances = jnp.where(coarser, guide, jnp.inf)
+            coarser = separation > radius
+            distances = jnp.where(coarser, ranking, jnp.inf)
             nearest = distances == distances.min(1, keepdims=True)
             parents = jnp.argmax(jnp.where(nearest, likeliest * matmul(weights, law), -1), 1)
             link = jnp.where(net & ~coarser, metric[jnp.arange(len(net)), parents], 0).max()
@@ -239,5 +225,5 @@ class _Partition(Chained, FiniteForm[PartitionChain]):
             share = link * safe_sqrt(2 * information(weights, law) / self.problem.n)
             return (jnp.zeros_like(law).at[:, parents].add(law), coarser), share
 
-        shares = jax.lax.scan(coarsen, (posterior, reach > -1), radii)[1]
-        return shares, jnp.argmax(reach)
+        shares = jax.lax.scan(coarsen, (posterior, separation > -1), radii)[1]
+        return shares, jnp.argmax(separation)

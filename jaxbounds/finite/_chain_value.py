@@ -1,7 +1,4 @@
-"""A tilted chain's bound at n = 1, and its gradient.
-
-That kernel does not take a transposed left operand, and the one that does is two to four times as
-slow. Barriers make XLA copy the transpose, which costs far less, in place of folding or fusing it.
+"""`Chain`'s value at n = 1 and its gradient, in matrix products.
 
 A level starts from the law F[s, u] and has a kernel K[u, v] and a tilt B[s, v]. With
 A = F / (B K^T), its coupling is A[s, u] K[u, v] B[s, v], and the next level starts from (A K) * B.
@@ -42,22 +39,14 @@ from ..measures import (
     summation_margin,
 )
 
-
-def transposed(tall: Float[Array, "K S W"]) -> Float[Array, "K W S"]:
-    """Each matrix transposed, in a way that no product before or after it absorbs."""
-    if current_device().platform != "cpu":
-        return tall.mT
-    return optimization_barrier(optimization_barrier(tall).mT)
-
-
-# On a CPU, past this many tilts the scenarios go through in blocks of about _BLOCK tilts.
-_WHOLE = 2**20
-_BLOCK = 2**18
+# On a CPU, past this many tilts the scenarios go through in blocks of about _BLOCK_TILTS tilts.
+_MAX_UNBLOCKED = 2**20
+_BLOCK_TILTS = 2**18
 # The bytes that a tilt of a block takes, in all its arrays, over those that a block may take.
-_ENTRY = 8
+_TILT_BYTES = 8
 
 
-class Rows(NamedTuple):
+class Scenarios(NamedTuple):
     """What a chain has for each scenario. The posterior's rows are normalized on reading."""
 
     weights: Float[Array, " S"]
@@ -65,20 +54,31 @@ class Rows(NamedTuple):
     # One array [K, S, W], or a tuple of K arrays.
     log_tilts: Any
 
-    def stacked(self) -> "Rows":
+    def stacked(self) -> "Scenarios":
         tilts = jnp.asarray(self.log_tilts, self.posterior.dtype)
         return self._replace(log_tilts=tilts.reshape(-1, *self.posterior.shape))
 
-    def like(self, other: "Rows") -> "Rows":
+    def like(self, other: "Scenarios") -> "Scenarios":
         """These stacked rows, with their tilts held as those of `other` are."""
         is_tuple = isinstance(other.log_tilts, tuple)
         return self._replace(log_tilts=tuple(self.log_tilts)) if is_tuple else self
 
 
-class Blocks(NamedTuple):
-    """The scenarios form equal segments, and a block has `length` rows of each segment.
+class Moves(NamedTuple):
+    """What a chain has in all scenarios."""
 
-    So each block spans all of a mesh's devices. The last block may overlap the one before it.
+    kernels: Float[Array, "K W W"]
+    metric: Float[Array, "W W"]
+    # Each hypothesis' mean distance from the prior. Against an independent prior, the edges from u
+    # all have u's divergence, so this is all that the closing level needs.
+    prior_distances: Float[Array, " W"]
+
+
+class _ScenarioBlocks(NamedTuple):
+    """A division of the scenarios into blocks that stay in cache, with no copy of the whole.
+
+    The scenarios form equal segments, and a block has `length` rows of each segment. So each block
+    spans all of a mesh's devices. The last block may overlap the one before it.
     """
 
     segments: int
@@ -86,19 +86,19 @@ class Blocks(NamedTuple):
     number: int
 
     @staticmethod
-    def of(rows: Rows) -> "Blocks":
+    def of(rows: Scenarios) -> "_ScenarioBlocks":
         scenarios, size = rows.posterior.shape
         each = max(len(rows.log_tilts), 1) * size
-        if scenarios * each <= block_size(_ENTRY, on_cpu=_ENTRY * _WHOLE):
-            return Blocks(1, scenarios, 1)
+        if scenarios * each <= block_size(_TILT_BYTES, on_cpu=_TILT_BYTES * _MAX_UNBLOCKED):
+            return _ScenarioBlocks(1, scenarios, 1)
         # With fewer rows than hypotheses, the work on edges would outweigh that on rows.
-        wanted = max(block_size(_ENTRY * each, on_cpu=_ENTRY * _BLOCK), 2 * size)
+        wanted = max(block_size(_TILT_BYTES * each, on_cpu=_TILT_BYTES * _BLOCK_TILTS), 2 * size)
         segments, number = math.gcd(scenarios, jax.device_count()), -(-scenarios // wanted)
         length = -(-scenarios // (segments * number))
-        return Blocks(segments, length, -(-scenarios // (segments * length)))
+        return _ScenarioBlocks(segments, length, -(-scenarios // (segments * length)))
 
-    def take(self, rows: Rows, index: Array) -> Rows:
-        """A block, stacked. Rows that an earlier block holds have no weight in it."""
+    def take(self, rows: Scenarios, index: Array) -> Scenarios:
+        """A block of scenarios, stacked. Those that an earlier block holds have no weight in it."""
         start = self._start(rows, index)
 
         def part(array: Array, axis: int) -> Array:
@@ -110,7 +110,7 @@ class Blocks(NamedTuple):
         new = jnp.tile(start + jnp.arange(self.length) >= index * self.length, self.segments)
         return block._replace(weights=jnp.where(new, block.weights, 0))
 
-    def put(self, rows: Rows, block: Rows, index: Array) -> Rows:
+    def put(self, rows: Scenarios, block: Scenarios, index: Array) -> Scenarios:
         """The rows with a block written in. Where blocks overlap, write the earlier one last."""
         start = self._start(rows, index)
 
@@ -124,7 +124,7 @@ class Blocks(NamedTuple):
     def indices(self) -> Array:
         return jnp.arange(self.number, dtype=jnp.int32)
 
-    def _start(self, rows: Rows, index: Array) -> Array:
+    def _start(self, rows: Scenarios, index: Array) -> Array:
         return jnp.minimum(index * self.length, len(rows.weights) // self.segments - self.length)
 
     def _split(self, array: Array, axis: int) -> tuple[Array, int]:
@@ -136,11 +136,11 @@ class Blocks(NamedTuple):
         return array.reshape(*array.shape[:axis], *lengths, *array.shape[axis + 1 :]), axis + 1
 
 
-def _along_scenarios(change: Callable, *rows: Rows) -> Rows:
+def _along_scenarios(change: Callable, *rows: Scenarios) -> Scenarios:
     return jax.tree.map(lambda *x: change(*x, max(x[0].ndim - 2, 0)), *rows)
 
 
-class Flow(NamedTuple):
+class _Flow(NamedTuple):
     """Each level's log B, B, B K^T and A, and the law that the last level ends at."""
 
     log_tilts: Float[Array, "K S W"]
@@ -153,18 +153,18 @@ class Flow(NamedTuple):
     log_scalings: Float[Array, "K S W"]
 
 
-class Events(NamedTuple):
+class _Events(NamedTuple):
     """The probabilities m of events, and m D(P(S | event) || P(S)) with its rounding margin."""
 
     mass: Array
     entropy: Array
 
 
-class Statistics(NamedTuple):
+class _Statistics(NamedTuple):
     # Each edge [K, W, W], divided by its entry of the kernel.
-    edges: Events
+    edges: _Events
     # Each hypothesis [W], at the end of the last level.
-    ends: Events
+    ends: _Events
 
 
 def over_levels(step: Callable, start: Any, levels: Any, reverse: bool = False) -> Any:
@@ -173,7 +173,22 @@ def over_levels(step: Callable, start: Any, levels: Any, reverse: bool = False) 
     return jax.lax.scan(step, start, levels, reverse=reverse, unroll=few)
 
 
-def flow_of(rows: Rows, kernels: Float[Array, "K W W"]) -> Flow:
+def _transposed(tall: Float[Array, "K S W"]) -> Float[Array, "K W S"]:
+    """Each matrix transposed, in a way that no product before or after it absorbs.
+
+    XLA's fast CPU product does not take a transposed left operand, and the one that does is two to
+    four times as slow. The barriers make XLA copy the transpose, which costs far less.
+    """
+    if current_device().platform != "cpu":
+        return tall.mT
+    return optimization_barrier(optimization_barrier(tall).mT)
+
+
+def _log(masses: Array) -> Array:
+    return log_ratio(masses, jnp.ones((), masses.dtype))
+
+
+def _flow_of(rows: Scenarios, kernels: Float[Array, "K W W"]) -> _Flow:
     def move(source: Array, level: tuple[Array, Array, Array]) -> tuple[Array, Array]:
         kernel, tilt, total = level
         scaling = source / total
@@ -182,17 +197,19 @@ def flow_of(rows: Rows, kernels: Float[Array, "K W W"]) -> Flow:
     log_tilts = clip_tilt(rows.log_tilts)
     tilts = jnp.exp(log_tilts)
     # The kernel's rows sum to 1 and the tilt is clipped, so no total is near 0.
-    totals = matmul(tilts, transposed(kernels))
+    totals = matmul(tilts, _transposed(kernels))
     end, scalings = over_levels(move, normalize(rows.posterior), (kernels, tilts, totals))
     centres = jax.lax.stop_gradient(matmul(rows.weights, scalings))[:, None] + negligible(end)
-    return Flow(log_tilts, tilts, totals, scalings, end, centres, log_ratio(scalings, centres))
+    return _Flow(log_tilts, tilts, totals, scalings, end, centres, log_ratio(scalings, centres))
 
 
-def chain_statistics(rows: Rows, kernels: Float[Array, "K W W"]) -> tuple[Statistics, Flow | None]:
+def _chain_statistics(
+    rows: Scenarios, kernels: Float[Array, "K W W"]
+) -> tuple[_Statistics, _Flow | None]:
     """The statistics, and the flow too if the scenarios were few enough to be taken at once."""
-    blocks = Blocks.of(rows)
+    blocks = _ScenarioBlocks.of(rows)
     if blocks.number == 1:
-        flow = flow_of(rows.stacked(), kernels)
+        flow = _flow_of(rows.stacked(), kernels)
         return _statistics(rows.weights, flow), flow
 
     @jax.checkpoint
@@ -200,90 +217,82 @@ def chain_statistics(rows: Rows, kernels: Float[Array, "K W W"]) -> tuple[Statis
         block = blocks.take(rows, index)
         share = block.weights.sum()
         block = block._replace(weights=safe_divide(block.weights, share))
-        pairs = zip(seen[1], _statistics(block.weights, flow_of(block, kernels)), strict=True)
-        merged = Statistics(*(_merge(seen[0], a, share, b) for a, b in pairs))
+        pairs = zip(seen[1], _statistics(block.weights, _flow_of(block, kernels)), strict=True)
+        merged = _Statistics(*(_merge(seen[0], a, share, b) for a, b in pairs))
         return (seen[0] + share, merged), None
 
     edges, ends = jnp.zeros_like(kernels), jnp.zeros_like(rows.posterior[0])
-    start = (jnp.zeros_like(rows.weights[0]), Statistics(Events(edges, edges), Events(ends, ends)))
+    start = (
+        jnp.zeros_like(rows.weights[0]),
+        _Statistics(_Events(edges, edges), _Events(ends, ends)),
+    )
     return jax.lax.scan(absorb, start, blocks.indices())[0][1], None
 
 
-def _merge(weight: Array, first: Events, other_weight: Array, second: Events) -> Events:
+def _merge(weight: Array, first: _Events, other_weight: Array, second: _Events) -> _Events:
     """The statistics of two groups of scenarios: the entropy within them, plus that between."""
     total = weight + other_weight
     parts = [(safe_divide(weight, total), *first), (safe_divide(other_weight, total), *second)]
     mass = sum(share * mean for share, mean, _ in parts) + tiny(total)
     entropy = sum(share * (within + kl_terms(mean, mass)) for share, mean, within in parts)
-    return Events(jnp.asarray(mass), jnp.asarray(entropy) * (1 + summation_margin(total[None])))
+    return _Events(jnp.asarray(mass), jnp.asarray(entropy) * (1 + summation_margin(total[None])))
 
 
-def _statistics(weights: Array, flow: Flow) -> Statistics:
-    return Statistics(_edges(weights, flow), Events(*mass_and_entropy(weights, flow.end)))
+def _statistics(weights: Array, flow: _Flow) -> _Statistics:
+    return _Statistics(_edges(weights, flow), _Events(*mass_and_entropy(weights, flow.end)))
 
 
-def _edges(weights: Array, flow: Flow) -> Events:
-    tilts, centre, one = flow.tilts, flow.centres.mT, jnp.ones((), weights.dtype)
+def _edges(weights: Array, flow: _Flow) -> _Events:
+    tilts, centre = flow.tilts, flow.centres.mT
     weighted = weights[:, None] * (flow.scalings * (1 / flow.centres))
-    left = transposed(weighted)
+    left = _transposed(weighted)
     moment, logs = matmul(left, tilts), matmul(left, tilts * flow.log_tilts)
     # Inside a transposition XLA would take the logs one at a time, so the tilts go on the left.
-    logs += transposed(matmul(transposed(tilts), weighted * flow.log_scalings))
-    mixed = moment * log_ratio(moment, one)
+    logs += _transposed(matmul(_transposed(tilts), weighted * flow.log_scalings))
+    mixed = moment * _log(moment)
     # By Jensen's inequality the negative terms of `logs` total at most `negative`.
     ratios = (1 + matmul(weights, tilts)[:, None]) / (moment + negligible(tilts))
-    negative = 2 * moment * jax.lax.stop_gradient(log_ratio(1 + ratios, one))
+    negative = 2 * moment * jax.lax.stop_gradient(_log(1 + ratios))
     size = logs + 2 * negative + jnp.abs(mixed) + moment
     entropy = jnp.maximum(logs - mixed, 0) + summation_margin(weights) * size
-    return Events(centre * moment, centre * entropy)
+    return _Events(centre * moment, centre * entropy)
 
 
-class Moves(NamedTuple):
-    """What a chain has in all scenarios."""
-
-    kernels: Float[Array, "K W W"]
-    metric: Float[Array, "W W"]
-    # Each hypothesis' mean distance from the prior. Against an independent prior, the edges from u
-    # all have u's divergence, so this is all that the closing level needs.
-    reach: Float[Array, " W"]
-
-
-def chain_shares(rows: Rows, moves: Moves) -> Float[Array, " K+1"]:
-    return _shares(chain_statistics(rows, moves.kernels)[0], moves)
+def chain_shares(rows: Scenarios, moves: Moves) -> Float[Array, " K+1"]:
+    return _shares(_chain_statistics(rows, moves.kernels)[0], moves)
 
 
 @jax.custom_jvp
-def chain_value(rows: Rows, moves: Moves) -> Float[Array, ""]:
+def chain_value(rows: Scenarios, moves: Moves) -> Float[Array, ""]:
     return chain_shares(rows, moves).sum()
 
 
 @partial(chain_value.defjvp, symbolic_zeros=True)
 def _chain_value_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     rows, moves = primals
-    found, flow = chain_statistics(rows, moves.kernels)
+    found, flow = _chain_statistics(rows, moves.kernels)
     edges = _Slopes.of(found.edges, moves.kernels * moves.metric)
-    ends = _Slopes.of(found.ends, moves.reach)
+    ends = _Slopes.of(found.ends, moves.prior_distances)
     if flow is None:
         by_row, kernels = _backward_in_blocks(rows, moves.kernels, edges, ends)
     else:
         by_row, kernels = _backward(rows.stacked(), moves.kernels, flow, edges, ends)
         by_row = by_row.like(rows)
     roots = _roots(found.edges)
-    by_move = Moves(
-        kernels + moves.metric * roots, (moves.kernels * roots).sum(0), _roots(found.ends)
-    )
+    in_metric = (moves.kernels * roots).sum(0)
+    by_move = Moves(kernels + moves.metric * roots, in_metric, _roots(found.ends))
     pairs = zip(*map(jax.tree.leaves, ((by_row, by_move), tangents)), strict=True)
     changes = [jnp.sum(slope * t) for slope, t in pairs if not isinstance(t, SymbolicZero)]
     return _shares(found, moves).sum(), sum(changes[1:], changes[0])
 
 
-def _roots(events: Events) -> Array:
+def _roots(events: _Events) -> Array:
     return safe_sqrt(events.mass) * safe_sqrt(2 * events.entropy)
 
 
-def _shares(found: Statistics, moves: Moves) -> Array:
+def _shares(found: _Statistics, moves: Moves) -> Array:
     moving = (moves.metric * (moves.kernels * _roots(found.edges))).sum((1, 2))
-    return jnp.append(moving, (moves.reach * _roots(found.ends)).sum())
+    return jnp.append(moving, (moves.prior_distances * _roots(found.ends)).sum())
 
 
 class _Slopes(NamedTuple):
@@ -293,25 +302,21 @@ class _Slopes(NamedTuple):
     factor: Array
 
     @staticmethod
-    def of(events: Events, distances: Array) -> "_Slopes":
+    def of(events: _Events, distances: Array) -> "_Slopes":
         divergence = safe_divide(events.entropy, events.mass)
         factor = safe_divide(distances, safe_sqrt(2 * divergence))
         return _Slopes(factor * (divergence - _log(events.mass)), factor)
 
 
-def _log(masses: Array) -> Array:
-    return log_ratio(masses, jnp.ones((), masses.dtype))
-
-
 def _backward_in_blocks(
-    rows: Rows, kernels: Array, edges: _Slopes, ends: _Slopes
-) -> tuple[Rows, Array]:
+    rows: Scenarios, kernels: Array, edges: _Slopes, ends: _Slopes
+) -> tuple[Scenarios, Array]:
     """The flow of each block is computed again, which takes less time than fresh memory does."""
-    blocks = Blocks.of(rows)
+    blocks = _ScenarioBlocks.of(rows)
 
-    def add(found: tuple[Rows, Array], index: Array) -> tuple[tuple[Rows, Array], None]:
+    def add(found: tuple[Scenarios, Array], index: Array) -> tuple[tuple[Scenarios, Array], None]:
         block = blocks.take(rows, index)
-        by_row, part = _backward(block, kernels, flow_of(block, kernels), edges, ends)
+        by_row, part = _backward(block, kernels, _flow_of(block, kernels), edges, ends)
         return (blocks.put(found[0], by_row, index), found[1] + part), None
 
     zeros = jax.tree.map(jnp.zeros_like, (rows, kernels))
@@ -319,17 +324,20 @@ def _backward_in_blocks(
 
 
 def _backward(
-    rows: Rows, kernels: Array, flow: Flow, edges: _Slopes, ends: _Slopes
-) -> tuple[Rows, Array]:
-    """The gradient in the stacked rows, and that in the kernels by way of the flow."""
+    rows: Scenarios, kernels: Array, flow: _Flow, edges: _Slopes, ends: _Slopes
+) -> tuple[Scenarios, Array]:
+    """The gradient in the stacked rows, and that in the kernels by way of the flow.
+
+    A name `in_x` is the slope of the bound in x.
+    """
     weights, factor = rows.weights[:, None], edges.factor
     log_tilts, tilts, totals, scalings, end, centres, log_scalings = flow
     # The logs of A are centred, so the constant takes the rest.
     constant = edges.constant + _log(centres).mT * factor
     # The slope of each level's own term in A, over the weights; and the same at the chain's end.
-    across = transposed(factor)
+    across = _transposed(factor)
     spread = matmul(tilts, across)
-    own = matmul(tilts, transposed(constant)) + matmul(tilts * log_tilts, across)
+    own = matmul(tilts, _transposed(constant)) + matmul(tilts * log_tilts, across)
     own += log_scalings * spread
     last = ends.constant + ends.factor * _log(end)
 
@@ -343,21 +351,16 @@ def _backward(
         pull = in_source * scaling
         return (in_source, pull * total), (in_product, pull, in_log_end)
 
-    start, levels = (
-        (weights * last, weights * last * end),
-        (transposed(kernels), tilts, totals, scalings, own),
-    )
-    (in_law, in_log_law), (in_products, pulls, in_log_ends) = over_levels(
-        level, start, levels, True
-    )
+    start = weights * last, weights * last * end
+    levels = _transposed(kernels), tilts, totals, scalings, own
+    (in_law, in_log_law), by_level = over_levels(level, start, levels, reverse=True)
+    in_products, pulls, in_log_ends = by_level
     in_tilts = matmul(scalings, constant) + matmul(scalings * log_scalings, factor)
     in_tilts = weights * (in_tilts + log_tilts * matmul(scalings, factor)) - matmul(pulls, kernels)
     in_free = jnp.where(jnp.abs(rows.log_tilts) > TILT_LIMIT, 0, in_log_ends + tilts * in_tilts)
-    in_kernels = matmul(transposed(scalings), in_products) - transposed(
-        matmul(transposed(tilts), pulls)
-    )
+    in_kernels = matmul(_transposed(scalings), in_products)
+    in_kernels -= _transposed(matmul(_transposed(tilts), pulls))
     in_weights = (end * (last - ends.factor)).sum(1) + (scalings * (own - spread)).sum((0, 2))
-    in_posterior = (in_law - in_log_law.sum(1, keepdims=True)) / rows.posterior.sum(
-        1, keepdims=True
-    )
-    return Rows(in_weights, in_posterior, in_free), in_kernels
+    row_sums = rows.posterior.sum(1, keepdims=True)
+    in_posterior = (in_law - in_log_law.sum(1, keepdims=True)) / row_sums
+    return Scenarios(in_weights, in_posterior, in_free), in_kernels

@@ -15,13 +15,11 @@ from .._core import (
     Values,
     cast,
     compiled,
-    eps,
     is_floating,
     or_inf,
     refuse_above,
     round_up,
     storable,
-    tiny,
     working_dtype,
 )
 from ..bounds import (
@@ -39,7 +37,6 @@ from ..bounds import (
 from ..measures import (
     absolute_divergence,
     logits_of,
-    negligible,
     normalize,
     psi_terms,
     safe_divide,
@@ -48,81 +45,15 @@ from ..measures import (
 )
 from ._enumeration import count_types
 from ._form import FiniteForm
+from ._information import best_prior
 from ._problem import FiniteProblem
-from ._supersamples import Layer, Supersamples, count_supersamples, enumerate_supersamples
+from ._supersamples import Layer, Supersamples, enumerate_supersamples
 
 MAX_SUPERSAMPLES = 5_000_000
 # Types of supersamples times hypotheses.
 MAX_ENTRIES = 50_000_000
-
-
-def shape_of(problem: FiniteProblem) -> tuple[int, int, int]:
-    """The sample size, and the numbers of hypotheses and of symbols."""
-    hypotheses, symbols = problem._need("loss").shape
-    return problem._need("sample_size"), hypotheses, symbols
-
-
-def hint_for(n: int) -> str:
-    return "use per_sample(), a smaller n or fewer symbols" if n > 1 else "use fewer symbols"
-
-
-def in_dtype_of(problem: FiniteProblem, tables: Any) -> Any:
-    # Tables in float64 would widen the working dtype of a float32 problem.
-    dtype = problem.posterior.dtype
-    return jax.tree.map(lambda x: x.astype(dtype) if is_floating(x) else x, tables)
-
-
-class SupersampleForm(FiniteForm[B_co]):
-    tables: Supersamples
-    # Each split's differences of losses [M, W].
-    differences: Values
-
-    def __init__(self, bound: B_co, problem: FiniteProblem) -> None:
-        n, hypotheses, symbols = shape_of(problem)
-        refuse_above(
-            count_supersamples(n, symbols),
-            min(MAX_SUPERSAMPLES, MAX_ENTRIES // hypotheses),
-            f"the types of supersamples of {n} pairs over {symbols} symbols",
-            hint_for(n),
-        )
-        self.bound, self.problem = bound, problem
-        self.tables = in_dtype_of(problem, enumerate_supersamples(n, symbols))
-        (first, second), loss = self.tables.pairs.T, problem._loss_contrasts().over_symbols.T
-        self.differences = loss[first] - loss[second]
-
-    def symbol_law(self) -> Array:
-        return normalize(self.problem._need("p_z"))
-
-    def squares(self) -> tuple[Array, Array]:
-        """A unit, and in it each split's squared difference of losses, [M, W]."""
-        # In this unit no square overflows or underflows, whatever the unit of the loss.
-        unit = jax.lax.stop_gradient(unit_of(jnp.abs(self.differences)))
-        return unit, jnp.square(self.differences / unit)
-
-    def spread(self) -> Array:
-        """sqrt(E Delta^2), for Delta(z, z') the largest difference of losses."""
-        unit, squares = self.squares()
-        masses = self.tables.pair_masses(self.symbol_law())
-        return unit * safe_sqrt(jnp.sum(masses * squares.max(-1)))
-
-    def walk(self, costs: Array, visit: Callable[[Layer], Any]) -> Any:
-        """`visit` of each layer that has a split, its entropies raised by their margin."""
-
-        def with_margin(layer: Layer) -> Any:
-            margin = self.tables.margin(layer.mass[0]) * (layer.entropy + layer.mass)
-            return visit(layer._replace(entropy=layer.entropy + margin))
-
-        return self.tables.walk(self.symbol_law(), self.laws()[1], costs, with_margin)
-
-    def information(self) -> Array:
-        """I(W; mask | supersample)."""
-        no_costs = self.differences[:, :0]
-        return self.walk(
-            no_costs, lambda layer: jnp.sum(layer.weights * layer.entropy.sum(-1))
-        ).sum()
-
-    def rounded(self, value: Array) -> Array:
-        return round_up(value) * (1 + self.tables.margin(value))
+# Types of supersamples with their masks, times hypotheses.
+MAX_MASKED_ENTRIES = 20_000_000
 
 
 @storable("ConditionalMutualInformation")
@@ -177,37 +108,6 @@ class ConditionalHypothesisInformation(BuiltIn):
         return ABSOLUTE_GAP if self.absolute else EXPECTED_GAP
 
 
-@compiled
-def _information(form: SupersampleForm) -> Array:
-    return or_inf(form.problem._valid(), form.rounded(form.information()))
-
-
-@form_of(ConditionalMutualInformation, FiniteProblem)
-class _Mutual(SupersampleForm[ConditionalMutualInformation]):
-    def __call__(self, params: Params) -> Array:
-        return self.rounded(self.spread() * safe_sqrt(2 * self.information() / self.tables.n))
-
-
-@form_of(ConditionalHypothesisInformation, FiniteProblem)
-class _PerHypothesis(SupersampleForm[ConditionalHypothesisInformation]):
-    def __call__(self, params: Params) -> Array:
-        def share(layer: Layer) -> Array:
-            divergence = safe_divide(layer.entropy, layer.mass)
-            if self.bound.absolute:
-                divergence = absolute_divergence(divergence)
-            terms = layer.mass * safe_sqrt(2 * layer.totals * divergence)
-            return jnp.sum(layer.weights * terms.sum(-1))
-
-        unit, squares = self.squares()
-        return self.rounded(unit * (self.walk(squares, share).sum() / self.tables.n))
-
-
-# Types of supersamples with their masks, times hypotheses.
-MAX_MASKED_ENTRIES = 20_000_000
-_GAP = 1e-8
-_MAX_ITERATIONS = 50
-
-
 @storable("ConditionalDecorrelation")
 class ConditionalDecorrelation(BuiltIn):
     """Decorrelation given a supersample: Chu and Raginsky (2023), Theorem 2.
@@ -246,13 +146,103 @@ class ConditionalDecorrelation(BuiltIn):
         return enumerate_supersamples(*_within_limit(problem)).members()
 
 
+def _sizes_of(problem: FiniteProblem) -> tuple[int, int, int]:
+    """The sample size, and the numbers of hypotheses and of symbols."""
+    hypotheses, symbols = problem._need("loss").shape
+    return problem._need("sample_size"), hypotheses, symbols
+
+
+def _hint_for(n: int) -> str:
+    return "use per_sample(), a smaller n or fewer symbols" if n > 1 else "use fewer symbols"
+
+
+def _in_dtype_of(problem: FiniteProblem, tables: Any) -> Any:
+    # Tables in float64 would widen the working dtype of a float32 problem.
+    dtype = problem.posterior.dtype
+    return jax.tree.map(lambda x: x.astype(dtype) if is_floating(x) else x, tables)
+
+
+class _SupersampleForm(FiniteForm[B_co]):
+    tables: Supersamples
+    # Each split's differences of losses [M, W].
+    differences: Values
+
+    allows_padding: ClassVar = False
+
+    def __init__(self, bound: B_co, problem: FiniteProblem) -> None:
+        n, hypotheses, symbols = _sizes_of(problem)
+        refuse_above(
+            count_types(n, math.comb(symbols + 1, 2)),
+            min(MAX_SUPERSAMPLES, MAX_ENTRIES // hypotheses),
+            f"the types of supersamples of {n} pairs over {symbols} symbols",
+            _hint_for(n),
+        )
+        self.bound, self.problem = bound, problem
+        self.tables = _in_dtype_of(problem, enumerate_supersamples(n, symbols))
+        (first, second), loss = self.tables.pairs.T, problem._loss_contrasts().over_symbols.T
+        self.differences = loss[first] - loss[second]
+
+    def symbol_law(self) -> Array:
+        return normalize(self.problem._need("p_z"))
+
+    def squares(self) -> tuple[Array, Array]:
+        """A unit, and in it each split's squared difference of losses, [M, W]."""
+        # In this unit no square overflows or underflows, whatever the unit of the loss.
+        unit = jax.lax.stop_gradient(unit_of(jnp.abs(self.differences)))
+        return unit, jnp.square(self.differences / unit)
+
+    def spread(self) -> Array:
+        """sqrt(E Delta^2), for Delta(z, z') the largest difference of losses."""
+        unit, squares = self.squares()
+        masses = self.tables.pair_masses(self.symbol_law())
+        return unit * safe_sqrt(jnp.sum(masses * squares.max(-1)))
+
+    def walk(self, costs: Array, visit: Callable[[Layer], Any]) -> Any:
+        """`visit` of each layer that has a split, stacked."""
+        return self.tables.walk(self.symbol_law(), self.laws()[1], costs, visit)
+
+    def information(self) -> Array:
+        """I(W; mask | supersample)."""
+        no_costs = self.differences[:, :0]
+        layers = self.walk(no_costs, lambda layer: jnp.sum(layer.weights * layer.entropy.sum(-1)))
+        return layers.sum()
+
+    def rounded(self, value: Array) -> Array:
+        return round_up(value) * (1 + self.tables.margin(value))
+
+
+@compiled
+def _information(form: _SupersampleForm) -> Array:
+    return or_inf(form.problem._valid(), form.rounded(form.information()))
+
+
+@form_of(ConditionalMutualInformation, FiniteProblem)
+class _Mutual(_SupersampleForm[ConditionalMutualInformation]):
+    def __call__(self, params: Params) -> Array:
+        return self.rounded(self.spread() * safe_sqrt(2 * self.information() / self.tables.n))
+
+
+@form_of(ConditionalHypothesisInformation, FiniteProblem)
+class _PerHypothesis(_SupersampleForm[ConditionalHypothesisInformation]):
+    def __call__(self, params: Params) -> Array:
+        def share(layer: Layer) -> Array:
+            divergence = safe_divide(layer.entropy, layer.mass)
+            if self.bound.absolute:
+                divergence = absolute_divergence(divergence)
+            terms = layer.mass * safe_sqrt(2 * layer.totals * divergence)
+            return jnp.sum(layer.weights * terms.sum(-1))
+
+        unit, squares = self.squares()
+        return self.rounded(unit * (self.walk(squares, share).sum() / self.tables.n))
+
+
 def _within_limit(problem: FiniteProblem) -> tuple[int, int]:
-    n, hypotheses, symbols = shape_of(problem)
+    n, hypotheses, symbols = _sizes_of(problem)
     refuse_above(
         count_types(n, symbols**2),
         MAX_MASKED_ENTRIES // max(hypotheses, 4),
         f"the types of masked supersamples of {n} pairs over {symbols} symbols",
-        f"pass relaxed=True, or {hint_for(n)}",
+        f"pass relaxed=True, or {_hint_for(n)}",
     )
     return n, symbols
 
@@ -278,21 +268,15 @@ def _enumerate_masks(n: int, symbols: int) -> _Masks:
     return _Masks(row, column, law.data, place)
 
 
-class _Theorem(SupersampleForm[ConditionalDecorrelation]):
+class _Decorrelation(_SupersampleForm[ConditionalDecorrelation]):
     masks: _Masks
 
     def settings(self) -> Settings:
         return super().settings()._replace(solved=True)
 
     def __init__(self, bound: ConditionalDecorrelation, problem: FiniteProblem) -> None:
-        self.masks = in_dtype_of(problem, _enumerate_masks(*_within_limit(problem)))
+        self.masks = _in_dtype_of(problem, _enumerate_masks(*_within_limit(problem)))
         super().__init__(bound, problem)
-
-    def _mean(self, values: Array) -> Array:
-        """The mean over the mask, for each type of supersample."""
-        masks = self.masks
-        weighted = masks.probabilities[:, None] * values
-        return jax.ops.segment_sum(weighted, masks.supersamples, len(masks.places))
 
     def _coefficients(self) -> Array:
         """Each type's probability times the norm of its Deltas."""
@@ -304,36 +288,23 @@ class _Theorem(SupersampleForm[ConditionalDecorrelation]):
         return unit * jnp.append(layers, 0)[self.masks.places]
 
     def init(self) -> Params:
-        # The fixed point of `Decorrelation`'s best prior, run in every supersample at once.
-        posterior = self.laws()[1][self.masks.samples]
-        floor, goal = 4 * negligible(posterior), max(_GAP, 32 * eps(posterior))
-
-        def improve(state: tuple) -> tuple:
-            prior = normalize(state[0] + floor)
-            ratio = posterior / prior[self.masks.supersamples]
-            root = safe_sqrt(jnp.log1p(ratio))
-            slopes = self._mean(ratio / (1 + ratio) * ratio / (2 * root + tiny(root)))
-            excess = slopes.max(-1) - (prior * slopes).sum(-1)
-            return normalize(prior * slopes), excess.max(), state[2] + 1
-
-        start = (self._mean(posterior), jnp.array(jnp.inf, posterior.dtype), 0)
-        best = jax.lax.while_loop(
-            lambda s: (s[1] > goal) & (s[2] < _MAX_ITERATIONS), improve, start
-        )
+        masks = self.masks
+        posterior = self.laws()[1][masks.samples]
+        best = best_prior(masks.probabilities, posterior, masks.supersamples, len(masks.places))
         return {"prior_logits": logits_of(best[0])}
 
     def __call__(self, params: Params) -> Array:
-        log_prior = jax.nn.log_softmax(params["prior_logits"])[self.masks.supersamples]
-        terms = psi_terms(self.laws()[1][self.masks.samples], log_prior).sum(-1, keepdims=True)
-        coefficients = self._coefficients()
+        masks, coefficients = self.masks, self._coefficients()
+        log_prior = jax.nn.log_softmax(params["prior_logits"])[masks.supersamples]
+        terms = masks.probabilities * psi_terms(self.laws()[1][masks.samples], log_prior).sum(-1)
+        means = jax.ops.segment_sum(terms, masks.supersamples, len(masks.places))
         # Where the coefficient is 0 any prior will do, even one that misses the posterior.
-        means = self._mean(terms)[:, 0]
         means = jnp.where((coefficients == 0) & jnp.isinf(means), 0, means)
         constant = math.sqrt(8 / 3 if self.bound.sharp else 12)
         return self.rounded(constant / self.tables.n * jnp.sum(coefficients * (means + 1)))
 
 
-class _Corollary(SupersampleForm[ConditionalDecorrelation]):
+class _RelaxedDecorrelation(_SupersampleForm[ConditionalDecorrelation]):
     def __call__(self, params: Params) -> Array:
         # The relaxed `Decorrelation`, with the spread for the scale and the mask for the sample.
         corollary = Decorrelation(sharp=self.bound.sharp, relaxed=True)
@@ -342,6 +313,5 @@ class _Corollary(SupersampleForm[ConditionalDecorrelation]):
 
 
 @form_of(ConditionalDecorrelation, FiniteProblem)
-def _decorrelation(bound: ConditionalDecorrelation, problem: FiniteProblem) -> SupersampleForm:
-    form: Any = _Corollary if bound.relaxed else _Theorem
-    return form(bound, problem)
+def _decorrelation(bound: ConditionalDecorrelation, problem: FiniteProblem) -> _SupersampleForm:
+    return (_RelaxedDecorrelation if bound.relaxed else _Decorrelation)(bound, problem)

@@ -1,4 +1,4 @@
-"""Chains on finite problems whose couplings are formed in full, as [K, S, W, W] arrays."""
+"""The bounds on finite problems whose couplings are formed in full, as [K, S, W, W] arrays."""
 
 import math
 from typing import ClassVar
@@ -24,38 +24,39 @@ from ..bounds import (
 )
 from ..measures import (
     ORLICZ_PER_SCALE,
+    as_masses,
     donsker_varadhan,
-    initial_kernels,
     kl_terms,
     level_widths,
     log_kernels,
     logits_of,
     mass_and_entropy,
+    matrix_product,
     negligible,
     normalize,
     psi_terms,
     round_to_marginals,
-    row_kernels,
     safe_divide,
     safe_sqrt,
     summation_margin,
     tilted_coupling,
     unit_of,
 )
-from ..transport import optimal_coupling, round_chain, scaled_coupling
+from ..transport import optimal_coupling, scaled_coupling
 from ._form import FiniteForm
-from ._loss_table import product, row_differences
+from ._loss_table import row_differences
 from ._problem import FiniteProblem
 
 _SINKHORN_STEPS = 30
+# `Wasserstein` runs a round from each start, and then so many more from the best shifts so far.
+_FURTHER_ROUNDS = 3
 
 
 class DenseForm(Chained, FiniteForm[B_co]):
     """Tilted levels as in `Chain`, closed by a Sinkhorn plan to the prior."""
 
-    shards: ClassVar = True
     # Whether each level has a free reference measure.
-    referenced: ClassVar[bool] = False
+    has_reference: ClassVar[bool] = False
 
     def __check_init__(self) -> None:
         self.refuse_dense(self.levels())
@@ -74,12 +75,9 @@ class DenseForm(Chained, FiniteForm[B_co]):
         return [self._start(jnp.full(self.levels(), 1e-6), 0.0)]
 
     def _start(self, widths: Values, smoothing: float) -> Params:
-        marginal, metric = self.marginal(), self.problem.metric
-        params = initial_kernels(metric, marginal, widths) | {
-            "log_tilts": (jnp.zeros_like(self.problem.posterior),) * (self.levels() - 1),
-            "prior_logits": logits_of(marginal + smoothing),
-        }
-        if self.referenced:
+        params = self.initial_chain(widths, smoothing)
+        params["log_tilts"] = (jnp.zeros_like(self.problem.posterior),) * (self.levels() - 1)
+        if self.has_reference:
             params["log_reference"] = jnp.zeros_like(params["log_kernels"])
         return params
 
@@ -97,7 +95,7 @@ class DenseForm(Chained, FiniteForm[B_co]):
         if not (isinstance(params, dict) and "couplings" in params):
             return super().check(params)
         wanted = {"couplings": self._shape()}
-        if self.referenced and "log_reference" in params:
+        if self.has_reference and "log_reference" in params:
             wanted["log_reference"] = (self.levels(), *self.problem.metric.shape)
         if (given := {name: np.shape(value) for name, value in params.items()}) != wanted:
             raise ValueError(f"params must have the shapes {wanted}, but has {given}")
@@ -105,9 +103,9 @@ class DenseForm(Chained, FiniteForm[B_co]):
     def couplings(self, params: Params) -> Array:
         weights, source = self.laws()
         if "couplings" in params:
-            return round_chain(params["couplings"], weights, source)
+            return _round_chain(params["couplings"], weights, source)
         logs, plans = log_kernels(params, self.problem.metric), []
-        for kernel, log_tilt in zip(row_kernels(logs[:-1]), params["log_tilts"], strict=True):
+        for kernel, log_tilt in zip(jax.nn.softmax(logs[:-1]), params["log_tilts"], strict=True):
             plans.append(tilted_coupling(source, kernel, log_tilt))
             source = plans[-1].sum(1)
         prior = self.prior(params)
@@ -131,9 +129,11 @@ class DenseForm(Chained, FiniteForm[B_co]):
 
     def shares(self, params: Params) -> Array:
         costs = self.level_costs(self.couplings(params), params)
-        return round_up(costs * (1 + summation_margin(self.problem.weights)) + self.leak())
+        return round_up(
+            costs * (1 + summation_margin(self.problem.weights)) + self._marginal_error()
+        )
 
-    def leak(self) -> Array:
+    def _marginal_error(self) -> Array:
         """The margin for one level's marginals being exact only within rounding.
 
         Stray mass gains at most the largest of the W^2 subgaussian increments.
@@ -141,6 +141,23 @@ class DenseForm(Chained, FiniteForm[B_co]):
         metric = self.problem.metric
         largest = metric.max() * jnp.sqrt(2 * math.log(2 * metric.size) / self.problem.n)
         return 8 * eps(metric) * largest
+
+
+def _round_chain(
+    couplings: Float[Array, "K S W W"], weights: Array, posterior: Array
+) -> Float[Array, "K S W W"]:
+    """A valid chain near a user's couplings; one that is valid already is left as it is."""
+    levels, source = [], posterior
+    for k, plan in enumerate(as_masses(couplings)):
+        target = plan.sum(1)
+        if k == len(couplings) - 1:
+            target = jnp.broadcast_to(matmul(weights, target), target.shape)
+        # A plan with no mass ends at the uniform law. Any other gets exactly 0 added.
+        target += jnp.maximum(negligible(target) - target.sum(-1, keepdims=True), 0)
+        target = safe_divide(target, target.sum(-1, keepdims=True))
+        levels.append(jax.vmap(round_to_marginals)(plan, source, target))
+        source = target
+    return jnp.stack(levels)
 
 
 @form_of(Coupling, FiniteProblem)
@@ -152,7 +169,7 @@ class _Coupling(DenseForm[Coupling]):
 
 @form_of(OrliczChain, FiniteProblem)
 class _Orlicz(DenseForm[OrliczChain]):
-    referenced: ClassVar = True
+    has_reference: ClassVar = True
 
     def level_costs(self, plans: Array, params: Params) -> Array:
         reference = self.log_reference(plans, params)
@@ -161,11 +178,21 @@ class _Orlicz(DenseForm[OrliczChain]):
         return factor * jnp.sum(masses * self.problem.metric, (1, 2))
 
 
-# After a round from each start, so many more go on from the best shifts so far.
-_FURTHER_ROUNDS = 3
+class _Geodesic(DenseForm[GeodesicChain]):
+    def level_costs(self, plans: Array, params: Params) -> Array:
+        unit = unit_of(self.problem.metric)
+        metric = self.problem.metric / unit
+        divergence = kl_terms(plans, self.mean(plans)[:, None] + tiny(plans)).sum((2, 3))
+        divergence += summation_margin(self.problem.weights)
+        length = safe_sqrt(jnp.sum(plans * metric**2, (2, 3)))
+        if self.bound.sharp:
+            costs = length * jnp.sqrt(divergence + math.log(2)) + jnp.sum(plans * metric, (2, 3))
+        else:
+            costs = math.sqrt(2) * length * (jnp.sqrt(divergence) + 2)
+        return ORLICZ_PER_SCALE * unit / jnp.sqrt(self.problem.n) * self.mean(costs)
 
 
-class OptimalPlans(DenseForm[B_co]):
+class _OptimalPlans(DenseForm[B_co]):
     """One coupling, of nearly least cost, from the posterior to the marginal."""
 
     def settings(self) -> Settings:
@@ -194,8 +221,18 @@ class OptimalPlans(DenseForm[B_co]):
         return super().couplings(params) if "couplings" in params else self.best_plans()[None]
 
 
+class _OptimalGeodesic(_OptimalPlans[GeodesicChain], _Geodesic):
+    def best_plans(self) -> Array:
+        return self.plans_under(jnp.square(self.problem.metric / unit_of(self.problem.metric)))
+
+
+@form_of(GeodesicChain, FiniteProblem)
+def _geodesic(bound: GeodesicChain, problem: FiniteProblem) -> Form:
+    return (_Geodesic if bound.entropic else _OptimalGeodesic)(bound, problem)
+
+
 @form_of(Wasserstein, FiniteProblem)
-class _Wasserstein(OptimalPlans[Wasserstein]):
+class _Wasserstein(_OptimalPlans[Wasserstein]):
     """The plans and the shifts are improved in turn. Any of either gives a true bound."""
 
     # Half the range, and the middle of the range, of each pair's difference of losses [W, W].
@@ -212,7 +249,10 @@ class _Wasserstein(OptimalPlans[Wasserstein]):
         differences = row_differences(table)
         highest, lowest = differences.max(0) / 2, differences.min(0) / 2
         self.radii, self.centres = highest - lowest, highest + lowest
-        middles, means = rows.max(1) / 2 + rows.min(1) / 2, product(table, problem._need("p_z"))
+        middles, means = (
+            rows.max(1) / 2 + rows.min(1) / 2,
+            matrix_product(table, problem._need("p_z")),
+        )
         shifts = [(columns - table).mean(1), -middles, -means]
         self.first_shifts = namespace(shifts).stack(shifts)
 
@@ -283,27 +323,3 @@ def _least_deviations(mixed: Array, centres: Array, radii: Array, start: Array) 
 
     smoothings = np.geomspace(0.3, 1e-4, steps_within(len(mixed) ** 3, 24, 1e9, 4))
     return unit * jax.lax.scan(step, start / unit, jnp.asarray(smoothings, mixed.dtype))[0]
-
-
-class _Geodesic(DenseForm[GeodesicChain]):
-    def level_costs(self, plans: Array, params: Params) -> Array:
-        unit = unit_of(self.problem.metric)
-        metric = self.problem.metric / unit
-        divergence = kl_terms(plans, self.mean(plans)[:, None] + tiny(plans)).sum((2, 3))
-        divergence += summation_margin(self.problem.weights)
-        length = safe_sqrt(jnp.sum(plans * metric**2, (2, 3)))
-        if self.bound.sharp:
-            costs = length * jnp.sqrt(divergence + math.log(2)) + jnp.sum(plans * metric, (2, 3))
-        else:
-            costs = math.sqrt(2) * length * (jnp.sqrt(divergence) + 2)
-        return ORLICZ_PER_SCALE * unit / jnp.sqrt(self.problem.n) * self.mean(costs)
-
-
-class _OptimalGeodesic(OptimalPlans[GeodesicChain], _Geodesic):
-    def best_plans(self) -> Array:
-        return self.plans_under(jnp.square(self.problem.metric / unit_of(self.problem.metric)))
-
-
-@form_of(GeodesicChain, FiniteProblem)
-def _geodesic(bound: GeodesicChain, problem: FiniteProblem) -> Form:
-    return (_Geodesic if bound.entropic else _OptimalGeodesic)(bound, problem)

@@ -16,6 +16,7 @@ from scipy.special import gammaln, xlog1py, xlogy
 
 from .._core import (
     Columns,
+    Flag,
     Values,
     cast,
     check_distances,
@@ -34,22 +35,19 @@ from .._core import (
     read_count,
     refuse_above,
     refuse_memory,
-    require,
     to_numpy,
     under_trace,
 )
 from .._core.tracing import full_precision, trace
-from ..measures import in_one_order, kl_terms, normalize
+from ..measures import in_one_order, kl_terms, matrix_product, normalize, or_nan
 from ._learners import RiskLearner, comparable_losses
-from ._loss_table import (
-    Contrasts,
-    contrasts_of,
-    describe_shortfall,
-    product,
-    stays_on_host,
-    table_scales,
-    without_exact_offsets,
-)
+from ._loss_table import Contrasts, contrasts_of, stays_on_host, table_scales, without_exact_offsets
+
+MAX_TYPES = 5_000_000
+MAX_ENTRIES = 100_000_000
+MAX_HYPOTHESES = 10_000
+_TYPES_AT_ONCE = 8192
+Learner = RiskLearner | Callable[[Array], Any]
 
 
 def count_types(n: int, symbols: int) -> int:
@@ -115,14 +113,6 @@ def type_weights(types: Values, stirling: Values, law: Values) -> Values:
     return normalize(np.exp(stirling - n[:, 0] * terms.sum(-1)))
 
 
-MAX_TYPES = 5_000_000
-MAX_ENTRIES = 100_000_000
-MAX_HYPOTHESES = 10_000
-_TYPES_AT_ONCE = 8192
-
-Learner = RiskLearner | Callable[[Array], Any]
-
-
 @one_trace()
 def enumerate_learner(
     loss: Any, p_z: Any, n: Any, learner: Learner, metric: Any, half_range: bool
@@ -141,9 +131,8 @@ def enumerate_learner(
         learner = learner._in_order_of(labels, "loss")
     loss, p_z, n = read(loss, "loss", 2), read64(p_z, "p_z", 1), read_count(n, "n")
     hypotheses, symbols = loss.shape
-    check_shape(
-        p_z, (symbols,), "p_z", "an entry for each column of loss, which is [hypothesis, sample]"
-    )
+    meaning = "an entry for each column of loss, which is [hypothesis, sample]"
+    check_shape(p_z, (symbols,), "p_z", meaning)
     valid = check_finite(loss, "loss") & check_law(p_z, "p_z")
     if metric is not None:
         if half_range:
@@ -155,22 +144,26 @@ def enumerate_learner(
 
     types = enumerate_types(n, symbols)
     counts, p_z = types.astype(float), normalize(_widest(p_z))
-    posterior = _posterior(learner, loss, counts)
+    if isinstance(learner, RiskLearner):
+        tables = comparable_losses(loss.T, _widest(loss).dtype)
+        posterior = learner._posterior(*(matrix_product(normalize(counts), x) for x in tables))
+    else:
+        posterior = _run_function(learner, counts, hypotheses)
     valid &= check_law(posterior, "the learner's output")
     loss, weights = _widest(loss), type_weights(counts, stirling_terms(types), p_z)
-    contrasts = contrasts_of(loss, p_z, product(weights, posterior))
+    contrasts = contrasts_of(loss, p_z, matrix_product(weights, posterior))
     scales, least = _scales(loss, contrasts, p_z, half_range)
     if metric is not None:
-        enough, least = _own_metric(metric, least)
+        enough, least = _raised_metric(metric, least)
         valid &= enough
-    centred = product(contrasts.over_symbols, p_z)[:, None] - contrasts.over_symbols
+    centred = matrix_product(contrasts.over_symbols, p_z)[:, None] - contrasts.over_symbols
     fields = {
-        "weights": jnp.where(valid, weights, jnp.nan) if is_traced(valid) else weights,
+        "weights": or_nan(valid, weights),
         "posterior": normalize(posterior),
         "metric": least,
         "n": np.array(float(n)),
         "scales": scales,
-        "gaps": product(counts / n, centred.T),
+        "gaps": matrix_product(counts / n, centred.T),
         "loss": loss,
         "p_z": p_z,
         "counts": counts,
@@ -194,14 +187,7 @@ def _widest(values: Values) -> Values:
     return values.astype(jnp.result_type(float) if is_traced(values) else np.float64)
 
 
-def _posterior(learner: Learner, loss: Values, counts: np.ndarray) -> Values:
-    if isinstance(learner, RiskLearner):
-        tables = comparable_losses(loss.T, _widest(loss).dtype)
-        return learner._posterior(*(product(normalize(counts), table) for table in tables))
-    return _run_own(learner, counts, len(loss))
-
-
-def _run_own(learner: Callable, counts: np.ndarray, hypotheses: int) -> Values:
+def _run_function(learner: Callable, counts: np.ndarray, hypotheses: int) -> Values:
     """A user's learner on every type: in float64, unless it is under a transform."""
 
     def each(rows: Array) -> Array:
@@ -232,9 +218,8 @@ def _run_own(learner: Callable, counts: np.ndarray, hypotheses: int) -> Values:
 
 def _scales(loss: Values, contrasts: Contrasts, p_z: Values, half_range: bool) -> tuple:
     """The scale of each hypothesis' loss, and the metric."""
-    if is_traced(loss):
-        return table_scales(without_exact_offsets(loss, p_z), jnp.asarray(p_z), half_range)
-    if stays_on_host(loss, p_z):
+    if is_traced(loss) or stays_on_host(loss, p_z):
+        p_z = namespace(loss).asarray(p_z)
         return table_scales(without_exact_offsets(loss, p_z), p_z, half_range)
     if not under_trace(p_z):
         with float64():
@@ -251,9 +236,13 @@ def _scales(loss: Values, contrasts: Contrasts, p_z: Values, half_range: bool) -
     return tuple(found)
 
 
-def _own_metric(given: Values, least: Values) -> tuple[Any, Values]:
+def _raised_metric(given: Values, least: Values) -> tuple[Flag, Values]:
     """The user's metric, raised to the enclosed scales where it is under them within rounding."""
-    xp = namespace(given, least)
-    message = "" if xp is jnp else describe_shortfall(given, least)
-    enough = given >= least * (1 - 1e-4) - 1e-6 * least.max()
-    return require(enough, f"{message}: raise it, or omit it"), xp.maximum(given, least)
+    xp, enough = namespace(given, least), given >= least * (1 - 1e-4) - 1e-6 * least.max()
+    if xp is np and not enough.all():
+        u, v = np.unravel_index(np.argmax(least - given), given.shape)
+        raise ValueError(
+            f"metric[{u}, {v}] is {given[u, v]:.6g}, under the table's MGF scale "
+            f"{least[u, v]:.6g}: raise it, or omit it"
+        )
+    return xp.all(enough), xp.maximum(given, least)

@@ -5,9 +5,9 @@ from typing import ClassVar
 import jax
 from jaxtyping import Array
 
-from .._core import current_device, matmul, refuse_above, refuse_memory
+from .._core import Values, current_device, matmul, refuse_above, refuse_memory
 from ..bounds import B_co, Form, Params, Settings
-from ..measures import normalize
+from ..measures import initial_kernels, logits_of, normalize
 from ._problem import FiniteProblem
 
 # Entries of all couplings together: in a bound that forms them, and when a user asks for them.
@@ -23,14 +23,10 @@ _ON_ACCELERATOR = 64
 
 
 class FiniteForm(Form[B_co, FiniteProblem]):
-    # The problem's optional fields that the form reads.
-    needs: ClassVar[tuple[str, ...]] = ()
-    # A form that indexes the scenarios by their types cannot take added ones.
-    shards: ClassVar[bool] = False
+    # Whether scenarios of no weight may be added. A form that indexes them by type forbids it.
+    allows_padding: ClassVar[bool] = True
 
     def __check_init__(self) -> None:
-        for name in self.needs:
-            self.problem._need(name)
         if numbers := self.memory(searching=False):
             hint = "use fewer levels, hypotheses or scenarios"
             refuse_memory(4 * numbers, self.bound._name(), hint, jax.device_count())
@@ -38,7 +34,7 @@ class FiniteForm(Form[B_co, FiniteProblem]):
     def settings(self) -> Settings:
         return Settings(
             memory=self.memory(searching=True),
-            shards=self.shards,
+            shards=self.allows_padding,
             padded=self._padded_scenarios(),
             scenario_axes={"log_tilts": 0, "couplings": 1},
         )
@@ -55,7 +51,7 @@ class FiniteForm(Form[B_co, FiniteProblem]):
         scenarios, each = len(self.problem.weights), self.scenario_entries()
         # An accelerator is slow to compile, and hardly slower for more entries.
         scale = 1 if current_device().platform == "cpu" else _ON_ACCELERATOR
-        if not self.shards or scenarios * each > scale * _LARGE:
+        if not self.allows_padding or scenarios * each > scale * _LARGE:
             return None
         if scenarios <= _FEW and _FEW * each <= _TINY:
             return _FEW
@@ -76,9 +72,13 @@ class FiniteForm(Form[B_co, FiniteProblem]):
             return jax.nn.softmax(params["prior_logits"])
         return self.marginal()
 
-    def refuse_dense(self, levels: int, on_request: bool = False) -> None:
-        scenarios, size = self.problem.posterior.shape
-        entries = levels * scenarios * size**2
+    def initial_chain(self, widths: Values, smoothing: float = 1e-3) -> Params:
+        """Kernels of these relative widths, and a prior that is the marginal plus `smoothing`."""
+        marginal = self.marginal()
+        kernels = initial_kernels(self.problem.metric, marginal, widths)
+        return kernels | {"prior_logits": logits_of(marginal + smoothing)}
+
+    def refuse_dense(self, levels: int, limit: int = MAX_DENSE) -> None:
+        entries = levels * self.problem.posterior.size * len(self.problem.metric)
         hint = "tighten(Chain(), problem) works without forming them"
-        limit = MAX_REQUESTED if on_request else MAX_DENSE
         refuse_above(entries, limit, "the couplings' entries", hint)

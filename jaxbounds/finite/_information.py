@@ -1,13 +1,12 @@
 """The bounds on finite problems that use no metric."""
 
-from typing import ClassVar
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from .._core import eps, matmul, round_up, tiny
 from ..bounds import (
+    B_co,
     Decorrelation,
     HypothesisInformation,
     MutualInformation,
@@ -33,40 +32,36 @@ from ..measures import (
 from ._form import FiniteForm
 from ._problem import FiniteProblem
 
-
-@form_of(MutualInformation, FiniteProblem)
-class _Mutual(FiniteForm[MutualInformation]):
-    needs: ClassVar = ("scales",)
-    shards: ClassVar = True
-
-    def __call__(self, params: Params) -> Array:
-        root = safe_sqrt(2 * information(*self.laws()) / self.problem.n)
-        return round_up(self.problem._need("scales").max() * root)
-
-
-@form_of(HypothesisInformation, FiniteProblem)
-class _PerHypothesis(FiniteForm[HypothesisInformation]):
-    needs: ClassVar = ("scales",)
-    shards: ClassVar = True
-
-    def __call__(self, params: Params) -> Array:
-        mass, entropy = mass_and_entropy(*self.laws())
-        if self.bound.absolute:
-            entropy = mass * absolute_divergence(safe_divide(entropy, mass))
-        return round_up(
-            donsker_varadhan(self.problem._need("scales"), mass, entropy, self.problem.n).sum()
-        )
-
-
 _GAP = 1e-8
 _MAX_ITERATIONS = 200
 
 
-@form_of(Decorrelation, FiniteProblem)
-class _Decorrelation(FiniteForm[Decorrelation]):
-    needs: ClassVar = ("scales",)
-    shards: ClassVar = True
+class _ScaledForm(FiniteForm[B_co]):
+    def __check_init__(self) -> None:
+        self.scales()
 
+    def scales(self) -> Array:
+        return self.problem._need("scales")
+
+
+@form_of(MutualInformation, FiniteProblem)
+class _Mutual(_ScaledForm[MutualInformation]):
+    def __call__(self, params: Params) -> Array:
+        root = safe_sqrt(2 * information(*self.laws()) / self.problem.n)
+        return round_up(self.scales().max() * root)
+
+
+@form_of(HypothesisInformation, FiniteProblem)
+class _PerHypothesis(_ScaledForm[HypothesisInformation]):
+    def __call__(self, params: Params) -> Array:
+        mass, entropy = mass_and_entropy(*self.laws())
+        if self.bound.absolute:
+            entropy = mass * absolute_divergence(safe_divide(entropy, mass))
+        return round_up(donsker_varadhan(self.scales(), mass, entropy, self.problem.n).sum())
+
+
+@form_of(Decorrelation, FiniteProblem)
+class _Decorrelation(_ScaledForm[Decorrelation]):
     def settings(self) -> Settings:
         return super().settings()._replace(solved=True)
 
@@ -84,45 +79,51 @@ class _Decorrelation(FiniteForm[Decorrelation]):
         else:
             terms = psi_terms(posterior, log_prior)
         rows = jnp.where(weights > 0, terms.sum(-1), 0)
-        scale = self.problem._need("scales").max()
+        scale = self.scales().max()
         value = self.bound._combine(scale, self.problem.n, matmul(weights, rows))
         return round_up(value) * (1 + summation_margin(weights))
 
 
-def best_prior(weights: Array, posterior: Array) -> tuple[Array, Array]:
+def best_prior(
+    weights: Array, posterior: Array, groups: Array | None = None, count: int = 1
+) -> tuple[Array, Array]:
     """The q that minimizes f(q) = E sqrt(log(1 + posterior / q)), and a bound on f(q) - min f.
 
     f is convex, so with slopes = -df/dq the excess is at most max(slopes) - <q, slopes>. The fixed
     point q ~ q * slopes makes the slopes equal. Each slope falls as a power of its own q, between
     0.8 and 1.5; dividing the step by the power that the last one showed halves the iterations.
+
+    With `groups`, the scenarios fall into `count` groups, and each has its own q and its own law.
     """
 
+    def mean(values: Array) -> Array:
+        if groups is None:
+            return matmul(weights, values)
+        return jax.ops.segment_sum(weights[:, None] * values, groups, count)
+
     def slopes_at(prior: Array) -> Array:
-        total = posterior + prior
+        reference = prior if groups is None else prior[groups]
+        total = posterior + reference
         # Where the sum rounds the posterior away, the log is still at least posterior / total.
-        spread = jnp.sqrt(total * jnp.maximum(total * log_ratio(total, prior), posterior))
-        return matmul(weights, posterior * posterior / (spread + tiny(spread))) / (2 * prior)
+        spread = jnp.sqrt(total * jnp.maximum(total * log_ratio(total, reference), posterior))
+        return mean(posterior * posterior / (spread + tiny(spread))) / (2 * prior)
 
     def unsettled(state: tuple) -> Array:
-        return (state[3] > max(_GAP, 32 * eps(weights))) & (state[4] < _MAX_ITERATIONS)
+        *_, gap, steps = state
+        return (gap > max(_GAP, 32 * eps(weights))) & (steps < _MAX_ITERATIONS)
 
     def step(state: tuple) -> tuple:
-        proposal, last, last_slopes, _, count = state
+        proposal, last, last_slopes, _, steps = state
         prior = normalize(proposal + 4 * negligible(weights))
         slopes = slopes_at(prior) + tiny(prior)
         power = jnp.log(slopes / last_slopes) / jnp.log(last / prior)
-        power = jnp.where((power > 0.8) & (power < 1.5) & (count > 0), power, 1)
+        power = jnp.where((power > 0.8) & (power < 1.5) & (steps > 0), power, 1)
         logs = jnp.log(slopes)
-        moves = (logs - jnp.average(logs, weights=prior / power)) / power
-        return (
-            prior * jnp.exp(moves),
-            prior,
-            slopes,
-            slopes.max() - matmul(prior, slopes),
-            count + 1,
-        )
+        moves = (logs - jnp.average(logs, -1, prior / power, keepdims=True)) / power
+        gap = jnp.max(slopes.max(-1) - (prior * slopes).sum(-1))
+        return prior * jnp.exp(moves), prior, slopes, gap, steps + 1
 
-    marginal = matmul(weights, posterior)
+    marginal = mean(posterior)
     start = (marginal, marginal, marginal, jnp.array(jnp.inf, weights.dtype), 0)
     _, prior, _, gap, _ = jax.lax.while_loop(unsettled, step, start)
     return prior, gap

@@ -16,7 +16,6 @@ from .._core import (
     check_law,
     check_shape,
     eps,
-    is_traced,
     names_of,
     namespace,
     order_of,
@@ -24,7 +23,7 @@ from .._core import (
     replace,
     storable,
 )
-from ..measures import normalize
+from ..measures import normalize, or_nan, without_gradient
 
 
 def comparable_losses(losses: Values, dtype: Any = None) -> tuple[Values, Values]:
@@ -39,16 +38,12 @@ def comparable_losses(losses: Values, dtype: Any = None) -> tuple[Values, Values
     losses = xp.asarray(losses, max(losses.dtype, dtype, key=lambda each: each.itemsize))
     # The point of the losses' range that is nearest 0: subtracting it makes no entry larger.
     shared = xp.clip(0, losses.min(-1, keepdims=True), losses.max(-1, keepdims=True))
-    excess = losses - _constant(shared)
+    excess = losses - without_gradient(shared)
     # A table written in decimals is off by eps times its size. That counts only up to a multiple
     # of the excess, so that a large offset cannot turn exact differences into ties.
     written = 4 * given * xp.minimum(xp.abs(losses), 16 * xp.abs(excess))
     errors = written + 4 * float(np.finfo(dtype).eps) * xp.abs(excess)
-    return excess.astype(dtype), _constant(errors).astype(dtype)
-
-
-def _constant(values: Values) -> Values:
-    return jax.lax.stop_gradient(values) if is_traced(values) else values
+    return excess.astype(dtype), without_gradient(errors).astype(dtype)
 
 
 class RiskLearner(eqx.Module):
@@ -88,8 +83,7 @@ class Gibbs(RiskLearner):
         self.beta = read64(beta, "beta", 0)
         check_finite(self.beta, "beta")
         law = None if prior is None else read64(prior, "prior", 1)
-        valid = law is None or check_law(law, "prior")
-        self.prior = jnp.where(valid, law, jnp.nan) if law is not None and is_traced(law) else law
+        self.prior = None if law is None else or_nan(check_law(law, "prior"), law)
         self._labels = names_of(prior)
 
     def _in_order_of(self, labels: Labels, other: str) -> Self:
@@ -99,7 +93,7 @@ class Gibbs(RiskLearner):
 
     def _posterior(self, risks: Values, resolution: Values) -> Values:
         xp = namespace(self, risks)
-        excess = xp.asarray(risks - _constant(risks.min(-1, keepdims=True)))
+        excess = xp.asarray(risks - without_gradient(risks.min(-1, keepdims=True)))
         logits = -xp.asarray(self.beta) * excess
         if self.prior is not None:
             check_shape(self.prior, risks.shape[-1:], "prior", "an entry for each hypothesis")

@@ -2,8 +2,8 @@
 
 A constant added to one hypothesis' losses changes no gap, and one added to all the losses on a
 symbol changes no difference of losses. But `jit` narrows a problem's leaves to float32, where such
-an offset rounds away what the bounds depend on. So a problem also keeps the table's contrasts,
-which are formed before any narrowing.
+an offset rounds away what the bounds depend on. So a problem also keeps the table's contrasts:
+its differences from one column, from one row and from both, formed before any narrowing.
 """
 
 from functools import partial
@@ -20,13 +20,16 @@ from .._core import (
     compiled_for_loops,
     eps,
     is_traced,
-    matmul,
     namespace,
     refuse_above,
 )
 from ..measures import enclose_mgf_scale
 
 _MAX_DIFFERENCES = 20_000_000
+# Entries of the table of differences that exist at one time on a CPU, and the bytes of each.
+_BLOCK_ENTRIES, _ENTRY_BYTES = 2**16, 128
+# Up to this many differences take less time in NumPy than compiling would.
+_MAX_ON_HOST = 2**18
 
 
 class Contrasts(NamedTuple):
@@ -40,17 +43,12 @@ class Contrasts(NamedTuple):
     over_both: Values
 
 
-def product(left: Values, right: Values) -> Values:
-    """The matrix product, in NumPy if both are concrete."""
-    return matmul(left, right) if is_traced(left, right) else np.matmul(left, right)
-
-
 def contrasts_of(loss: Values, p_z: Values, marginal: Values) -> Contrasts:
     """The contrasts, each within a few eps of its own size."""
-    return _measured(loss, *_references(loss, p_z, marginal))
+    return _contrasts_from(loss, *_references(loss, p_z, marginal))
 
 
-def refine(loss: Values, kept: Contrasts, p_z: Values, marginal: Values) -> Contrasts:
+def restore_digits(loss: Values, kept: Contrasts, p_z: Values, marginal: Values) -> Contrasts:
     """The contrasts of `loss`, with the digits that it has lost restored from `kept`.
 
     `loss` still decides: gradients flow to it, and where it was replaced `kept` is ignored.
@@ -61,8 +59,8 @@ def refine(loss: Values, kept: Contrasts, p_z: Values, marginal: Values) -> Cont
     sizes = xp.abs(loss) + xp.abs(loss[:, symbol, None])
     slack = 2 * eps(loss) * (sizes + sizes[hypothesis])
     refined = []
-    for which, coarse in enumerate(_measured(loss, symbol, hypothesis)):
-        fine = _measured(xp.asarray(kept[which]), symbol, hypothesis)[which]
+    for which, coarse in enumerate(_contrasts_from(loss, symbol, hypothesis)):
+        fine = _contrasts_from(xp.asarray(kept[which]), symbol, hypothesis)[which]
         best = xp.where(xp.abs(fine - coarse) <= slack, fine, coarse)
         if xp is not np:
             best = jax.lax.stop_gradient(best) + (coarse - jax.lax.stop_gradient(coarse))
@@ -78,7 +76,7 @@ def widen_loss(loss: np.ndarray, narrow: Contrasts) -> dict[str, np.ndarray]:
     rebuilt = loss[hypothesis, symbol] + (rows[hypothesis] + columns[:, symbol, None] + both)
     lost = np.abs(rebuilt - loss).max() > 8 * eps(narrow.over_both) * np.abs(both).max()
     table = rebuilt if lost else loss
-    return {"loss": table, "_contrasts": np.stack(_measured(table, symbol, hypothesis))}
+    return {"loss": table, "_contrasts": np.stack(_contrasts_from(table, symbol, hypothesis))}
 
 
 def without_exact_offsets(loss: Values, p_z: Values) -> Values:
@@ -86,7 +84,7 @@ def without_exact_offsets(loss: Values, p_z: Values) -> Values:
 
     A row whose offset is large beside its spread is always such a row.
     """
-    rows, errors = _difference(loss, loss[:, p_z.argmax(), None])
+    rows, errors = _two_sum(loss, loss[:, p_z.argmax(), None])
     return namespace(loss).where((errors == 0).all(-1, keepdims=True), rows, loss)
 
 
@@ -114,25 +112,19 @@ def _references(loss: Values, p_z: Values, marginal: Values) -> tuple[Values, Va
     return symbol, hypothesis
 
 
-def _measured(loss: Values, symbol: Values, hypothesis: Values) -> Contrasts:
+def _contrasts_from(loss: Values, symbol: Values, hypothesis: Values) -> Contrasts:
     xp = namespace(loss, symbol, hypothesis)
     loss = xp.asarray(loss)
-    rows, errors = _difference(loss, loss[:, symbol, None])
+    rows, errors = _two_sum(loss, loss[:, symbol, None])
     both = (rows - rows[hypothesis]) + (errors - errors[hypothesis])
     return Contrasts(rows, loss - loss[hypothesis], both)
 
 
-def _difference(left: Values, right: Values) -> tuple[Values, Values]:
+def _two_sum(left: Values, right: Values) -> tuple[Values, Values]:
     """left - right as it is rounded, and its exact rounding error (Knuth's two-sum)."""
     rounded = left - right
     back = rounded - left
     return rounded, (left - (rounded - back)) - (right + back)
-
-
-# Entries of the table of differences that exist at one time on a CPU, and the bytes of each.
-_BLOCK, _ENTRY = 2**16, 128
-# Up to this many differences take less time in NumPy than compiling would.
-_ON_HOST = 2**18
 
 
 def table_scales(
@@ -150,7 +142,7 @@ def table_scales(
 def stays_on_host(loss: Values, law: Values) -> bool:
     """Whether `table_scales` works in NumPy float64, as it then does under a trace too."""
     wide = all(isinstance(x, np.ndarray) and x.dtype == np.float64 for x in (loss, law))
-    return wide and loss.size * (len(loss) + 1) // 2 <= _ON_HOST
+    return wide and loss.size * (len(loss) + 1) // 2 <= _MAX_ON_HOST
 
 
 @compiled_for_loops
@@ -158,7 +150,7 @@ def _on_device(loss: Array, law: Array, half_range: bool) -> tuple[Array, Array]
     table = _with_zero(loss)
     size, symbols = table.shape
     count = size * (size - 1) // 2
-    blocks = -(-count // block_size(_ENTRY * symbols, on_cpu=_ENTRY * _BLOCK))
+    blocks = -(-count // block_size(_ENTRY_BYTES * symbols, on_cpu=_ENTRY_BYTES * _BLOCK_ENTRIES))
     rows = -(-count // blocks)
     first, second = jnp.triu_indices(size, 1)
     block = jax.checkpoint(partial(_pair_scales, table, law, half_range))
@@ -185,8 +177,3 @@ def _pair_scales(table: Values, law: Values, half_range: bool, pairs: Values) ->
         scales = enclose_mgf_scale(differences, law)
     # Each difference is rounded once, and the scale moves by no more than its values do.
     return scales + eps(table) * xp.abs(differences).max(-1)
-
-
-def describe_shortfall(given: np.ndarray, least: np.ndarray) -> str:
-    u, v = np.unravel_index(np.argmax(least - given), given.shape)
-    return f"metric[{u}, {v}] is {given[u, v]:.6g}, under the table's MGF scale {least[u, v]:.6g}"

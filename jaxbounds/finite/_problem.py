@@ -4,7 +4,6 @@ from typing import Any, Self
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
@@ -30,13 +29,12 @@ from .._core import (
     to_numpy,
 )
 from ..bounds import Problem
-from ..measures import in_one_order, normalize
+from ..measures import in_one_order, matrix_product, normalize, or_nan
 from ._enumeration import Learner, enumerate_learner
 from ._loss_table import (
     Contrasts,
     contrasts_of,
-    product,
-    refine,
+    restore_digits,
     stays_on_host,
     table_scales,
     widen_loss,
@@ -44,36 +42,6 @@ from ._loss_table import (
 
 # The fraction of a scale by which rounded input may exceed it.
 _SLACK = 1e-4
-
-
-def check_gaps(
-    gaps: np.ndarray, law: np.ndarray, metric: np.ndarray, scales: np.ndarray | None
-) -> None:
-    """Raise if the gaps [S, W], for n = 1, are not centred or exceed the metric or the scales.
-
-    A small table's MGF scales are computed. For a large one, standard deviations stand in: no scale
-    is under them.
-    """
-    gaps, law = gaps[law > 0], law[law > 0]
-    means, sizes = law @ gaps, np.sqrt(law @ gaps**2)
-    if np.any(off := np.abs(means) > _SLACK * sizes + 1e-12 * sizes.max()):
-        raise ValueError(
-            f"gaps must have mean 0 over the scenarios, as gen has for a fixed hypothesis, but "
-            f"column {np.argmax(off)} does not: subtract each column's mean, or omit gaps"
-        )
-    if stays_on_host(gaps.T, law):
-        own, pairs = table_scales(gaps.T, law, False)
-    else:
-        squares = sizes[:, None] ** 2 + sizes**2
-        variances = (1 - 1e-10) * squares - 2 * (law * gaps.T) @ gaps
-        own, pairs = sizes, np.sqrt(np.maximum(variances, 0))
-    for name, given, least in (("metric", metric, pairs), ("scales", scales, own)):
-        if given is not None and np.any(short := given < least * (1 - _SLACK) - 1e-6 * own.max()):
-            place = tuple(np.argwhere(short)[0].tolist())
-            raise ValueError(
-                f"{name}{list(place)} is {given[place]:.6g}, but the gaps show an MGF scale of at "
-                f"least {least[place]:.6g} there, so the bounds could be false: raise it"
-            )
 
 
 @storable("FiniteProblem")
@@ -160,8 +128,8 @@ class FiniteProblem(Problem):
 
         law = normalize(law)
         if self.gaps is not None and not is_traced((self.gaps, law, distances, own, self.n)):
-            check_gaps(*to_numpy((self.gaps * np.sqrt(self.n), law, distances, own)))
-        self.weights = jnp.where(valid, law, jnp.nan) if is_traced(valid) else law
+            _check_gaps(*to_numpy((self.gaps * np.sqrt(self.n), law, distances, own)))
+        self.weights = or_nan(valid, law)
         self.posterior, self.metric, self.scales = normalize(channel), distances, own
         self.loss = self.p_z = self.counts = self.sample_size = self._contrasts = None
 
@@ -220,7 +188,9 @@ class FiniteProblem(Problem):
         xp = namespace(self)
         counts, p_z = (xp.asarray(self._need(name)) for name in ("counts", "p_z"))
         loss = self._loss_contrasts().over_symbols
-        joint = product((counts * xp.asarray(self.weights)[:, None]).T, xp.asarray(self.posterior))
+        joint = matrix_product(
+            (counts * xp.asarray(self.weights)[:, None]).T, xp.asarray(self.posterior)
+        )
         # A symbol that is never seen gets the marginal.
         seen = joint.sum(1, keepdims=True) > np.finfo(joint.dtype).tiny ** 0.5
         return replace(
@@ -228,7 +198,7 @@ class FiniteProblem(Problem):
             weights=p_z + 0 * xp.sum(self.weights),  # An invalid problem stays invalid.
             posterior=normalize(xp.where(seen, joint, joint.sum(0))),
             n=xp.ones_like(self.n),
-            gaps=product(loss, p_z) - loss.T,
+            gaps=matrix_product(loss, p_z) - loss.T,
             counts=xp.eye(len(p_z), dtype=p_z.dtype),
             sample_size=1,
         )
@@ -247,8 +217,8 @@ class FiniteProblem(Problem):
 
     def _loss_contrasts(self) -> Contrasts:
         """The loss table without its offsets. Bounds read these, never `loss`."""
-        loss, marginal = self._need("loss"), product(self.weights, self.posterior)
-        return refine(loss, Contrasts(*self._need("_contrasts")), self.p_z, marginal)
+        loss, marginal = self._need("loss"), matrix_product(self.weights, self.posterior)
+        return restore_digits(loss, Contrasts(*self._need("_contrasts")), self.p_z, marginal)
 
     def _valid(self) -> Flag:
         valid = check_nonnegative(self.metric, "metric") & check_positive(self.n, "n")
@@ -302,6 +272,36 @@ class FiniteProblem(Problem):
     @staticmethod
     def _restore(fields: dict[str, Any], like: Any) -> dict[str, Any]:
         if fields["loss"] is not None:
-            marginal = product(fields["weights"], fields["posterior"])
+            marginal = matrix_product(fields["weights"], fields["posterior"])
             fields["_contrasts"] = np.stack(contrasts_of(fields["loss"], fields["p_z"], marginal))
         return fields
+
+
+def _check_gaps(
+    gaps: np.ndarray, law: np.ndarray, metric: np.ndarray, scales: np.ndarray | None
+) -> None:
+    """Raise if the gaps [S, W], for n = 1, are not centred or exceed the metric or the scales.
+
+    A small table's MGF scales are computed. For a large one, standard deviations stand in: no scale
+    is under them.
+    """
+    gaps, law = gaps[law > 0], law[law > 0]
+    means, sizes = law @ gaps, np.sqrt(law @ gaps**2)
+    if np.any(off := np.abs(means) > _SLACK * sizes + 1e-12 * sizes.max()):
+        raise ValueError(
+            f"gaps must have mean 0 over the scenarios, as gen has for a fixed hypothesis, but "
+            f"column {np.argmax(off)} does not: subtract each column's mean, or omit gaps"
+        )
+    if stays_on_host(gaps.T, law):
+        own, pairs = table_scales(gaps.T, law, False)
+    else:
+        squares = sizes[:, None] ** 2 + sizes**2
+        variances = (1 - 1e-10) * squares - 2 * (law * gaps.T) @ gaps
+        own, pairs = sizes, np.sqrt(np.maximum(variances, 0))
+    for name, given, least in (("metric", metric, pairs), ("scales", scales, own)):
+        if given is not None and np.any(short := given < least * (1 - _SLACK) - 1e-6 * own.max()):
+            place = tuple(np.argwhere(short)[0].tolist())
+            raise ValueError(
+                f"{name}{list(place)} is {given[place]:.6g}, but the gaps show an MGF scale of at "
+                f"least {least[place]:.6g} there, so the bounds could be false: raise it"
+            )

@@ -30,7 +30,7 @@ class Layer(NamedTuple):
     weights: Array
     # The sum of the costs of the type's splits.
     totals: Array
-    # Over the mask: the mean m of the posterior P, and the mean of kl(P, m).
+    # Over the mask: the mean m of the posterior P, and the mean of kl(P, m) with its margin.
     mass: Array
     entropy: Array
 
@@ -100,7 +100,8 @@ class Supersamples(eqx.Module):
             entropy = (entropy[left] + entropy[right] + between) / 2
             weights = layer_weights[k] * split_law[split] * tie_law[tie]
             weights = jnp.where(rows == jnp.arange(self.width), weights, 0)
-            seen = visit(Layer(weights, totals[split], mean, entropy))
+            raised = entropy + self.margin(mean) * (entropy + mean)
+            seen = visit(Layer(weights, totals[split], mean, raised))
             return (split_law, tie_law, totals, mean, entropy), seen
 
         mass = jnp.pad(posterior[: len(types)], ((0, self.width - len(types)), (0, 0)))
@@ -118,9 +119,8 @@ class Supersamples(eqx.Module):
         """The two rows of layer k - 1 that a row of layer k becomes when a mask bit is shown."""
         base = self.parents[k - 1, split] * self.ties[k - 1]
         symbols = self.pairs[self.kinds[k - 1, split]]
-        return base + self.successors[tie, symbols[:, 0]], base + self.successors[
-            tie, symbols[:, 1]
-        ]
+        left, right = (base + self.successors[tie, symbol] for symbol in symbols.T)
+        return left, right
 
     def rows(self, k: int) -> tuple[np.ndarray, np.ndarray]:
         """The multiset of splits and the type of ties in each row of layer k."""
@@ -146,10 +146,6 @@ class Supersamples(eqx.Module):
             layer[:, k - 1] = self.pairs[self.kinds[k - 1, split]]
             layers.append(layer)
         return np.concatenate(layers)
-
-
-def count_supersamples(n: int, symbols: int) -> int:
-    return count_types(n, math.comb(symbols + 1, 2))
 
 
 @lru_cache(maxsize=2)

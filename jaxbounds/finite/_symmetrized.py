@@ -10,13 +10,13 @@ import numpy as np
 from jaxtyping import Array
 from scipy.special import gammaln
 
-from .._core import Values, compiled, matmul, namespace, refuse_above, storable, tiny
+from .._core import Values, compiled, matmul, refuse_above, storable, tiny
 from ..bounds import INDEPENDENT_SAMPLES, B_co, BuiltIn, Levelled, Params, form_of
-from ..measures import mass_and_entropy, normalize, psi_terms, safe_sqrt
+from ..measures import mass_and_entropy, matrix_product, normalize, or_one, psi_terms, safe_sqrt
 from ._dense import DenseForm
 from ._enumeration import count_types, enumerate_types, type_index
 from ._form import MAX_DENSE
-from ._loss_table import product, row_differences
+from ._loss_table import row_differences
 from ._problem import FiniteProblem
 
 
@@ -104,9 +104,8 @@ def _scaled_differences(table: Values) -> tuple[Values, Values]:
 
     In that unit their squares cannot all underflow.
     """
-    xp, differences = namespace(table), row_differences(table)
-    unit = xp.abs(differences).max()
-    unit = xp.where(unit > 0, unit, 1)
+    differences = row_differences(table)
+    unit = or_one(abs(differences).max())
     return unit, differences / unit
 
 
@@ -120,7 +119,7 @@ class _Moments(DenseForm[B_co]):
         self.refuse_dense(self.levels())
         contrasts = problem._loss_contrasts()
         if getattr(bound, "sharp", True):
-            mean = product(contrasts.over_both, normalize(problem._need("p_z")))
+            mean = matrix_product(contrasts.over_both, normalize(problem._need("p_z")))
             table = contrasts.over_both - mean[:, None]
         else:
             table = contrasts.over_hypotheses
@@ -136,7 +135,7 @@ class _Moments(DenseForm[B_co]):
 
 @form_of(SymmetrizedChain, FiniteProblem)
 class _Chain(_Moments[SymmetrizedChain]):
-    referenced: ClassVar = True
+    has_reference: ClassVar = True
 
     def level_costs(self, plans: Array, params: Params) -> Array:
         law, sample = self.moments()
@@ -169,8 +168,8 @@ class _Coupling(DenseForm[SymmetrizedCoupling]):
     # The mean of sigma over the ghost sample, [S, W, W].
     sigma: Values
 
-    referenced: ClassVar = True
-    shards: ClassVar = False
+    has_reference: ClassVar = True
+    allows_padding: ClassVar = False
 
     def __init__(self, bound: SymmetrizedCoupling, problem: FiniteProblem) -> None:
         self.bound, self.problem = bound, problem
@@ -185,9 +184,9 @@ class _Coupling(DenseForm[SymmetrizedCoupling]):
         samples = tables.sum(2)
         orderings = gammaln(samples + 1).sum(1) - gammaln(tables + 1).sum((1, 2))
         self.pairs = tables.reshape(len(tables), -1).astype(float)
+        scenario = type_index(samples, n).astype(np.int32)
         self.pair_weights, sigma = _average_over_ghosts(
-            *(problem.weights, problem._need("p_z"), self.pairs, self.squares),
-            *(orderings, type_index(samples, n).astype(np.int32)),
+            problem.weights, problem._need("p_z"), self.pairs, self.squares, orderings, scenario
         )
         self.sigma = sigma.reshape(-1, size, size)
 

@@ -3,7 +3,7 @@
 # Importing a file registers its forms.
 from ..bounds import Row
 from . import _chains
-from ._form import DONSKER_VARADHAN, EdgeBound, Normal, orlicz_edge, read_normal
+from ._form import DONSKER_VARADHAN, EdgeBound, Normal, edge_bound_of, read_normal
 from ._information import LowerTailInformation
 from ._problem import GaussianProblem
 

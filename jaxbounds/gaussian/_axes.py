@@ -20,21 +20,13 @@ from .._core import (
     require,
     tiny,
 )
-from ..measures import safe_sqrt
+from ..measures import matrix_product, or_one, root
 
 # A problem holds a square matrix of axes, and finds it in cubic time.
 MAX_DIMENSION = 8192
 
 
-def root(x: Values) -> Values:
-    return safe_sqrt(x) if is_traced(x) else np.sqrt(np.maximum(x, 0))
-
-
-def product(left: Values, right: Values) -> Values:
-    return matmul(left, right) if is_traced(left, right) else left @ right
-
-
-def resolution(like: Values) -> float:
+def eigenvalue_tolerance(like: Values) -> float:
     """The error allowed for an eigenvalue, as a fraction of the largest."""
     return 8 * len(like) * eps(like)
 
@@ -55,9 +47,9 @@ def _eigh_jvp(primals: tuple, tangents: tuple) -> tuple[Any, Any]:
     values, vectors = _eigh(*primals)
     change = matmul(vectors.T, matmul(tangents[0] + tangents[0].T, vectors)) / 2
     gaps = values - values[:, None]
-    apart = jnp.abs(gaps) > resolution(values) * jnp.abs(values).max()
-    turn = change * jnp.where(apart, 1 / jnp.where(apart, gaps, 1), 0)
-    return (values, vectors), (jnp.diagonal(change), matmul(vectors, turn))
+    apart = jnp.abs(gaps) > eigenvalue_tolerance(values) * jnp.abs(values).max()
+    rotation = change * jnp.where(apart, 1 / jnp.where(apart, gaps, 1), 0)
+    return (values, vectors), (jnp.diagonal(change), matmul(vectors, rotation))
 
 
 def read_vector(value: Any, name: str, size: int) -> Values:
@@ -101,25 +93,26 @@ def independent_axes(gain: Values, covariance: Values, metric: Values) -> dict[s
     The rounding margin is on the safe side: it lowers the noise and lengthens the axes.
     """
     xp = namespace(gain, covariance, metric)
-    total = product(gain, gain.T) + covariance
-    units, small = _units(total), resolution(total)
+    total = matrix_product(gain, gain.T) + covariance
+    units, small = _units(total), eigenvalue_tolerance(total)
     square = units * units[:, None]
     lost = xp.diag(xp.diagonal(metric) > 0).astype(total.dtype) * (len(total) * tiny(total))
     gain, covariance, metric = gain / units[:, None], covariance / square, metric * square + lost
 
-    variances, frame = eigh(total / square)
+    variances, basis = eigh(total / square)
     moves = variances > small * variances[-1]
     deviations = root(xp.where(moves, variances, 1))
-    whiten, axes = frame / deviations, frame * deviations
-    shares = _within(whiten, product(gain, gain.T))
-    turn = _diagonalize(xp.where(moves & moves[:, None], shares, 0), moves, _within(axes, metric))
-    whiten, axes = product(whiten, turn), product(axes, turn)
+    whiten, axes = basis / deviations, basis * deviations
+    shares = _in_basis(whiten, matrix_product(gain, gain.T))
+    shares = xp.where(moves & moves[:, None], shares, 0)
+    rotation = _diagonalize(shares, moves, _in_basis(axes, metric))
+    whiten, axes = matrix_product(whiten, rotation), matrix_product(axes, rotation)
 
     stretch = xp.sum(whiten**2, 0)
     error = small * variances[-1] * stretch
-    signal = root(xp.sum(product(whiten.T, gain) ** 2, 1))
-    noise = root(xp.diagonal(_within(whiten, covariance)) - error)
-    length = xp.diagonal(_within(axes, metric)) + small * xp.trace(metric) * xp.sum(axes**2, 0)
+    signal = root(xp.sum(matrix_product(whiten.T, gain) ** 2, 1))
+    noise = root(xp.diagonal(_in_basis(whiten, covariance)) - error)
+    length = xp.diagonal(_in_basis(axes, metric)) + small * xp.trace(metric) * xp.sum(axes**2, 0)
     # Below this, a signal is the rounding error of an axis that the data do not move.
     floor = small * root(xp.sum(gain**2) * xp.where(moves, stretch, variances[-1] * stretch.max()))
     return {
@@ -131,27 +124,22 @@ def independent_axes(gain: Values, covariance: Values, metric: Values) -> dict[s
 
 
 def _units(matrix: Values) -> Values:
-    diagonal = namespace(matrix).diagonal(matrix)
-    return root(namespace(matrix).where(diagonal > 0, diagonal, 1))
+    """Each coordinate's standard deviation, or 1 if it has none."""
+    return root(or_one(matrix.diagonal()))
 
 
-def _size(matrix: Values) -> Values:
-    trace = namespace(matrix).trace(matrix)
-    return namespace(matrix).where(trace > 0, trace, 1)
-
-
-def _within(frame: Values, matrix: Values) -> Values:
-    return product(frame.T, product(matrix, frame))
+def _in_basis(basis: Values, matrix: Values) -> Values:
+    return matrix_product(basis.T, matrix_product(matrix, basis))
 
 
 def _diagonalize(shares: Values, moves: Values, metric: Values) -> Values:
     """Eigenvectors of `shares`. Where they tie they follow the metric, which is tighter."""
     xp = namespace(shares, metric)
     # The axes along which W is constant get a negative value, which keeps them apart.
-    values, first = eigh(shares - xp.diag(~moves) * _size(shares))
-    steps = xp.diff(values, prepend=values[:1]) > resolution(values) * abs(values).max()
+    values, first = eigh(shares - xp.diag(~moves) * or_one(xp.trace(shares)))
+    steps = xp.diff(values, prepend=values[:1]) > eigenvalue_tolerance(values) * abs(values).max()
     group = xp.cumsum(steps)
-    metric = xp.where(group == group[:, None], _within(first, metric), 0)
-    apart = xp.diag(2 * group).astype(shares.dtype) + metric / _size(metric)
+    metric = xp.where(group == group[:, None], _in_basis(first, metric), 0)
+    apart = xp.diag(2 * group).astype(shares.dtype) + metric / or_one(xp.trace(metric))
     second = eigh(apart)[1]
-    return product(first, xp.where(group == group[:, None], second, 0))
+    return matrix_product(first, xp.where(group == group[:, None], second, 0))

@@ -1,24 +1,39 @@
-"""What the forms on Gaussian problems share.
-
-sqrt(q) is the integral over log t of (1 - exp(-t q)) / sqrt(4 pi t). By Poisson summation the
-trapezoid rule on the whole line errs by at most 3.3e-7 of it, for every q. In place of
-1 - exp(-t q), nodes below the table take t q and nodes above it 1. That gives a function
-f(q) >= sqrt(q) whose Gaussian moments are closed forms.
-"""
+"""What the forms on Gaussian problems share: standard units, a user's prior, an edge's bound."""
 
 import math
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._core import Values, check_finite, eps, is_traced, matmul, replace, require, round_up, tiny
-from ..bounds import B_co, Chained, Form, Params, Scope
+from .._core import Values, check_finite, is_traced, matmul, require, round_up, tiny
+from ..bounds import (
+    B_co,
+    Bound,
+    Form,
+    GeodesicChain,
+    HypothesisInformation,
+    OrliczChain,
+    Params,
+    Scope,
+    StochasticChain,
+)
 from ..measures import ORLICZ_PER_SCALE, negligible, safe_divide, safe_sqrt
 from ._axes import read_semidefinite
 from ._problem import GaussianProblem
+
+_CONTINUOUS_INCREMENTS = (
+    "Gaussian data; each difference of losses has its MGF scale; the gap is continuous in w"
+)
+_ONE_SAMPLE = "; gen is the mean of one term for each sample, the same function of w and the sample"
+# The trapezoid rule of `mean_root`, and the totals of the nodes below and above its table.
+_STEP = 0.75
+_NODES = np.exp(_STEP * np.arange(-12, 21))
+_FACTOR = (1 + 1e-6) * _STEP / math.sqrt(4 * math.pi)
+_BELOW = _FACTOR * math.sqrt(_NODES[0]) / math.expm1(_STEP / 2)
+_ABOVE = _FACTOR / math.sqrt(_NODES[-1]) / math.expm1(_STEP / 2)
 
 
 class Normal(NamedTuple):
@@ -70,15 +85,10 @@ def _check_covariance(covariance: np.ndarray, name: str, definite: bool) -> None
     require(regular or not definite, f"{name} is singular, so the divergence from it is infinite")
 
 
-CONTINUOUS_INCREMENTS = (
-    "Gaussian data; each difference of losses has its MGF scale; the gap is continuous in w"
-)
-_ONE_SAMPLE = "; gen is the mean of one term for each sample, the same function of w and the sample"
-
-
 class Standard(NamedTuple):
     """W along its axes, scaled to unit variance: sqrt(informed) X + noise N on each."""
 
+    # The share of each axis' variance that the data explain.
     informed: Array
     noise: Array
     # Each axis' part of the mean squared distance from W to E W. They sum to 1.
@@ -91,7 +101,7 @@ class Standard(NamedTuple):
         rest = self.noise**2 + self.informed * hidden
         return jnp.log1p(self.informed * seen / rest).sum(-1) / 2
 
-    def noisy(self) -> tuple[Array, "Standard"]:
+    def with_noise(self) -> tuple[Array, "Standard"]:
         """Whether I(W; S) is finite, and a stand-in that is safe to evaluate if it is not."""
         least, squares = negligible(self.noise), self.noise**2
         # XLA may round two uses of one comparison differently, so the two thresholds differ.
@@ -103,11 +113,11 @@ class GaussianForm(Form[B_co, GaussianProblem]):
     # The user's prior.
     fixed: Normal | None = None
 
-    needs: ClassVar[str] = CONTINUOUS_INCREMENTS
+    assumptions: ClassVar[str] = _CONTINUOUS_INCREMENTS
 
     def scope(self) -> Scope:
         per_sample = self.problem.exchangeable and float(self.problem.n) == 1
-        return Scope(self.bound.target, self.needs + (_ONE_SAMPLE if per_sample else ""))
+        return Scope(self.bound.target, self.assumptions + (_ONE_SAMPLE if per_sample else ""))
 
     def prior(self, params: Params) -> dict[str, Array] | None:
         if self.fixed is None:
@@ -158,29 +168,15 @@ class GaussianForm(Form[B_co, GaussianProblem]):
         return self.law(jnp.where(self.problem.signal == 0, 1, 0))
 
 
-class ChainForm(Chained, GaussianForm[B_co]):
-    def given(self, logits: Any, normal: Any) -> Self:
-        # A step between two laws that ignore the data has a mean gap of 0, so the value stays.
-        return replace(self, fixed=read_normal(normal, len(self.problem.mean), definite=False))
-
-
-def ratio_of(logit: Array) -> tuple[Array, Array, Array]:
-    """A ratio q in (0, 1), with 1 - q and -log q."""
-    logit = jnp.clip(logit, jnp.log(eps(logit)), 8)
-    return jax.nn.sigmoid(logit), jax.nn.sigmoid(-logit), jax.nn.softplus(-logit)
-
-
-_STEP = 0.75
-_NODES = np.exp(_STEP * np.arange(-12, 21))
-_FACTOR = (1 + 1e-6) * _STEP / math.sqrt(4 * math.pi)
-_BELOW = _FACTOR * math.sqrt(_NODES[0]) / math.expm1(_STEP / 2)
-_ABOVE = _FACTOR / math.sqrt(_NODES[-1]) / math.expm1(_STEP / 2)
-
-
 def mean_root(variances: Array, offset: Any = 0.0) -> tuple[Array, Array]:
     """E f(q) and each E f(q) (g_j^2 - 1), for q = offset + sum_j variances_j g_j^2.
 
     The g_j are independent and standard normal, and f(q) >= sqrt(q). Leading axes are batched.
+
+    sqrt(q) is the integral over log t of (1 - exp(-t q)) / sqrt(4 pi t). By Poisson summation the
+    trapezoid rule on the whole line errs by at most 3.3e-7 of it, for every q. In place of
+    1 - exp(-t q), nodes below the table take t q and nodes above it 1. That gives a function f
+    whose Gaussian moments are closed forms.
     """
     nodes = jnp.asarray(_NODES, variances.dtype)
     weights = _FACTOR / jnp.sqrt(nodes)
@@ -232,6 +228,19 @@ class EdgeBound(NamedTuple):
 DONSKER_VARADHAN = EdgeBound(math.sqrt(2))
 
 
-def orlicz_edge(sharp: bool, shift: float, constant: float) -> EdgeBound:
-    """The bound under the psi_2 metric, with the printed extra sqrt(2) unless it is sharp."""
-    return EdgeBound(ORLICZ_PER_SCALE * (1 if sharp else math.sqrt(2)), shift, constant)
+def edge_bound_of(bound: Bound) -> EdgeBound:
+    """How the bound's theorem bounds one edge. None is below Donsker-Varadhan's."""
+    if isinstance(bound, StochasticChain):
+        shift, constant = (math.log(2), 0) if bound.sharp else (0, 2 if bound.relaxed else 1)
+    elif isinstance(bound, GeodesicChain):
+        shift, constant = (math.log(2), 1) if bound.sharp else (0, 2)
+    elif isinstance(bound, OrliczChain):
+        # The reference is the pair's own law, and sqrt(D + log 2) bounds each edge's psi term.
+        shift, constant = math.log(2), 1
+    elif isinstance(bound, HypothesisInformation) and bound.absolute:
+        # An absolute value at most doubles the moment generating function.
+        return DONSKER_VARADHAN._replace(shift=math.log(2))
+    else:
+        return DONSKER_VARADHAN
+    # These use the psi_2 metric, and as printed they have an extra sqrt(2).
+    return EdgeBound(ORLICZ_PER_SCALE * (1 if bound.sharp else math.sqrt(2)), shift, constant)

@@ -39,10 +39,10 @@ class LowerTailInformation(BuiltIn):
     assumptions: ClassVar = "independent Gaussian samples; squared loss"
 
 
-class _Informed(GaussianForm[B_co]):
+class _InformationForm(GaussianForm[B_co]):
     """A bound that is +inf unless I(W; S) is finite."""
 
-    needs: ClassVar = "Gaussian data; the loss has one MGF scale at every hypothesis"
+    assumptions: ClassVar = "Gaussian data; the loss has one MGF scale at every hypothesis"
 
     def __check_init__(self) -> None:
         self.scale()
@@ -54,19 +54,19 @@ class _Informed(GaussianForm[B_co]):
         raise NotImplementedError
 
     def __call__(self, params: Params) -> Array:
-        finite, noisy = self.standard(chained=False).noisy()
+        finite, noisy = self.standard(chained=False).with_noise()
         value = self.value(noisy, noisy.information(1, 0), params)
         return jnp.where(finite, self.rounded(value), jnp.inf)
 
 
 @form_of(MutualInformation, GaussianProblem)
-class _Mutual(_Informed[MutualInformation]):
+class _Mutual(_InformationForm[B_co]):
     def value(self, standard: Standard, information: Array, params: Params) -> Array:
         return self.scale() * safe_sqrt(2 * information / self.problem.n)
 
 
 @form_of(HypothesisInformation, GaussianProblem)
-class _PerHypothesis(_Informed[HypothesisInformation]):
+class _PerHypothesis(_InformationForm[HypothesisInformation]):
     def value(self, standard: Standard, information: Array, params: Params) -> Array:
         if self.bound.absolute:
             # The bound is concave in the divergence, so its mean may stand in.
@@ -79,7 +79,7 @@ class _PerHypothesis(_Informed[HypothesisInformation]):
 
 
 @form_of(Decorrelation, GaussianProblem)
-class _Decorrelation(_Informed[Decorrelation]):
+class _Decorrelation(_InformationForm[Decorrelation]):
     def given(self, logits: Any, normal: Any) -> Self:
         return replace(self, fixed=read_normal(normal, len(self.problem.mean), definite=True))
 
@@ -92,9 +92,9 @@ class _Decorrelation(_Informed[Decorrelation]):
 
     def value(self, standard: Standard, information: Array, params: Params) -> Array:
         if self.fixed is None:
-            excess, overlap = _on_axes(standard, params)
+            excess, overlap = _diagonal_prior_terms(standard, params)
         else:
-            excess, overlap = _in_full(standard, *self._standardized(self.fixed))
+            excess, overlap = _full_prior_terms(standard, *self._standardized(self.fixed))
         divergence = information + jnp.maximum(excess, 0)
         if not self.bound.relaxed:
             # E log(1 + r) = D + E log(1 + 1 / r), and E r^(-1/2) is a closed form.
@@ -117,8 +117,8 @@ class _Decorrelation(_Informed[Decorrelation]):
 
 
 @form_of(LowerTailInformation, GaussianProblem)
-class _LowerTail(_Informed[LowerTailInformation]):
-    needs: ClassVar = LowerTailInformation.assumptions
+class _LowerTail(_Mutual[LowerTailInformation]):
+    assumptions: ClassVar = LowerTailInformation.assumptions
 
     def __init__(self, bound: LowerTailInformation, problem: GaussianProblem) -> None:
         problem._need("lower_scale")
@@ -127,11 +127,8 @@ class _LowerTail(_Informed[LowerTailInformation]):
     def scale(self) -> Array:
         return self.problem._need("lower_scale")
 
-    def value(self, standard: Standard, information: Array, params: Params) -> Array:
-        return self.scale() * safe_sqrt(2 * information)
 
-
-def _on_axes(standard: Standard, params: Params) -> tuple[Array, Array]:
+def _diagonal_prior_terms(standard: Standard, params: Params) -> tuple[Array, Array]:
     """The marginal's divergence from a prior with independent axes, and log E r^(-1/2)."""
     shifts, logs = params["prior_shifts"] ** 2, params["prior_log_variances"]
     width = standard.noise**2 + jnp.exp(logs) + standard.informed / 2
@@ -139,7 +136,7 @@ def _on_axes(standard: Standard, params: Params) -> tuple[Array, Array]:
     return jnp.sum(jnp.expm1(-logs) + logs + shifts * jnp.exp(-logs)) / 2, overlap.sum()
 
 
-def _in_full(standard: Standard, shift: Array, factor: Array) -> tuple[Array, Array]:
+def _full_prior_terms(standard: Standard, shift: Array, factor: Array) -> tuple[Array, Array]:
     """The same for the prior N(shift, factor factor^T)."""
     size, logs = len(shift), jnp.log(jnp.diagonal(factor))
     both = jnp.column_stack([shift, jnp.eye(size, dtype=shift.dtype)])

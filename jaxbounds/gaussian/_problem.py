@@ -5,7 +5,6 @@ from typing import Any, Self
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
@@ -16,7 +15,6 @@ from .._core import (
     check_nonnegative,
     check_positive,
     eps,
-    is_traced,
     namespace,
     read64,
     replace,
@@ -25,16 +23,14 @@ from .._core import (
     to_numpy,
 )
 from ..bounds import Problem
-from ..measures import in_one_order
+from ..measures import in_one_order, matrix_product, or_nan, or_one, root
 from ._axes import (
     check_squares,
+    eigenvalue_tolerance,
     eigh,
     independent_axes,
-    product,
     read_semidefinite,
     read_vector,
-    resolution,
-    root,
 )
 
 # The optional constants, each with what to say when a bound lacks it.
@@ -114,10 +110,9 @@ class GaussianProblem(Problem):
         )
         matrix, count = read64(gain, "gain", 2), read64(n, "n", 0)
         centre = read_vector(mean, "mean", len(matrix))
-        lawful, noise = read_semidefinite(covariance, "covariance", len(matrix))
+        noise_valid, noise = read_semidefinite(covariance, "covariance", len(matrix))
         valid, form = read_semidefinite(metric, "metric", len(matrix))
-        valid &= lawful & check_finite(matrix, "gain")
-        valid &= check_squares(matrix, "gain")
+        valid &= noise_valid & check_finite(matrix, "gain") & check_squares(matrix, "gain")
         if exchangeable:
             valid &= require(count >= 1, "n must be at least 1")
         fields = independent_axes(matrix, noise, form)
@@ -128,8 +123,7 @@ class GaussianProblem(Problem):
         self._fill(valid, fields | {"mean": centre, "n": count, "exchangeable": bool(exchangeable)})
 
     def _fill(self, valid: Flag, fields: dict[str, Any]) -> Self:
-        if is_traced(valid):
-            fields["n"] = jnp.where(valid, fields["n"], jnp.nan)
+        fields["n"] = or_nan(valid, fields["n"])
         arrays = jax.tree.map(lambda x: np.asarray(x) if isinstance(x, np.generic) else x, fields)
         vars(self).update(dict.fromkeys((*_CONSTANTS, "gap")) | {"exchangeable": False} | arrays)
         self._valid()
@@ -161,8 +155,46 @@ class GaussianProblem(Problem):
         >>> print(f"{jb.GaussianProblem.mean_estimation([1, 4], 100, beta=50).true_gap():.2f}")
         0.10
         """
-        made = _mean_estimation(covariance, n, mean, ridge=ridge, beta=beta, noise=noise)
-        return object.__new__(cls)._fill(*made)
+        covariance, mean = in_one_order(covariance=(covariance, 0, 1), mean=(mean, 0))
+        given, count = read64(covariance, "covariance"), read64(n, "n", 0)
+        size = len(given) if given.ndim else read64(mean, "mean").size
+        centre = read_vector(mean, "mean", size)
+        valid, matrix = read_semidefinite(given, "covariance", size)
+        valid &= check_finite(centre, "mean") & check_finite(count, "n")
+        valid &= require(count >= 1, "n must be at least 1")
+        xp = namespace(matrix, count, centre, ridge, beta, noise)
+        if given.ndim < 2:
+            variances, axes = xp.diagonal(matrix), np.eye(size, dtype=matrix.dtype)
+        else:
+            variances, axes = eigh(matrix)
+            error = eigenvalue_tolerance(variances) * variances[-1]
+            # The axes that are kept are raised by enough to cover those that are dropped.
+            variances = xp.where(variances > error, variances + size * error, 0)
+
+        learner_valid, penalty, *randomness = _read_learner(ridge, beta, noise)
+        inverse = 1 / (xp.ones_like(variances) + penalty)
+        deviations = _deviations(inverse, *randomness)
+        signal = root(variances) / root(count) * inverse
+        # With W and Z independent, W - Z is Gaussian. The lower tail of its squared norm is
+        # subgaussian, and the scale is the standard deviation.
+        spread = signal**2 + deviations**2 + variances
+        # 1 - inverse would lose a small ridge, which a large mean multiplies.
+        bias = penalty * inverse * matrix_product(centre, axes)
+        # In this unit the squared variances neither underflow nor overflow.
+        unit = or_one(spread.max())
+        squares = spread / unit * (2 * (spread / unit) + 4 * (bias / root(unit)) ** 2)
+        fields = {
+            "mean": centre * inverse,
+            "axes": axes,
+            "signal": signal,
+            "noise": deviations,
+            "lengths": 2 * root(variances),
+            "n": count,
+            "gap": 2 * xp.trace(matrix) * inverse[0] / count,
+            "lower_scale": unit * root(xp.sum(squares)),
+            "exchangeable": True,
+        }
+        return object.__new__(cls)._fill(valid & learner_valid, fields)
 
     @classmethod
     def linear_regression(
@@ -190,9 +222,36 @@ class GaussianProblem(Problem):
         >>> print(f"{jb.GaussianProblem.linear_regression(design).true_gap():.2f}")
         0.12
         """
-        learner = {"ridge": ridge, "beta": beta, "noise": noise}
-        made = _linear_regression(design, variance, weights, **learner)
-        return object.__new__(cls)._fill(*made)
+        design, weights = in_one_order(design=(design, 1), weights=(weights, 0))
+        features, label_variance = read64(design, "design", 2), read64(variance, "variance", 0)
+        n, size = features.shape
+        truth = read_vector(weights, "weights", size)
+        valid = check_finite(features, "design") & check_nonnegative(label_variance, "variance")
+        valid &= check_finite(truth, "weights") & check_squares(features.reshape(1, -1), "design")
+        xp = namespace(features, label_variance, truth, ridge, beta, noise)
+
+        curvatures, axes = eigh(matrix_product(features.T, features) / n)
+        error = eigenvalue_tolerance(curvatures) * curvatures[-1]
+        spanned = np.arange(size) >= size - n
+        message = "design has dependent columns, or nearly so: pass a larger ridge, or rescale them"
+        learner_valid, penalty, *randomness = _read_learner(ridge, beta, noise)
+        valid &= require(xp.where(spanned, curvatures, 0)[0] + penalty > error, message)
+        exact = xp.where(spanned, xp.maximum(curvatures, 0), 0)
+        # The gap grows with each curvature, so rounding raises them.
+        curvatures = xp.where(spanned, exact + error, 0)
+
+        inverse, fitted = 1 / (curvatures + penalty), exact / (exact + penalty)
+        fields = {
+            "mean": matrix_product(axes, fitted * matrix_product(truth, axes)),
+            "axes": axes,
+            # The roots come first, since a product of two variances can underflow.
+            "signal": root(label_variance) / n**0.5 * (root(curvatures) * inverse),
+            "noise": _deviations(inverse, *randomness),
+            "lengths": 2 * root(label_variance) * root(curvatures),
+            "n": np.array(n, label_variance.dtype),
+            "gap": 2 * label_variance * xp.sum(fitted) / n,
+        }
+        return object.__new__(cls)._fill(valid & learner_valid, fields)
 
     def true_gap(self, *, absolute: bool = False) -> Any:
         """The exact E gen(W, S)."""
@@ -255,90 +314,13 @@ class GaussianProblem(Problem):
         return replace(self, gap=None)
 
 
-def _mean_estimation(covariance: Any, n: Any, mean: Any, **learner: Any) -> tuple[Flag, dict]:
-    covariance, mean = in_one_order(covariance=(covariance, 0, 1), mean=(mean, 0))
-    given, n = read64(covariance, "covariance"), read64(n, "n", 0)
-    size = len(given) if given.ndim else read64(mean, "mean").size
-    centre = read_vector(mean, "mean", size)
-    valid, matrix = read_semidefinite(given, "covariance", size)
-    valid &= check_finite(centre, "mean") & check_finite(n, "n")
-    valid &= require(n >= 1, "n must be at least 1")
-    xp = namespace(matrix, n, centre, learner)
-    if given.ndim < 2:
-        variances, axes = xp.diagonal(matrix), np.eye(size, dtype=matrix.dtype)
-    else:
-        variances, axes = eigh(matrix)
-        error = resolution(variances) * variances[-1]
-        # The axes that are kept are raised by enough to cover those that are dropped.
-        variances = xp.where(variances > error, variances + size * error, 0)
-
-    lawful, inverse, noise = _posterior(xp.ones_like(variances), **learner)
-    signal = root(variances) / root(n) * inverse
-    # With W and Z independent, W - Z is Gaussian. The lower tail of its squared norm is
-    # subgaussian, and the scale is the standard deviation.
-    spread = signal**2 + noise**2 + variances
-    # 1 - inverse would lose a small ridge, which a large mean multiplies.
-    bias = read64(learner["ridge"], "ridge", 0) * inverse * product(centre, axes)
-    # In this unit the squared variances neither underflow nor overflow.
-    unit = xp.where(spread.max() > 0, spread.max(), 1)
-    squares = spread / unit * (2 * (spread / unit) + 4 * (bias / root(unit)) ** 2)
-    return valid & lawful, {
-        "mean": centre * inverse,
-        "axes": axes,
-        "signal": signal,
-        "noise": noise,
-        "lengths": 2 * root(variances),
-        "n": n,
-        "gap": 2 * xp.trace(matrix) * inverse[0] / n,
-        "lower_scale": unit * root(xp.sum(squares)),
-        "exchangeable": True,
-    }
-
-
-def _linear_regression(
-    design: Any, variance: Any, weights: Any, **learner: Any
-) -> tuple[Flag, dict]:
-    design, weights = in_one_order(design=(design, 1), weights=(weights, 0))
-    features, variance = read64(design, "design", 2), read64(variance, "variance", 0)
-    n, size = features.shape
-    truth = read_vector(weights, "weights", size)
-    valid = check_finite(features, "design") & check_nonnegative(variance, "variance")
-    valid &= check_finite(truth, "weights") & check_squares(features.reshape(1, -1), "design")
-    xp = namespace(features, variance, truth, learner)
-
-    curvatures, axes = eigh(product(features.T, features) / n)
-    error = resolution(curvatures) * curvatures[-1]
-    spanned = np.arange(size) >= size - n
-    message = "design has dependent columns, or nearly so: pass a larger ridge, or rescale them"
-    ridge = read64(learner["ridge"], "ridge", 0)
-    valid &= check_nonnegative(ridge, "ridge")
-    valid &= require(xp.where(spanned, curvatures, 0)[0] + ridge > error, message)
-    exact = xp.where(spanned, xp.maximum(curvatures, 0), 0)
-    # The gap grows with each curvature, so rounding raises them.
-    curvatures = xp.where(spanned, exact + error, 0)
-
-    lawful, inverse, noise = _posterior(curvatures, **learner)
-    fitted = exact / (exact + ridge)
-    return valid & lawful, {
-        "mean": product(axes, fitted * product(truth, axes)),
-        "axes": axes,
-        # The roots come first, since a product of two variances can underflow.
-        "signal": root(variance) / n**0.5 * (root(curvatures) * inverse),
-        "noise": noise,
-        "lengths": 2 * root(variance) * root(curvatures),
-        "n": np.array(n, variance.dtype),
-        "gap": 2 * variance * xp.sum(fitted) / n,
-    }
-
-
-def _posterior(curvatures: Values, ridge: Any, beta: Any, noise: Any) -> tuple[Flag, Any, Any]:
-    """1 / (curvature + ridge), and the posterior's standard deviation along each axis."""
-    ridge, beta, noise = (
-        read64(ridge, "ridge", 0),
-        read64(beta, "beta", 0),
-        read64(noise, "noise", 0),
-    )
+def _read_learner(ridge: Any, beta: Any, noise: Any) -> tuple[Flag, Values, Values, Values]:
+    ridge, beta = read64(ridge, "ridge", 0), read64(beta, "beta", 0)
+    noise = read64(noise, "noise", 0)
     valid = check_nonnegative(ridge, "ridge") & check_nonnegative(noise, "noise")
-    valid &= require(beta > 0, "beta must be positive")
-    inverse = 1 / (curvatures + ridge)
-    return valid, inverse, root(inverse / 2 * (1 / beta) + noise**2)
+    return valid & require(beta > 0, "beta must be positive"), ridge, beta, noise
+
+
+def _deviations(inverse: Values, beta: Values, noise: Values) -> Values:
+    """The posterior's standard deviation along each axis, from 1 / (curvature + ridge)."""
+    return root(inverse / 2 * (1 / beta) + noise**2)

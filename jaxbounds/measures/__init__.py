@@ -2,6 +2,7 @@
 
 from ._couplings import (
     TILT_LIMIT,
+    as_masses,
     clip_tilt,
     initial_kernels,
     level_widths,
@@ -9,10 +10,7 @@ from ._couplings import (
     logits_of,
     round_plan,
     round_to_marginals,
-    row_kernels,
     tilted_coupling,
-    unit_of,
-    with_margin,
 )
 from ._divergences import (
     absolute_divergence,
@@ -29,11 +27,9 @@ from ._divergences import (
     kl_terms,
     mass_and_entropy,
     mutual_information,
-    read_laws,
-    summation_margin,
     unchecked_kl_inverse,
 )
-from ._labels import in_one_order
+from ._inputs import in_one_order, refuse_copies, row_hashes, share_rows
 from ._mgf import cumulants, enclose_mgf_scale, enclose_scale, mgf_scale, scale_of
 from ._orlicz import (
     ORLICZ_PER_SCALE,
@@ -55,8 +51,23 @@ from ._points import (
     rounded_columns,
     traverse,
 )
-from ._repeats import refuse_copies, row_hashes, share_rows
-from ._safe import log_ratio, negligible, normalize, safe_divide, safe_log, safe_power, safe_sqrt
+from ._safe import (
+    log_ratio,
+    matrix_product,
+    negligible,
+    normalize,
+    or_nan,
+    or_one,
+    root,
+    safe_divide,
+    safe_log,
+    safe_power,
+    safe_sqrt,
+    summation_margin,
+    unit_of,
+    with_margin,
+    without_gradient,
+)
 
 # The public names. The other imports are for the rest of the library.
 __all__ = [

@@ -1,4 +1,8 @@
-"""Couplings on finite spaces: making them from kernels and tilts, and rounding their marginals."""
+"""Couplings on finite spaces: making them from kernels and tilts, and rounding their marginals.
+
+A level of a chain has a kernel [W, W], which says where each hypothesis moves, and may have a tilt
+[S, W], which reweights the destinations in each scenario.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -10,18 +14,13 @@ from .._core import (
     Values,
     check_shape,
     compiled_for_loops,
-    eps,
     matmul,
     or_inf,
     read,
-    read_count,
-    round_up,
-    tiny,
     to_jax,
 )
-from ._divergences import margin_for, read_laws
-from ._labels import in_one_order
-from ._safe import log_ratio, negligible, normalize, safe_divide
+from ._inputs import in_one_order, read_laws
+from ._safe import log_ratio, negligible, normalize, safe_divide, unit_of
 
 # Log tilts are clipped here, so that no scaling overflows in float32.
 TILT_LIMIT = 20.0
@@ -36,16 +35,12 @@ def initial_kernels(metric: Array, marginal: Array, fractions: Values) -> dict[s
     """Gaussian kernels on the metric, each as wide as a fraction of the posterior's spread."""
     spread = jnp.sqrt(matmul(marginal, matmul(jnp.square(metric / unit_of(metric)), marginal)))
     spread = unit_of(metric) * jnp.where(spread > 1e-6, spread, 1)
-    # Hypotheses that are never chosen stay reachable: they may be good stepping stones.
+    # Hypotheses that are never chosen stay reachable: a chain may gain by passing through them.
     preference = jnp.log(marginal + 1 / len(marginal))
     return {
         "log_widths": jnp.log(spread * fractions).astype(metric.dtype),
         "log_kernels": jnp.broadcast_to(preference, (len(fractions), *metric.shape)),
     }
-
-
-def unit_of(metric: Array) -> Array:
-    return jnp.where(metric.max() > tiny(metric), metric.max(), 1)
 
 
 def log_kernels(params: dict[str, Array], metric: Array) -> Float[Array, "K W W"]:
@@ -54,10 +49,6 @@ def log_kernels(params: dict[str, Array], metric: Array) -> Float[Array, "K W W"
     squares = jnp.square(metric / widths)
     # Far pairs decay as a power, not as a Gaussian, so that their gradients do not vanish.
     return params["log_kernels"] - 4 * log_ratio(1 + squares / 4, jnp.ones((), squares.dtype))
-
-
-def row_kernels(logs: Array) -> Float[Array, "K W W"]:
-    return jax.nn.softmax(logs, -1)
 
 
 def clip_tilt(log_tilt: Array) -> Array:
@@ -97,17 +88,17 @@ def round_plan(plan: ArrayLike, source: ArrayLike, target: ArrayLike) -> Float[A
     plan, source = in_one_order(plan=(plan, -2), source=(source, -1))
     plan, target = in_one_order(plan=(plan, -1), target=(target, -1))
     masses = read(plan, "plan")
-    (valid, (rows,)), (lawful, (columns,)) = read_laws(source=source), read_laws(target=target)
+    valid, (rows,) = read_laws(source=source)
+    also_valid, (columns,) = read_laws(target=target)
     shape = (*masses.shape[:-2], rows.shape[-1], columns.shape[-1])
     check_shape(masses, shape, "plan", "source by target")
-    return or_inf(valid & lawful, _round_batch(*to_jax(masses, rows, columns)))
+    return or_inf(valid & also_valid, _round_batch(*to_jax(masses, rows, columns)))
 
 
 @compiled_for_loops
 def _round_batch(plans: Array, sources: Array, targets: Array) -> Array:
-    return jnp.vectorize(round_to_marginals, signature="(u,v),(u),(v)->(u,v)")(
-        plans, sources, targets
-    )
+    each = jnp.vectorize(round_to_marginals, signature="(u,v),(u),(v)->(u,v)")
+    return each(plans, sources, targets)
 
 
 def round_to_marginals(
@@ -128,23 +119,6 @@ def _shrinkage(held: Array, allowed: Array) -> Array:
     return safe_divide(allowed, jnp.maximum(held, allowed))
 
 
-def with_margin(value: ArrayLike, *, size: ArrayLike = 0.0, terms: int = 1) -> Float[Array, "..."]:
-    """`value` raised by the library's margin for floating-point rounding, in its own dtype::
-
-        value + eps (32 |value| + (8 + sqrt(terms) / 2) |size|)
-
-    Where a difference goes under a root, apply it before the root. The margin is an allowance for
-    typical rounding errors, not interval arithmetic. NaN becomes +inf.
-
-    Args:
-        value: the computed number.
-        size: where terms cancel in `value`, the sum of their absolute values.
-        terms: how many terms that sum has.
-
-    >>> a, b = jnp.float32(1 + 1e-8), jnp.float32(1)
-    >>> float(a - b), bool(jb.measures.with_margin(a - b, size=a + b) >= 1e-8)
-    (0.0, True)
-    """
-    (number,), count = to_jax(read(value, "value")), read_count(terms, "terms")
-    sizes = jnp.abs(jnp.asarray(read(size, "size"), number.dtype))
-    return or_inf(True, round_up(number) + margin_for(count, eps(number)) * sizes)
+def as_masses(entries: Array) -> Array:
+    """The entries clipped to [0, 1], so that their total cannot overflow and then count as 0."""
+    return jnp.where(entries > 1, 1, jnp.maximum(entries, 0))

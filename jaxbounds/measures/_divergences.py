@@ -1,8 +1,9 @@
 """Relative entropy on finite spaces, the informations built from it, and the bounds that it gives.
 
-These are bare formulas: callers check the input and pass arrays of one dtype. Each holds with
-probability 1 - delta for all posteriors at once, given a prior that was fixed before the data.
-`scale` is the largest centred MGF scale of one hypothesis's loss.
+`kl_tail` and `decorrelation_tail` bound the posterior mean of |gen| for a subgaussian loss. Each
+holds with probability 1 - delta for all posteriors at once, given a prior that was fixed before the
+data. `scale` is the largest centred MGF scale of one hypothesis' loss. They are bare formulas:
+callers check the input and pass arrays of one dtype.
 """
 
 import math
@@ -15,7 +16,6 @@ from jaxtyping import Array, Float
 from .._core import (
     Flag,
     bisect,
-    check_law,
     check_shape,
     compiled_for_loops,
     eps,
@@ -27,8 +27,15 @@ from .._core import (
     tiny,
     to_jax,
 )
-from ._labels import in_one_order
-from ._safe import log_ratio, negligible, normalize, safe_divide, safe_log, safe_sqrt
+from ._inputs import in_one_order, read_laws
+from ._safe import (
+    log_ratio,
+    negligible,
+    safe_divide,
+    safe_log,
+    safe_sqrt,
+    summation_margin,
+)
 
 
 @jax.custom_jvp
@@ -64,33 +71,25 @@ def mass_and_entropy(weights: Array, masses: Array) -> tuple[Array, Array]:
     return mean.reshape(masses.shape[1:]), entropy.reshape(masses.shape[1:])
 
 
-def summation_margin(terms: Array) -> float:
-    """The relative error allowed for a sum over the first axis and the steps around it."""
-    return margin_for(terms.shape[0], eps(terms))
-
-
-def margin_for(count: int, resolution: float) -> float:
-    return (8 + count**0.5 / 2) * resolution
-
-
 def information(weights: Array, channel: Array) -> Array:
     """The mutual information of unchecked arrays, with the rounding margin."""
     return mass_and_entropy(weights, channel)[1].sum()
 
 
-def read_laws(**named: ArrayLike) -> tuple[Flag, tuple[Array, ...]]:
-    """The arguments as normalized laws along their last axes, and whether they were valid.
+def donsker_varadhan(scales: Array, mass: Array, entropy: Array, n: Array) -> Array:
+    """Each event's share of the gap: mass * scale * sqrt(2 D / n), with D = entropy / mass."""
+    return scales * safe_sqrt(mass) * safe_sqrt(2 * entropy / n)
 
-    They are laws on one space: where they have labels, all are put in the order of the first.
-    """
-    named = dict(zip(named, in_one_order(**{k: (v, -1) for k, v in named.items()}), strict=True))
-    arrays, valid = [], True
-    for name, value in named.items():
-        arrays.append(read(value, name))
-        if arrays[-1].ndim == 0:
-            raise ValueError(f"{name} must be an array of probabilities, but is a single number")
-        valid &= check_law(arrays[-1], name)
-    return valid, tuple(normalize(array) for array in to_jax(*arrays))
+
+def absolute_divergence(divergence: Array) -> Array:
+    """What stands for D in sqrt(2 D) when the mean is of an absolute value."""
+    # With x = theta / (1 - theta), the best x solves x - log(1 + x) = 2 D. Any x > 0 is valid.
+    twice = 2 * jax.lax.stop_gradient(divergence) + eps(divergence)
+    x = jnp.sqrt(2 * twice) + twice
+    for _ in range(3):
+        x -= (x - jnp.log1p(x) - twice) * (1 + x) / x
+    squared = (divergence + jnp.log1p(x) / 2) * (1 + x) / x
+    return jnp.minimum(divergence + math.log(2), squared)
 
 
 def _read_channel(weights: ArrayLike, **channels: ArrayLike) -> tuple[Flag, tuple[Array, ...]]:
@@ -98,12 +97,8 @@ def _read_channel(weights: ArrayLike, **channels: ArrayLike) -> tuple[Flag, tupl
     rows = {name: (value, -2) for name, value in channels.items()}
     weights, *ordered = in_one_order(weights=(weights, 0), **rows)
     valid, law = read_laws(weights=read(weights, "weights", 1))
-    lawful, arrays = read_laws(**dict(zip(channels, ordered, strict=True)))
-    return valid & lawful, to_jax(*law, *arrays)
-
-
-def _average(weights: Array, values: Array) -> Array:
-    return jnp.sum(weights * jnp.where((weights == 0) & jnp.isinf(values), 0, values))
+    also_valid, arrays = read_laws(**dict(zip(channels, ordered, strict=True)))
+    return valid & also_valid, to_jax(*law, *arrays)
 
 
 def kl_divergence(law: ArrayLike, reference: ArrayLike) -> Float[Array, "..."]:
@@ -144,7 +139,8 @@ def conditional_divergence(
     valid, (w, p, q) = _read_channel(weights, channel=channel, reference=reference)
     check_shape(p, (w.size, p.shape[-1]), "channel", "a row for each weight")
     check_shape(q, p.shape[-q.ndim :], "reference", "that of channel, or of one row")
-    return or_inf(valid, _average(w, kl_terms(p, q).sum(-1)))
+    divergences = kl_terms(p, q).sum(-1)
+    return or_inf(valid, jnp.sum(w * jnp.where((w == 0) & jnp.isinf(divergences), 0, divergences)))
 
 
 def mutual_information(weights: ArrayLike, channel: ArrayLike) -> Float[Array, ""]:
@@ -180,22 +176,6 @@ def conditional_mutual_information(weights: ArrayLike, channel: ArrayLike) -> Fl
 def _mutual_information(weights: Array, channel: Array) -> Array:
     marginal = matmul(weights, channel) + tiny(channel)
     return matmul(weights, kl_terms(channel, marginal).sum(-1))
-
-
-def donsker_varadhan(scales: Array, mass: Array, entropy: Array, n: Array) -> Array:
-    """Each event's share of the gap: mass * scale * sqrt(2 D / n), with D = entropy / mass."""
-    return scales * safe_sqrt(mass) * safe_sqrt(2 * entropy / n)
-
-
-def absolute_divergence(divergence: Array) -> Array:
-    """What stands for D in sqrt(2 D) when the mean is of an absolute value."""
-    # With x = theta / (1 - theta), the best x solves x - log(1 + x) = 2 D. Any x > 0 is valid.
-    twice = 2 * jax.lax.stop_gradient(divergence) + eps(divergence)
-    x = jnp.sqrt(2 * twice) + twice
-    for _ in range(3):
-        x -= (x - jnp.log1p(x) - twice) * (1 + x) / x
-    squared = (divergence + jnp.log1p(x) / 2) * (1 + x) / x
-    return jnp.minimum(divergence + math.log(2), squared)
 
 
 def kl_inverse(q: ArrayLike, budget: ArrayLike) -> Array:

@@ -24,8 +24,7 @@ from .._core import (
     to_jax,
     working_dtype,
 )
-from ._divergences import read_laws
-from ._labels import in_one_order
+from ._inputs import in_one_order, read_laws
 from ._points import raise_subnormal
 from ._safe import safe_log, safe_power, safe_sqrt
 
@@ -38,14 +37,14 @@ def _read_order(p: ArrayLike) -> tuple[Flag, Values]:
     return check_finite(order, "p") & require(order >= 1, "p must be at least 1"), order
 
 
-def log_one_plus_ratio(mass: Array, log_reference: Array) -> Array:
+def _log_one_plus_ratio(mass: Array, log_reference: Array) -> Array:
     """log(1 + mass / reference), from logs so that no ratio overflows; 0 where mass is 0."""
     return jnp.where(mass > 0, jax.nn.softplus(safe_log(mass) - log_reference), 0)
 
 
 def psi_terms(mass: Array, log_reference: Array) -> Array:
     """mass * psi_2^-1(mass / reference), the integrand of the decorrelation bounds."""
-    return mass * safe_sqrt(log_one_plus_ratio(mass, log_reference))
+    return mass * safe_sqrt(_log_one_plus_ratio(mass, log_reference))
 
 
 def psi(x: ArrayLike, p: ArrayLike = 2.0) -> Float[Array, "..."]:
@@ -88,9 +87,9 @@ def orlicz_norm(values: ArrayLike, weights: ArrayLike, p: ArrayLike = 2.0) -> Fl
     masses = read(weights, "weights", 1)
     # A rare value can set the norm, so no positive weight may underflow to 0.
     least = 2 * float(jnp.finfo(working_dtype(masses)).tiny)
-    lawful, (law,) = read_laws(weights=raise_subnormal(masses, least))
+    also_valid, (law,) = read_laws(weights=raise_subnormal(masses, least))
     check_shape(points, (*points.shape[:-1], law.size), "values", "one for each weight")
-    valid &= lawful & check_finite(points, "values")
+    valid &= also_valid & check_finite(points, "values")
     points, law = to_jax(points, law)
     return or_inf(valid, _orlicz_norm(points, law, jnp.asarray(order, law.dtype)))
 
@@ -113,7 +112,7 @@ def _orlicz_norm(values: Array, weights: Array, p: Array) -> Array:
 
 
 def _psi_mean(law: Array, reference: Array, f: Array | float, p: Array) -> Array:
-    terms = f * law * safe_power(log_one_plus_ratio(law, safe_log(reference)), 1 / p)
+    terms = f * law * safe_power(_log_one_plus_ratio(law, safe_log(reference)), 1 / p)
     return jnp.where((law > 0) & (reference <= 0), jnp.inf, terms).sum(-1)
 
 
@@ -124,9 +123,9 @@ def psi_divergence(law: ArrayLike, reference: ArrayLike, p: ArrayLike = 2.0) -> 
     1.0481
     """
     law, reference = in_one_order(law=(law, -2), reference=(reference, -2))
-    (valid, order), (lawful, (mu, nu)) = _read_order(p), read_laws(law=law, reference=reference)
+    (valid, order), (also_valid, (mu, nu)) = _read_order(p), read_laws(law=law, reference=reference)
     check_shape(nu, (*nu.shape[:-1], mu.shape[-1]), "reference", "one entry for each of law's")
-    return or_inf(valid & lawful, _psi_mean(mu, nu, 1.0, jnp.asarray(order, mu.dtype)))
+    return or_inf(valid & also_valid, _psi_mean(mu, nu, 1.0, jnp.asarray(order, mu.dtype)))
 
 
 def psi_divergence_bound(
@@ -151,12 +150,12 @@ def _read_lemma(
 ) -> tuple[Flag, tuple[Array, ...]]:
     valid, order = _read_order(p)
     law, reference, f, g = in_one_order(law=(law, 0), reference=(reference, 0), f=(f, 0), g=(g, 0))
-    lawful, (mu, nu) = read_laws(law=read(law, "law", 1), reference=reference)
+    also_valid, (mu, nu) = read_laws(law=read(law, "law", 1), reference=reference)
     named = {"reference": nu, "f": read(f, "f"), "g": read(g, "g")}
     for name, array in named.items():
         if array.ndim > 0:
             check_shape(array, mu.shape, name, "that of law")
-    valid &= lawful & check_nonnegative(named["f"], "f") & check_nonnegative(named["g"], "g")
+    valid &= also_valid & check_nonnegative(named["f"], "f") & check_nonnegative(named["g"], "g")
     return valid, to_jax(mu, *named.values(), order)
 
 

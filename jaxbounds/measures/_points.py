@@ -81,9 +81,8 @@ def _lengths(row: Array, others: Array) -> Array:
     unit = jnp.where(largest >= tiny(largest), largest, 1)
     lengths = unit * safe_sqrt(jnp.square(gaps / unit[:, None]).sum(-1))
     # A subnormal difference reads as 0.
-    return lengths + tiny(lengths) * jnp.sqrt((_bits(row) != _bits(others)).sum(-1)).astype(
-        unit.dtype
-    )
+    differing = (_bits(row) != _bits(others)).sum(-1)
+    return lengths + tiny(lengths) * jnp.sqrt(differing).astype(unit.dtype)
 
 
 def raise_subnormal(sizes: Values, least: float) -> Values:

@@ -1,19 +1,33 @@
-"""Elementary functions whose values and gradients stay finite at zero mass.
+"""Elementary functions whose values and gradients stay finite at zero mass, and rounding margins.
 
 A CPU reads a subnormal number, one under `tiny`, as 0. A GPU keeps it. So `x == 0` and
 `x < tiny(x)` are one test on a CPU only, and a guard must use that of the function beside it.
 
-On a CPU, XLA takes float64 logarithms one at a time, and its log1p is off by up to 120 eps. This
-series vectorizes, cannot overflow, and is within a few eps also where the ratio is near 1.
+The functions of `Values` keep concrete arrays in NumPy, so that a problem is built in float64.
 """
 
 import math
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float
 
-from .._core import Values, tiny
+from .._core import (
+    Flag,
+    Values,
+    eps,
+    is_traced,
+    matmul,
+    namespace,
+    or_inf,
+    read,
+    read_count,
+    round_up,
+    tiny,
+    to_jax,
+)
 
 
 def negligible(like: Array) -> float:
@@ -65,10 +79,44 @@ def normalize(masses: Values) -> Values:
     return masses / masses.sum(-1, keepdims=True)
 
 
+def or_one(size: Values) -> Values:
+    """A size to divide by: itself, or 1 where it is 0."""
+    return namespace(size).where(size > 0, size, 1)
+
+
+def unit_of(metric: Array) -> Array:
+    """The largest distance, in units of which no square overflows. It is 1 if all are 0."""
+    return jnp.where(metric.max() > tiny(metric), metric.max(), 1)
+
+
+def root(x: Values) -> Values:
+    """`safe_sqrt`, in NumPy if x is concrete."""
+    return safe_sqrt(x) if is_traced(x) else np.sqrt(np.maximum(x, 0))
+
+
+def matrix_product(left: Values, right: Values) -> Values:
+    """`matmul`, in NumPy if both are concrete."""
+    return matmul(left, right) if is_traced(left, right) else np.matmul(left, right)
+
+
+def without_gradient(values: Values) -> Values:
+    return jax.lax.stop_gradient(values) if isinstance(values, jax.Array) else values
+
+
+def or_nan(valid: Flag, values: Values) -> Values:
+    """The values, or NaN if traced input was bad. A problem that holds NaN has bounds of +inf."""
+    return jnp.where(valid, values, jnp.nan) if is_traced(valid) else values
+
+
 @jax.custom_jvp
 @jax.jit
 def log_ratio(x: Array, y: Array) -> Array:
-    """log(x / y) for finite x and y >= tiny, and 0 for x < tiny: for use beside a factor of x."""
+    """log(x / y) for finite x and y >= tiny, and 0 for x < tiny: for use beside a factor of x.
+
+    This is the inner loop of every divergence. On a CPU, XLA takes float64 logarithms one at a
+    time, and its log1p is off by up to 120 eps. This series vectorizes, cannot overflow, and is
+    within a few eps also where the ratio is near 1.
+    """
     dtype = jnp.result_type(x, y)
     digits, integer = jnp.finfo(dtype).nmant, f"int{jnp.finfo(dtype).bits}"
     top, bottom, one = (
@@ -102,3 +150,34 @@ def _log_ratio_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     (x, y), value = primals, log_ratio(*primals)
     absent = x < tiny(value)
     return value, jnp.where(absent, 0, tangents[0] / jnp.where(absent, 1, x) - tangents[1] / y)
+
+
+def summation_margin(terms: Array) -> float:
+    """The relative error allowed for a sum over the first axis and the steps around it."""
+    return _margin_for(terms.shape[0], eps(terms))
+
+
+def _margin_for(count: int, resolution: float) -> float:
+    return (8 + count**0.5 / 2) * resolution
+
+
+def with_margin(value: ArrayLike, *, size: ArrayLike = 0.0, terms: int = 1) -> Float[Array, "..."]:
+    """`value` raised by the library's margin for floating-point rounding, in its own dtype::
+
+        value + eps (32 |value| + (8 + sqrt(terms) / 2) |size|)
+
+    Where a difference goes under a root, apply it before the root. The margin is an allowance for
+    typical rounding errors, not interval arithmetic. NaN becomes +inf.
+
+    Args:
+        value: the computed number.
+        size: where terms cancel in `value`, the sum of their absolute values.
+        terms: how many terms that sum has.
+
+    >>> a, b = jnp.float32(1 + 1e-8), jnp.float32(1)
+    >>> float(a - b), bool(jb.measures.with_margin(a - b, size=a + b) >= 1e-8)
+    (0.0, True)
+    """
+    (number,), count = to_jax(read(value, "value")), read_count(terms, "terms")
+    sizes = jnp.abs(jnp.asarray(read(size, "size"), number.dtype))
+    return or_inf(True, round_up(number) + _margin_for(count, eps(number)) * sizes)

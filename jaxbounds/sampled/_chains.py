@@ -25,7 +25,7 @@ from ..bounds import (
     steps_within,
 )
 from ..finite import MAX_DENSE
-from ..gaussian import DONSKER_VARADHAN
+from ..gaussian import DONSKER_VARADHAN, edge_bound_of
 from ..measures import (
     ORLICZ_PER_SCALE,
     clip_tilt,
@@ -34,7 +34,6 @@ from ..measures import (
     log_kernels,
     normalize,
     psi_terms,
-    row_kernels,
     safe_divide,
     safe_log,
     safe_sqrt,
@@ -46,7 +45,6 @@ from ..transport import scaled_coupling, sinkhorn_scalings
 from ._form import (
     Edges,
     FiniteForm,
-    edge_bound_of,
     entropies,
     log_slope,
     positive,
@@ -141,7 +139,7 @@ class _Chain(FiniteForm[Chain]):
     def _levels(self, params: Params) -> tuple[_Level, Edges]:
         """The moving levels, stacked, and the closing edges."""
         metric = self.metric()
-        kernels = row_kernels(log_kernels(params, metric))
+        kernels = jax.nn.softmax(log_kernels(params, metric))
         # Every hypothesis stays within reach, so no reference mass underflows.
         kernels = normalize(kernels + 1e-9 / len(metric))
         end, starts = jax.lax.scan(
@@ -203,7 +201,7 @@ class _Dense(FiniteForm[B_co]):
 
         def plans_from(source: Array) -> Array:
             plans = []
-            for kernel in row_kernels(logs[:-1]):
+            for kernel in jax.nn.softmax(logs[:-1]):
                 plans.append(source[:, None] * kernel)
                 source = matmul(source, kernel)
             return jnp.stack(
@@ -290,7 +288,7 @@ class _Stochastic(_Markov[StochasticChain]):
     def terms(self, params: Params, posteriors: Array) -> Array:
         metric, edge = self.metric(), edge_bound_of(self.bound)
         closing = jnp.broadcast_to(self.prior(params), (1, *metric.shape))
-        kernels = jnp.concatenate([row_kernels(log_kernels(params, metric)), closing])
+        kernels = jnp.concatenate([jax.nn.softmax(log_kernels(params, metric)), closing])
         lengths = metric / unit_of(metric)
 
         def move(carry: tuple, level: tuple) -> tuple[tuple, Array]:

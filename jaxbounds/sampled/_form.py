@@ -37,15 +37,13 @@ from ..bounds import (
     SUBGAUSSIAN_INCREMENTS,
     B_co,
     Chained,
-    OrliczChain,
     Params,
     Settings,
-    StochasticChain,
     check_logits,
     form_of,
 )
 from ..finite import MAX_DENSE
-from ..gaussian import DONSKER_VARADHAN, EdgeBound, orlicz_edge
+from ..gaussian import DONSKER_VARADHAN, EdgeBound, edge_bound_of
 from ..measures import kl_terms, normalize, safe_divide, summation_margin
 from ..montecarlo import MeanForm, Report, Role, Stored
 from ._posteriors import Posteriors
@@ -63,8 +61,6 @@ _SPREAD = 1e-7
 _RARE = 1e-4
 # Free logs are clipped here, so that nothing overflows in float32.
 _LOG_LIMIT = 9.0
-# An absolute value at most doubles the moment generating function.
-_ABSOLUTE = EdgeBound(math.sqrt(2), math.log(2))
 
 
 class SampledForm(Chained, MeanForm[B_co, SampledProblem]):
@@ -211,17 +207,6 @@ def need(problem: SampledProblem, name: str) -> Values:
         option = "scales= or loss_range=" if name == "scales" else f"{name}="
         raise ValueError(f"the problem has no {name}: pass {option}")
     return getattr(problem, name)
-
-
-def edge_bound_of(bound: Any) -> EdgeBound:
-    """How the bound's theorem bounds one edge. None is below Donsker-Varadhan's on any draw."""
-    if isinstance(bound, StochasticChain) and bound.sharp:
-        return orlicz_edge(True, math.log(2), 0)
-    if isinstance(bound, StochasticChain):
-        return orlicz_edge(False, 0, 2 if bound.relaxed else 1)
-    if isinstance(bound, OrliczChain):
-        return orlicz_edge(bound.sharp, math.log(2), 1)
-    return _ABSOLUTE if getattr(bound, "absolute", False) else DONSKER_VARADHAN
 
 
 def tangent(

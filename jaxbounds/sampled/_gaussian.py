@@ -29,9 +29,9 @@ from ..bounds import (
     Params,
     Scope,
 )
-from ..gaussian import Normal, read_normal
+from ..gaussian import Normal, edge_bound_of, read_normal
 from ..measures import safe_sqrt, unit_of
-from ._form import SampledForm, edge_bound_of, log_slope, need, positive, tangent
+from ._form import SampledForm, log_slope, need, positive, tangent
 from ._problem import SampledProblem
 
 # q, and the least v_0: below that a factorization would see the covariance's rounding errors.

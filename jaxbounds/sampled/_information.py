@@ -9,18 +9,9 @@ from jaxtyping import Array
 
 from .._core import round_up
 from ..bounds import B_co, Decorrelation, HypothesisInformation, MutualInformation, Params
+from ..gaussian import edge_bound_of
 from ..measures import ORLICZ_PER_SCALE, kl_terms, normalize, psi_terms, summation_margin
-from ._form import (
-    Edges,
-    FiniteForm,
-    SampledForm,
-    edge_bound_of,
-    entropies,
-    log_slope,
-    need,
-    positive,
-    register,
-)
+from ._form import Edges, FiniteForm, SampledForm, entropies, log_slope, need, positive, register
 from ._gaussian import GaussianForm
 
 

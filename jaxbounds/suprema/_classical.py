@@ -10,14 +10,21 @@ import numpy as np
 from jaxtyping import Array
 
 from .._core import Values, eps, matmul, namespace, storable
-from ..bounds import BuiltIn, Params, Settings, form_of, steps_within
+from ..bounds import B_co, BuiltIn, Params, Settings, form_of, steps_within
 from ..measures import normalize, safe_divide, safe_log, safe_power
-from ._form import INCREMENTS, B_co, Selecting, SpaceForm, net_order, positive_law, shortest_path
+from ._form import INCREMENTS, SelectionBound, SpaceForm, net_order, positive_law, shortest_path
 from ._space import SUPREMUM, MetricSpace
+
+# The ratio of neighbouring radii in the proof. It about minimizes the constant for p = 2.
+_RATIO = 3.8
+# The radii that a chain of balls chooses from, in units of the diameter.
+_GRID = np.linspace(0, 1, 33) ** 3
+# A search smooths the largest value over the points, on this fraction of its size.
+_SMOOTHING = 3e-3
 
 
 @storable("UnionBound")
-class Union(Selecting):
+class Union(SelectionBound):
     """The union bound over the N distinct points::
 
         E sup X  <=  m(N) max_t s_t
@@ -59,6 +66,53 @@ class Dudley(BuiltIn):
 
     target: ClassVar = SUPREMUM
     assumptions: ClassVar = INCREMENTS
+
+
+@storable("MajorizingMeasure")
+class MajorizingMeasure(SelectionBound):
+    """The Fernique-Talagrand bound, with explicit constants.
+
+    This is Chu and Raginsky (2023), Theorem 8 and equation 19. For any law mu on the points, let
+    J(t) be the integral of log(1 / mu(B(t, x)))^(1/p) over x > 0, which is a finite sum. With J the
+    largest J(t), or its mean under `law`::
+
+        E sup X, or E X_tau  <=  C_p J + 1.95 (log 2)^(1/p) diam,      C_1 < 4.55,  C_2 < 3.99
+
+    That is for Orlicz norms. For MGF scales p = 2, and the bound is the least over 0 < theta < 1
+    of sqrt(2 / theta) (C_2 J + 1.95 sqrt(-log(1 - theta) / 2) diam). The measure mu is the
+    parameter, and a result's `prior`. It must not depend on X.
+
+    Args:
+        law: the law of a random point tau, which may depend on X in any way; shape [N].
+        sharp: if false, the last line of that paper's proof, 4 * 2^(2/p) (J + 2 diam). MGF scales
+            are then multiplied by sqrt(8/3), which makes them Orlicz norms.
+
+    >>> space = jb.suprema.MetricSpace([[0, 1], [1, 0]], p=1)
+    >>> print(f"{jb.suprema.MajorizingMeasure(sharp=False)(space):.2f}")
+    43.09
+    """
+
+    sharp: bool = eqx.field(default=True, static=True, kw_only=True)
+
+
+@storable("BallChain")
+class BallChain(SelectionBound):
+    """The chain that proves :class:`MajorizingMeasure`, before an integral replaces its sum.
+
+    For any law mu and radii diam = e_0 > ... > e_K = 0, with h_k(t) = log(1 / mu(B(t, e_k)))::
+
+        E X_tau  <=  E sum_k min(diam, e_k + e_(k-1)) ((h_k + h_(k-1))(tau)^(1/p) + (log 2)^(1/p))
+
+    For E sup X, the worst point stands for tau. That is for Orlicz norms; MGF scales are treated
+    as in :class:`MajorizingMeasure`. The radii are a shortest path among 33 of the distances. The
+    measure mu is the parameter, and a result's `prior`.
+
+    Args:
+        law: the law of a random point tau, which may depend on X in any way; shape [N].
+
+    >>> print(f"{jb.suprema.BallChain()(jb.suprema.MetricSpace([[0, 1], [1, 0]], p=1)):.3f}")
+    1.386
+    """
 
 
 @form_of(Union, MetricSpace)
@@ -104,61 +158,6 @@ class _Dudley(SpaceForm[Dudley]):
             return self.in_units(4 * matmul(ends[:-1] - ends[1:], maxima[1:]))
         path = shortest_path(radii * maxima[abs(nodes[:, None] - nodes)])
         return self.in_units(matmul(radii[path[:-1]], maxima[jnp.diff(path)]))
-
-
-# The ratio of neighbouring radii in the proof. It about minimizes the constant for p = 2.
-_RATIO = 3.8
-# The radii that a chain of balls chooses from, in units of the diameter.
-_GRID = np.linspace(0, 1, 33) ** 3
-# A search smooths the largest value over the points, on this fraction of its size.
-_SMOOTHING = 3e-3
-
-
-@storable("MajorizingMeasure")
-class MajorizingMeasure(Selecting):
-    """The Fernique-Talagrand bound, with explicit constants.
-
-    This is Chu and Raginsky (2023), Theorem 8 and equation 19. For any law mu on the points, let
-    J(t) be the integral of log(1 / mu(B(t, x)))^(1/p) over x > 0, which is a finite sum. With J the
-    largest J(t), or its mean under `law`::
-
-        E sup X, or E X_tau  <=  C_p J + 1.95 (log 2)^(1/p) diam,      C_1 < 4.55,  C_2 < 3.99
-
-    That is for Orlicz norms. For MGF scales p = 2, and the bound is the least over 0 < theta < 1
-    of sqrt(2 / theta) (C_2 J + 1.95 sqrt(-log(1 - theta) / 2) diam). The measure mu is the
-    parameter, and a result's `prior`. It must not depend on X.
-
-    Args:
-        law: the law of a random point tau, which may depend on X in any way; shape [N].
-        sharp: if false, the last line of that paper's proof, 4 * 2^(2/p) (J + 2 diam). MGF scales
-            are then multiplied by sqrt(8/3), which makes them Orlicz norms.
-
-    >>> space = jb.suprema.MetricSpace([[0, 1], [1, 0]], p=1)
-    >>> print(f"{jb.suprema.MajorizingMeasure(sharp=False)(space):.2f}")
-    43.09
-    """
-
-    sharp: bool = eqx.field(default=True, static=True, kw_only=True)
-
-
-@storable("BallChain")
-class BallChain(Selecting):
-    """The chain that proves :class:`MajorizingMeasure`, before an integral replaces its sum.
-
-    For any law mu and radii diam = e_0 > ... > e_K = 0, with h_k(t) = log(1 / mu(B(t, e_k)))::
-
-        E X_tau  <=  E sum_k min(diam, e_k + e_(k-1)) ((h_k + h_(k-1))(tau)^(1/p) + (log 2)^(1/p))
-
-    For E sup X, the worst point stands for tau. That is for Orlicz norms; MGF scales are treated
-    as in :class:`MajorizingMeasure`. The radii are a shortest path among 33 of the distances. The
-    measure mu is the parameter, and a result's `prior`.
-
-    Args:
-        law: the law of a random point tau, which may depend on X in any way; shape [N].
-
-    >>> print(f"{jb.suprema.BallChain()(jb.suprema.MetricSpace([[0, 1], [1, 0]], p=1)):.3f}")
-    1.386
-    """
 
 
 class _Majorizing(SpaceForm[B_co]):

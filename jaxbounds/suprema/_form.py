@@ -1,16 +1,8 @@
-"""What the bounds on a metric space share.
-
-Let Y be centred with scale 1, and g = Y / factor. Under either condition, for every c > 0::
-
-    E exp((g - offset(c)) / slope(c))  <=  moment
-
-With an Orlicz norm this is the tangent g <= slope |g|^p + offset at c, and the moment is 2. With an
-MGF scale it is the definition, for p = 2, factor = sqrt 2 and a moment of 1.
-"""
+"""What the bounds on a metric space share: the condition on increments, units, and nets."""
 
 import dataclasses
 import math
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -32,17 +24,29 @@ from .._core import (
     round_up,
     tiny,
 )
-from ..bounds import BuiltIn, Form, Params, Scope, Settings
-from ..measures import farthest_first, negligible, normalize, safe_power
+from ..bounds import B_co, BuiltIn, Form, Params, Scope, Settings
+from ..measures import farthest_first, negligible, normalize, or_one, safe_power
 from ._space import SUPREMUM, MetricSpace
+
+INCREMENTS = "a centred process whose increments obey the space's condition"
 
 
 @dataclasses.dataclass(frozen=True)
 class Increments:
+    """The two conditions on increments, as one change-of-measure inequality.
+
+    Let Y be centred with scale 1, and g = Y / factor. Under either condition, for every c > 0::
+
+        E exp((g - offset(c)) / slope(c))  <=  moment
+
+    With an Orlicz norm this is the tangent g <= slope |g|^p + offset at c, and the moment is 2.
+    With an MGF scale it is the definition, for p = 2, factor = sqrt 2 and a moment of 1.
+    """
+
     order: float
     factor: float
     log_moment: float
-    words: str
+    assumptions: str
 
     def tangent(self, c: Array) -> tuple[Array, Array]:
         """The slope and the offset."""
@@ -59,17 +63,13 @@ class Increments:
 
 def increments_of(p: float | None) -> Increments:
     if p is None:
-        words = "a centred process with log E exp(s (X_u - X_v)) <= s^2 metric[u, v]^2 / 2"
-        return Increments(2.0, math.sqrt(2), 0.0, words)
-    words = f"a centred process with E exp((|X_u - X_v| / metric[u, v])^{p:g}) <= 2"
-    return Increments(p, 1.0, math.log(2), words)
+        assumptions = "a centred process with log E exp(s (X_u - X_v)) <= s^2 metric[u, v]^2 / 2"
+        return Increments(2.0, math.sqrt(2), 0.0, assumptions)
+    assumptions = f"a centred process with E exp((|X_u - X_v| / metric[u, v])^{p:g}) <= 2"
+    return Increments(p, 1.0, math.log(2), assumptions)
 
 
-INCREMENTS = "a centred process whose increments obey the space's condition"
-B_co = TypeVar("B_co", bound=BuiltIn, covariant=True)
-
-
-class Selecting(BuiltIn):
+class SelectionBound(BuiltIn):
     """A bound on E sup X, or with `law` on E X_tau for every random point tau of that law."""
 
     # An array, or None. It is read from any array-like.
@@ -94,9 +94,9 @@ class SpaceForm(Form[B_co, MetricSpace]):
 
     diameter: Values
     # Whether any two points differ. It is settled before a cast can flush a distance to 0.
-    spread: Values
+    has_extent: Values
     # For each point, the first at distance 0 from it. The process agrees on the two.
-    twins: Values
+    first_copies: Values
 
     guards_underflow: ClassVar = True
 
@@ -109,8 +109,8 @@ class SpaceForm(Form[B_co, MetricSpace]):
             law = bound.law if order is None else bound.law[order]
             self.bound = replace(bound, law=law, _labels=None)
         self.diameter = problem.metric.max()
-        self.spread = self.diameter > 0
-        self.twins = namespace(problem.metric).argmax(problem.metric == 0, axis=1)
+        self.has_extent = self.diameter > 0
+        self.first_copies = namespace(problem.metric).argmax(problem.metric == 0, axis=1)
 
     @property
     def size(self) -> int:
@@ -124,7 +124,7 @@ class SpaceForm(Form[B_co, MetricSpace]):
         return super().settings()._replace(shards=False)
 
     def scope(self) -> Scope:
-        return super().scope()._replace(assumptions=self.increments.words)
+        return super().scope()._replace(assumptions=self.increments.assumptions)
 
     @property
     def given_law(self) -> Any:
@@ -132,20 +132,20 @@ class SpaceForm(Form[B_co, MetricSpace]):
 
     def law(self) -> Array:
         """The law of tau, with the mass of each repeated point on its first copy."""
-        return normalize(jnp.zeros_like(self.given_law).at[self.twins].add(self.given_law))
+        return normalize(jnp.zeros_like(self.given_law).at[self.first_copies].add(self.given_law))
 
     def distinct(self) -> Array:
-        return self.twins == jnp.arange(self.size)
+        return self.first_copies == jnp.arange(self.size)
 
     def scaled(self, lengths: Values) -> Values:
         """Lengths in units of the diameter. It is for constructors, which see them uncast."""
-        return lengths / namespace(self.diameter).where(self.spread, self.diameter, 1)
+        return lengths / or_one(self.diameter)
 
     def in_units(self, value: Array) -> Array:
         """A value for a diameter of 1, in the metric's units, with a margin for sums of N terms."""
         lawful = self.given_law is None or check_law(self.given_law, "law")
         value = round_up(jnp.maximum(self.diameter, tiny(value)) * value, 32 + 2 * self.size)
-        return or_inf(lawful, jnp.where(self.spread, jnp.maximum(value, tiny(value)), 0))
+        return or_inf(lawful, jnp.where(self.has_extent, jnp.maximum(value, tiny(value)), 0))
 
 
 def positive_law(logits: Params) -> Array:

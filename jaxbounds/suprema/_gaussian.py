@@ -6,7 +6,8 @@ import math
 import numpy as np
 from jaxtyping import Array
 
-from .._core import Values, check_interrupt, generator_for, namespace, progress_bar, statement
+from .._core import Values, check_interrupt, generator_for, progress_bar, statement
+from ..measures import or_one
 
 DRAWS = 20_000
 # Values of the process that are held at once.
@@ -52,7 +53,7 @@ def centred_gram(squares: Values) -> Values:
 
 def gram_of(metric: Values) -> Values:
     """`centred_gram` in units of the diameter."""
-    return centred_gram((metric / namespace(metric).where(metric.max() > 0, metric.max(), 1)) ** 2)
+    return centred_gram((metric / or_one(metric.max())) ** 2)
 
 
 def simulate(
@@ -95,6 +96,5 @@ def _margin(spectrum: np.ndarray, draws: int, delta: float) -> float:
     missing = 2 * (_NEGLIGIBLE + 8 * size * np.finfo(float).eps) * spectrum[-1]
     # Dropping a negative eigenvalue lengthens them.
     diameter = math.sqrt(1 + missing + 2 * max(-spectrum[0], 0))
-    return diameter * math.sqrt(-math.log(delta) / (2 * draws)) + math.sqrt(
-        missing * math.log(size)
-    )
+    deviation = diameter * math.sqrt(-math.log(delta) / (2 * draws))
+    return deviation + math.sqrt(missing * math.log(size))

@@ -35,10 +35,11 @@ from ..bounds import Problem
 from ..measures import (
     euclidean_distances,
     in_one_order,
+    or_nan,
     raise_subnormal,
     read_points,
     read_translated,
-    safe_sqrt,
+    root,
 )
 from ._gaussian import DRAWS, centred_gram, gram_of, simulate
 
@@ -102,7 +103,7 @@ class MetricSpace(Problem):
             own = own + np.zeros(len(distances), own.dtype) if own.ndim == 0 else own
             check_shape(own, distances.shape[:1], "scales", "one for each point")
             valid &= check_nonnegative(own, "scales")
-        self.metric, self.scales = _or_nan(valid, distances), own
+        self.metric, self.scales = or_nan(valid, distances), own
         self.p, self.gaussian = _read_order(p, gaussian), bool(gaussian)
         self._labels = names_of(metric, Columns(metric)) or names_of(scales)
 
@@ -126,7 +127,7 @@ class MetricSpace(Problem):
         valid, moved = check_finite(rows, "points"), read_translated(points, "points")
         return replace(
             object.__new__(cls),
-            metric=_or_nan(valid, _distances(moved, moved)),
+            metric=or_nan(valid, _distances(moved, moved)),
             scales=_distances(rows, 0 * rows[:1])[:, 0] if gaussian else None,
             p=_read_order(p, gaussian),
             gaussian=bool(gaussian),
@@ -160,7 +161,7 @@ class MetricSpace(Problem):
         if is_traced(matrix) or squares.max() < 0.01 * matrix.max():
             noise = 4 * len(matrix) * eps(read(covariance, "covariance")) * matrix.max()
             valid &= _check_semidefinite(centred_gram(squares), _NOT_COVARIANCE, noise)
-        metric, scales = _or_nan(valid, _root(squares)), _root(xp.diagonal(matrix))
+        metric, scales = or_nan(valid, root(squares)), root(xp.diagonal(matrix))
         fields = {"p": None, "gaussian": True, "_labels": names_of(covariance, Columns(covariance))}
         return replace(object.__new__(cls), metric=metric, scales=scales, **fields)
 
@@ -186,9 +187,8 @@ class MetricSpace(Problem):
     def _without_truth(self) -> Self:
         # Forms prepare their tables in NumPy where they can, and rely on a diagonal of exactly 0.
         space = self if is_traced(self) else to_numpy(self)
-        return replace(
-            space, metric=_no_subnormals(space.metric) * ~np.eye(len(self.metric), dtype=bool)
-        )
+        off_diagonal = ~np.eye(len(self.metric), dtype=bool)
+        return replace(space, metric=_no_subnormals(space.metric) * off_diagonal)
 
     def _for_certificate(self) -> Self:
         def widen(leaf: np.ndarray) -> np.ndarray:
@@ -213,14 +213,6 @@ def _distances(rows: Values, others: Values) -> Values:
 
 def _no_subnormals(sizes: Values) -> Values:
     return raise_subnormal(sizes, tiny(sizes)) if is_traced(sizes) else sizes
-
-
-def _root(squares: Values) -> Values:
-    return safe_sqrt(squares) if is_traced(squares) else np.sqrt(np.maximum(squares, 0))
-
-
-def _or_nan(valid: Flag, metric: Values) -> Values:
-    return jnp.where(valid, metric, jnp.nan) if is_traced(valid) else metric
 
 
 def _refuse_many(count: int) -> None:

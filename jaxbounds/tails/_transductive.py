@@ -30,16 +30,18 @@ from .._core import (
 from ..bounds import Params, Settings, form_of, steps_within
 from ..finite import MAX_DENSE
 from ..measures import (
+    as_masses,
     negligible,
     normalize,
     psi_terms,
+    round_to_marginals,
     safe_divide,
     safe_log,
     safe_sqrt,
     summation_margin,
     unit_of,
 )
-from ..transport import as_masses, entropic_coupling, round_to_marginals, sinkhorn_potentials
+from ..transport import entropic_coupling, sinkhorn_potentials
 from ._base import ObservedBound, ObservedForm, as_rows, relative_entropy
 from ._problem import TABLES, TRANSDUCTIVE_GAP, ObservedProblem, check_pairing
 

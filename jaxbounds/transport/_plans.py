@@ -1,4 +1,4 @@
-"""Couplings by ott-jax's Sinkhorn, followed by rounding. Each makes one plan: vmap it for many.
+"""ott-jax's Sinkhorn, followed by rounding. Each function makes one plan: vmap it for many.
 
 The updates of ott's `Geometry` run a fixed number of times in a plain scan. ott's solver compiles
 several times slower, has no forward mode, and checks a convergence that is not needed here: the
@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._core import matmul, tiny
-from ..measures import negligible, round_to_marginals, safe_divide
+from ..measures import negligible, round_to_marginals
 
 # A pair with kernel 0 is put this far below the others, in logs, which keeps gradients finite.
 _FORBIDDEN = 100.0
@@ -163,25 +163,3 @@ def optimal_coupling(
     best = jax.lax.scan(stage, start, 2.0 ** jnp.arange(stages, dtype=plan.dtype))[0][2]
     # Two stages can tie in cost, and XLA need not then make the same choice for every entry.
     return round_to_marginals(best, source, target)
-
-
-def as_masses(entries: Array) -> Array:
-    """The entries clipped to [0, 1], so that their total cannot overflow and then count as 0."""
-    return jnp.where(entries > 1, 1, jnp.maximum(entries, 0))
-
-
-def round_chain(
-    couplings: Float[Array, "K S W W"], weights: Array, posterior: Array
-) -> Float[Array, "K S W W"]:
-    """A valid chain near a user's couplings; one that is valid already is left as it is."""
-    levels, source = [], posterior
-    for k, plan in enumerate(as_masses(couplings)):
-        target = plan.sum(1)
-        if k == len(couplings) - 1:
-            target = jnp.broadcast_to(matmul(weights, target), target.shape)
-        # A plan with no mass ends at the uniform law. Any other gets exactly 0 added.
-        target += jnp.maximum(negligible(target) - target.sum(-1, keepdims=True), 0)
-        target = safe_divide(target, target.sum(-1, keepdims=True))
-        levels.append(jax.vmap(round_to_marginals)(plan, source, target))
-        source = target
-    return jnp.stack(levels)

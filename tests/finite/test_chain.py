@@ -8,7 +8,7 @@ from scipy.special import softmax
 
 from jaxbounds._core.tracing import compiler_options
 from jaxbounds.finite import _chain_value
-from jaxbounds.finite._chain_value import Moves, Rows, chain_value
+from jaxbounds.finite._chain_value import Moves, Scenarios, chain_value
 from jaxbounds.measures import TILT_LIMIT
 from tests.shared.programs import quick_jit
 
@@ -26,7 +26,7 @@ def dense(rows, moves):
         move = kernel * jnp.exp(jnp.clip(tilt, -TILT_LIMIT, TILT_LIMIT))[:, None]
         plan = source[:, :, None] * move / move.sum(2, keepdims=True)
         source, value = plan.sum(1), value + total(plan, moves.metric)
-    return value + total(source, moves.reach)
+    return value + total(source, moves.prior_distances)
 
 
 def inputs():
@@ -35,7 +35,7 @@ def inputs():
     tilts[0, 0, 0] = -2 * TILT_LIMIT
     # A whole block has no weight, and the last one overlaps the one before it.
     weights = np.r_[np.zeros(7), rng.dirichlet(np.ones(30))]
-    rows = Rows(weights, rng.dirichlet(np.ones(3), 37), tilts)
+    rows = Scenarios(weights, rng.dirichlet(np.ones(3), 37), tilts)
     return rows, Moves(softmax(rng.normal(size=(3, 3, 3)), 2), rng.random((3, 3)), rng.random(3))
 
 
@@ -48,8 +48,8 @@ def expected():
 @pytest.mark.parametrize("level, in_blocks, held", [(0, True, tuple), (1, False, np.array)])
 def test_the_value_and_every_slope(level, in_blocks, held, expected, monkeypatch):
     if in_blocks:
-        monkeypatch.setattr(_chain_value, "_WHOLE", 0)
-        monkeypatch.setattr(_chain_value, "_BLOCK", 0)
+        monkeypatch.setattr(_chain_value, "_MAX_UNBLOCKED", 0)
+        monkeypatch.setattr(_chain_value, "_BLOCK_TILTS", 0)
     both = jax.value_and_grad(lambda *x: chain_value(*x), (0, 1))
     rows, moves = inputs()
     run = jax.jit(both, compiler_options=compiler_options(level))

@@ -9,7 +9,7 @@ from scipy import special
 import jaxbounds as jb
 from jaxbounds._core._precision import cast
 from jaxbounds.bounds import bind
-from jaxbounds.measures._couplings import log_kernels, row_kernels
+from jaxbounds.measures._couplings import log_kernels
 from tests.shared.programs import quick_jit
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -76,7 +76,8 @@ def test_the_information_bounds_at_their_best_parameters(exact, sampled):
 def test_the_stochastic_chain_at_its_best_slopes(exact, sampled, sharp, relaxed):
     form = form_for(jb.StochasticChain(levels=2, sharp=sharp, relaxed=relaxed), sampled)
     params = random_params(form)
-    kernel = np.asarray(quick_jit(lambda p: row_kernels(log_kernels(p, exact.metric)))(params))[0]
+    kernels = quick_jit(lambda p: jax.nn.softmax(log_kernels(p, exact.metric)))(params)
+    kernel = np.asarray(kernels)[0]
     steps = [
         (exact.posterior, kernel),
         (exact.posterior @ kernel, special.softmax(params["prior_logits"])),

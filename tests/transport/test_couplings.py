@@ -4,12 +4,8 @@ import numpy as np
 import ot
 import pytest
 
-from jaxbounds.transport import (
-    entropic_coupling,
-    optimal_coupling,
-    round_to_marginals,
-    scaled_coupling,
-)
+from jaxbounds.measures import round_to_marginals
+from jaxbounds.transport import entropic_coupling, optimal_coupling, scaled_coupling
 from tests.shared.programs import quick_jit
 
 CASES, ROWS, COLUMNS = 12, 7, 5

@@ -1,21 +1,55 @@
-"""Repeated rows that independent draws would not show, whatever their law.
+"""Reading users' arrays: matching their labels, normalizing laws, and noticing copied rows.
 
-Discrete data repeat rows by chance, so only patterns with a chance near e^-40 count. Passing these
-tests proves nothing.
+Discrete data repeat rows by chance, so only repeats that have a chance near e^-40 under every law
+count as copies. Passing these tests proves nothing.
 """
 
 import math
 from typing import Any
 
 import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Array
 from scipy.special import bdtrc
 
-from .._core import is_traced
+from .._core import Flag, aligned, check_law, is_traced, labels_of, read, to_jax
+from ._safe import normalize
 
 # Each distinct row comes a multiple of k > 1 times with a chance of at most a half.
 _LEAST_DISTINCT = 64
 # Any function of a row is as independent as the rows are, so a hash may skip entries, or collide.
 _ENTRIES = 256
+
+
+def in_one_order(**named: tuple[Any, ...]) -> list[Any]:
+    """The values of `name=(value, *axes)`, with those axes in the order of the first labels met.
+
+    Values without labels are returned as they are, and labels that do not match are refused.
+    """
+    values, seen = [], []
+    for name, (value, *axes) in named.items():
+        for axis in axes:
+            # Each earlier argument is consulted, since the first may only count 0, 1, 2, ...
+            for other, labels in seen:
+                value = aligned(value, labels, name, other, axis, square=len(axes) == 2)
+            seen.append((name, labels_of(value, axis)))
+        values.append(value)
+    return values
+
+
+def read_laws(**named: ArrayLike) -> tuple[Flag, tuple[Array, ...]]:
+    """The arguments as normalized laws along their last axes, and whether they were valid.
+
+    They are laws on one space: where they have labels, all are put in the order of the first.
+    """
+    named = dict(zip(named, in_one_order(**{k: (v, -1) for k, v in named.items()}), strict=True))
+    arrays, valid = [], True
+    for name, value in named.items():
+        arrays.append(read(value, name))
+        if arrays[-1].ndim == 0:
+            raise ValueError(f"{name} must be an array of probabilities, but is a single number")
+        valid &= check_law(arrays[-1], name)
+    return valid, tuple(normalize(array) for array in to_jax(*arrays))
 
 
 def row_hashes(rows: Any) -> np.ndarray:
