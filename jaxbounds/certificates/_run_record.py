@@ -22,7 +22,7 @@ from .._core import (
     storage,
 )
 from .._core.tracing import trace
-from ..descent import GradientDescent, first_model
+from ..descent import GradientDescent, model_of
 from ..montecarlo import excess, one_number, take
 from ._holdout import HoldOut
 from ._independence import Copies, copies_assumptions, independent_rows
@@ -266,7 +266,7 @@ class RunCertificate(RiskRecord):
         learner = like[fields["setting"]] if isinstance(like, list | tuple) else like
         if not isinstance(learner, GradientDescent):
             raise ValueError("like must be the learner that was certified")
-        template = first_model(learner)
+        template = model_of(learner, np.zeros(2, np.uint32))
         for name in ("_weights", "_holdout_weights"):
             parts = jax.tree.leaves(fields[name])
             arrays = [

@@ -6,7 +6,7 @@ data set for each run.
 
 from ._batches import OVERFLOW
 from ._checks import check_noisy, dry_run, is_stepwise
-from ._driver import check_run, first_model, run_with_twins, seeds_of
+from ._driver import check_run, model_of, run_with_twins, seeds_of
 from ._learner import GradientDescent
 from ._run import RUN_FAULTS, STEERING_FAULTS, Run, StepRecord, checkpointed_loop, map_runs
 from ._steering import RunState

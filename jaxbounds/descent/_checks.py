@@ -18,7 +18,6 @@ from .._core import (
 )
 from .._core.tracing import trace
 from ..montecarlo import Words, entries, one_number
-from ._batches import Batch
 from ._run import LearnerFields, Run
 from ._steps import Model, check_optimizer
 
@@ -34,8 +33,13 @@ class Cost(NamedTuple):
     weights: int
     # About how many multiplications a step takes.
     work: int
-    # Whether Python should call each step: on a CPU, XLA's convolution is slow inside a loop.
-    stepwise: bool
+    # Whether a step holds a convolution.
+    convolves: bool
+
+
+def is_stepwise(convolves: bool) -> bool:
+    """Whether Python should call each step: on a CPU, XLA's convolution is slow inside a loop."""
+    return convolves and current_device().platform == "cpu"
 
 
 def first_weights(init: Any) -> Any:
@@ -57,8 +61,8 @@ def dry_run(learner: LearnerFields, n: int, example: Any, loss: Any = None) -> C
     if size > n:
         raise ValueError(f"batch_size must be at most n = {n}, but is {size}")
     weights, own = first_weights(code.init), code.optimizer is None
-    name, rows = "step" if own else "objective", _rows_like(example, size)
-    found: dict[str, Any] = {}
+    rows = jax.tree.map(lambda x: jax.ShapeDtypeStruct((size, *x.shape), x.dtype), example)
+    name, found = "step" if own else "objective", {}
 
     # The checks share this one run. They have traces of their own, so they add nothing to its cost.
     def forward_pass(seeds: Words, sample: Any) -> Any:
@@ -69,7 +73,8 @@ def dry_run(learner: LearnerFields, n: int, example: Any, loss: Any = None) -> C
             else:
                 _check_objective(learner, run, example)
                 trace(lambda x: check_optimizer(code.optimizer, x), weights, name="optimizer")
-                output = run.rule.total(run.weights, batch := _first_batch(run, sample))
+                batch = run.next_batch(jnp.int32(0), sample, run.batches.start())[2]
+                output = run.rule.total(run.weights, batch)
                 found["gradients"] = run.rule.gradients_held(batch)
 
         def step(sample: Any) -> Any:
@@ -86,21 +91,7 @@ def dry_run(learner: LearnerFields, n: int, example: Any, loss: Any = None) -> C
     gradients = min(size, found.get("gradients", 0))
     # An example's gradient by itself has no fast matrix product.
     work = size * count + 8 * (held + size * count * (gradients > 0))
-    stepwise = current_device().platform == "cpu" and found["convolves"]
-    return Cost(held + gradients * count, count, work, stepwise)
-
-
-def is_stepwise(learner: LearnerFields, n: int, example: Any) -> bool:
-    """`Cost.stepwise` by itself, for a learner that has passed its `dry_run`."""
-    # Its numbers do not matter, and may be of a dtype that the present flags do not allow.
-    learner = jax.tree.map(lambda x: np.ones(x.shape, np.float32), learner)
-
-    def step(seeds: Words, sample: Any) -> Any:
-        run = Run(learner, n, seeds)
-        return run.propose(run.start(), _first_batch(run, sample)).is_finite
-
-    sample = _rows_like(example, learner.batch_size or n)
-    return current_device().platform == "cpu" and trace(step, _SEEDS, sample).convolves
+    return Cost(held + gradients * count, count, work, found["convolves"])
 
 
 def check_first_weights(learner: LearnerFields) -> None:
@@ -129,14 +120,6 @@ def check_noisy(learner: Any, instead: str = "") -> None:
             "the learner has no noise, so no twin can be steered into its weights: give it noise= "
             f"or noise_multiplier={instead and f', or {instead}'}"
         )
-
-
-def _rows_like(example: Any, count: int) -> Any:
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct((count, *x.shape), x.dtype), example)
-
-
-def _first_batch(run: Run, sample: Any) -> Batch:
-    return run.next_batch(jnp.int32(0), sample, run.batches.start())[2]
 
 
 def _check_objective(learner: LearnerFields, run: Run, example: Any) -> None:

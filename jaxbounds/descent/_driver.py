@@ -30,7 +30,7 @@ from .._core import (
     to_numpy,
 )
 from ..montecarlo import Words, even_part
-from ._checks import Cost, check_first_weights, dry_run
+from ._checks import Cost, check_first_weights, dry_run, is_stepwise
 from ._run import RUN_FAULTS, STEERING_FAULTS, LearnerFields, Run, map_runs
 from ._steps import Model, example_of
 from ._twins import Steering, SteeringKind, Twins, advance_twins, fit_gains
@@ -103,7 +103,7 @@ def run_with_twins(
 
         def model(weights: Any, *index: int) -> Any:
             chosen = jax.tree.map(lambda x: x[index], weights)
-            return compiled(_with_weights)(learner, seeds[0], chosen)
+            return compiled(model_of)(learner, seeds[0, 0], chosen)
 
         unsteered = model(twin_weights, 0, steering.index("none")) if "none" in steering else None
         return TwinRuns(*terms, gains, model(weights, 0), unsteered)
@@ -123,10 +123,10 @@ def check_run(
             check_first_weights(learner)
 
 
-def first_model(learner: LearnerFields) -> Any:
-    """A model of the structure that `train` returns."""
-    model = Model(learner._code.init(jax.random.key(0)))
-    return model.inference_mode(model.weights)
+def model_of(learner: LearnerFields, seed: Words, weights: Any = None) -> Any:
+    """The model that `init` makes from a seed, in inference mode, with `weights` if given."""
+    model = Model(learner._code.init(as_key(seed)))
+    return model.inference_mode(model.weights if weights is None else weights)
 
 
 def seeds_of(key: Any, purpose: str = "train", runs: int = 1) -> np.ndarray:
@@ -179,8 +179,8 @@ class _Runner:
         if steps:
             _check_memory(learner, self.cost, len(twins), differentiated=True)
         # A twin that follows the whole path is pushed at every step that has noise.
-        gains = np.outer(np.array(steering) == "whole path", to_numpy(learner._step_noise) > 0.0)
-        gains = gains.astype(np.float64)
+        noisy = to_numpy(learner._step_noise) > 0
+        gains = np.array([noisy * (kind == "whole path") for kind in steering], np.float64)
         gains[learnt] = fit_gains(
             learner, self.rows, seeds, twins, count=learnt.sum(), steps=steps, progress=progress
         )
@@ -210,7 +210,7 @@ class _Runner:
         steps, cost, count = self.learner.steps, self.cost, 0 if twins is None else len(twins)
         fitting = block_size(3 * self.word * cost.weights * len(seeds), on_cpu=_RECORD_BYTES)
         length = min(steps, fitting, max(1, _PIECE // (cost.work * len(seeds))))
-        length, branching = (1, False) if cost.stepwise else (length, len(seeds) == 1)
+        length, branching = (1, False) if is_stepwise(cost.convolves) else (length, len(seeds) == 1)
         meets = count > 0 and gains[:, -1] == 1
         learner, seeds, twins, gains = jax.device_put((self.learner, seeds, twins, gains))
 
@@ -317,7 +317,3 @@ def _scan(step: Callable, carry: Any, span: Array, length: int) -> tuple[Any, An
     shapes = jax.eval_shape(step, span[0], carry)[1]
     empty = jax.tree.map(lambda x: jnp.zeros((length, *x.shape), x.dtype), shapes)
     return jax.lax.fori_loop(span[0], span[1], body, (carry, empty))
-
-
-def _with_weights(learner: Any, seeds: Any, weights: Any) -> Any:
-    return Model(learner._code.init(as_key(seeds[0]))).inference_mode(weights)

@@ -19,7 +19,6 @@ from .._core import (
     Flag,
     Values,
     cast,
-    check_interrupt,
     compiled,
     float64,
     is_traced,
@@ -30,6 +29,7 @@ from .._core import (
 from ..bounds import Params, check_shapes
 from ..measures import safe_sqrt
 from ..montecarlo import Words, take
+from ..optimize import minimize
 from ._batches import Poisson
 from ._run import LearnerFields, Run, StepRecord, checkpointed_loop
 from ._steering import RunState, Settled
@@ -227,13 +227,8 @@ def differentiable_run(
     return run.model.inference_mode(state.weights), jnp.where(valid, divergence, jnp.inf)
 
 
-def _improve(learner: Any, rows: Any, seeds: Any, twins: Twins, factors: Any, state: Any) -> tuple:
-    def objective(factors: Array) -> Array:
-        return safe_sqrt(differentiable_run(learner, rows, seeds, twins, factors)[1]).mean()
-
-    value, grad = jax.value_and_grad(objective)(factors)
-    updates, state = _OPTIMIZER.update(grad, state)
-    return value, optax.apply_updates(factors, updates), state
+def _mean_root_divergence(given: tuple, factors: Array, key: None) -> Array:
+    return safe_sqrt(differentiable_run(*given, factors)[1]).mean()
 
 
 def fit_gains(
@@ -250,18 +245,9 @@ def fit_gains(
 
     The noise of `seeds` must not be that of any run that reports.
     """
-    best = factors = np.ones((count, _KNOTS), jnp.result_type(float))
+    factors, given = np.ones((count, _KNOTS), jnp.result_type(float)), (learner, rows, seeds, twins)
     if steps:
-        least, state = np.inf, _OPTIMIZER.init(factors)
-        improve = compiled(_improve, runs=steps + 1)
-        with progress_bar(steps + 1, "learning the gains", progress) as bar:
-            for _ in range(steps + 1):
-                check_interrupt()
-                value, *after = improve(learner, rows, seeds, twins, factors, state)
-                if not np.isfinite(value):
-                    break
-                least, best = (value, factors) if value < least else (least, best)
-                factors, state = to_numpy(after)
-                bar.update()
+        with progress_bar(steps, "learning the gains", progress) as bar:
+            factors = minimize(_mean_root_divergence, given, factors, _OPTIMIZER, steps, bar)
     with float64():
-        return to_numpy(_gains_at(*cast((learner, best), np.float64)))
+        return to_numpy(_gains_at(*cast((learner, factors), np.float64)))

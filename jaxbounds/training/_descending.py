@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from .._core import Flag, check_nonnegative, check_positive, check_shape, replace
-from ..descent import Run, RunState, Steering, SteeringKind, StepRecord, dry_run, is_stepwise
+from ..descent import Run, RunState, Steering, SteeringKind, StepRecord, dry_run
 from ..measures import safe_sqrt
 from ..montecarlo import Law, density_terms, excess, one_number
 from ._setup import Setup, Sizes, Trial, TrialResult, loss_checks
@@ -163,7 +163,8 @@ class DescentSetup(Setup):
 
     def checked(self, law: Law, returns: str | None) -> Setup:
         cost = dry_run(self.learner, self.n, law.example(), self.loss)
-        return replace(self, sizes=Sizes(cost.held, cost.work, self.sizes.example))
+        sizes = Sizes(cost.held, cost.work, self.sizes.example)
+        return replace(self, sizes=sizes, convolves=cost.convolves)
 
     def paired_trial(self, all_terms: bool) -> type[Trial]:
         return TwinTrial
@@ -174,10 +175,6 @@ class DescentSetup(Setup):
     @property
     def steps(self) -> int:
         return self.learner.steps
-
-    def stepwise(self, law: Law) -> bool:
-        with self.flags():
-            return is_stepwise(self.learner, self.n, law.example())
 
     def valid(self) -> Flag:
         check_shape(self.learner.noise, (self.steps,), "noise", "one for each step")

@@ -28,10 +28,11 @@ from ..bounds import (
     Params,
     Scope,
     Settings,
+    bind,
     check_shapes,
     form_of,
 )
-from ..descent import Steering
+from ..descent import Steering, is_stepwise
 from ..measures import safe_sqrt
 from ..montecarlo import EPSILONS, MeanForm, Report, remembered
 from ._bounds import (
@@ -72,8 +73,8 @@ class PairedForm(MeanForm[Bound, TrainingProblem]):
 
     reads: ClassVar[tuple[str, ...]]
     assumptions: ClassVar[str]
-    one_sided: ClassVar[bool]
-    reads_loss: ClassVar[bool]
+    # A form that reads the loss bounds E gen from above only. The others bound |E gen|.
+    reads_loss: ClassVar = True
     # What the runs must have beyond finite numbers: see `find_faults`.
     needs: ClassVar = frozenset({"density"})
     # Whether the value is linear in bounded terms, so that a confidence bound applies.
@@ -96,11 +97,10 @@ class PairedForm(MeanForm[Bound, TrainingProblem]):
     @property
     def steering(self) -> Steering | None:
         """What gives the twins their gains, if the learner is gradient descent."""
+        setup = self.problem._setup
         if isinstance(self.bound, WholePath | GradientVariance):
-            return self.problem._setup.steering("whole path")
-        return self.problem._setup.steering(
-            "none" if isinstance(self.bound, Coupling) else "learnt"
-        )
+            return setup.steering("whole path")
+        return setup.steering("none" if isinstance(self.bound, Coupling) else "learnt")
 
     @property
     def width(self) -> float:
@@ -131,7 +131,7 @@ class PairedForm(MeanForm[Bound, TrainingProblem]):
             assumptions += (
                 "; it bounds the whole path, as no twin can be steered through this optimizer"
             )
-        return Scope(self.bound.target, assumptions, self.one_sided, self.reads_loss)
+        return Scope(self.bound.target, assumptions, self.reads_loss, self.reads_loss)
 
     def obstacle(self) -> str | None:
         if not self.linear:
@@ -224,7 +224,7 @@ class PairedForm(MeanForm[Bound, TrainingProblem]):
         if not (self.steering and self.steering.kind == "learnt"):
             return defaults._replace(steps=0)
         step = _GRADIENT_COST * _work(self._searched())
-        step *= _LOOP_COST if job.setup.stepwise(job.law) else 1
+        step *= _LOOP_COST if is_stepwise(job.setup.convolves) else 1
         # The search takes at most about a quarter as long as the runs that report.
         steps = min(_MOST_STEPS, max(_FREE_WORK, _work(job) // 4) // step)
         if current_device().platform != "cpu":
@@ -247,8 +247,6 @@ class WeightedForm(PairedForm):
     reads: ClassVar = ("weighted",)
     needs: ClassVar = frozenset({"density", "floor"})
     needs_range: ClassVar = False
-    one_sided: ClassVar = True
-    reads_loss: ClassVar = True
     assumptions: ClassVar = (
         f"{INDEPENDENT}; a loss that is bounded below; one-sided, and it reads the loss"
     )
@@ -260,8 +258,6 @@ class CoupledForm(PairedForm):
     needs: ClassVar = frozenset()
     needs_range: ClassVar = False
     all_terms: ClassVar = True
-    one_sided: ClassVar = True
-    reads_loss: ClassVar = True
     assumptions: ClassVar = f"{INDEPENDENT}; one-sided, and it reads the loss"
 
 
@@ -269,8 +265,6 @@ class CoupledForm(PairedForm):
 class HockeyStickForm(PairedForm):
     reads: ClassVar = ("stick", "training")
     all_terms: ClassVar = True
-    one_sided: ClassVar = True
-    reads_loss: ClassVar = True
     assumptions: ClassVar = _ON_THE_SAMPLE
 
     def value(self, terms: Terms, params: Params) -> Any:
@@ -306,7 +300,6 @@ def _place(params: Params) -> Any:
 
 class VariationForm(PairedForm):
     reads: ClassVar = ("variation",)
-    one_sided: ClassVar = False
     reads_loss: ClassVar = False
     assumptions: ClassVar = f"{BOUNDED_LOSS}; two-sided, and it does not read the loss"
 
@@ -324,16 +317,13 @@ class PinskerForm(VariationForm):
 
 @form_of(TotalVariation, TrainingProblem)
 def _variation_form(bound: Any, problem: TrainingProblem) -> PairedForm:
-    smooth = getattr(bound, "bound", bound).smooth
-    return (PinskerForm if smooth else VariationForm)(bound, problem)
+    return (PinskerForm if bound.smooth else VariationForm)(bound, problem)
 
 
 @form_of(MutualInformation, TrainingProblem)
 class InformationForm(PairedForm):
     reads: ClassVar = ("divergence", "training")
     linear: ClassVar = False
-    one_sided: ClassVar = True
-    reads_loss: ClassVar = True
     assumptions: ClassVar = _ON_THE_SAMPLE
 
     def value(self, terms: Terms, params: Params) -> Any:
@@ -387,12 +377,4 @@ class GradientVarianceForm(VariationForm):
 
 @form_of(WholePath, TrainingProblem)
 def _whole_path_form(bound: WholePath, problem: TrainingProblem) -> PairedForm:
-    forms = {
-        Chain: WeightedForm,
-        HockeyStick: HockeyStickForm,
-        MutualInformation: InformationForm,
-        TotalVariation: _variation_form,
-    }
-    return next(form for kind, form in forms.items() if isinstance(bound.bound, kind))(
-        bound, problem
-    )
+    return type(bind(bound.bound, problem))(bound, problem)  # pyright: ignore[reportReturnType]

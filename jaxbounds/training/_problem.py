@@ -129,6 +129,7 @@ class TrainingProblem(MonteCarloProblem):
     _rows_are_losses: bool = eqx.field(static=True, repr=False)
     _wide: bool = eqx.field(static=True, repr=False)
     _sizes: tuple[int, ...] = eqx.field(static=True, repr=False)
+    _convolves: bool = eqx.field(static=True, repr=False)
     _mesh: Mesh | None = eqx.field(static=True, repr=False)
 
     _own_rows: ClassVar = True
@@ -171,14 +172,14 @@ class TrainingProblem(MonteCarloProblem):
         self.replace = read_flag(replace, "replace") or self._rows is None
         self._check_rows()
 
-        self._returns, self._rows_are_losses = "weights", False
+        self._returns, self._rows_are_losses, self._convolves = "weights", False, False
         self._sizes = (0, 0, entries(law.example()))
         bytes_for(self._setup, 1)
         refuse_above(self.n, _LARGEST_N, "the examples of a sample", "lower n")
         setup = self._setup.checked(law, returns)
         bytes_for(setup, 2)
         self._returns, self._rows_are_losses = setup.returns, setup.rows_are_losses
-        self._sizes = tuple(setup.sizes)
+        self._sizes, self._convolves = tuple(setup.sizes), setup.convolves
         if self._function and self._rows_are_losses and law.rows is not None:
             self.loss_range = table_range(law.rows, self.loss_range)
         self.runs, self.swaps = _read_counts(runs, swaps, *setup.default_runs())
@@ -278,6 +279,7 @@ class TrainingProblem(MonteCarloProblem):
             Sizes(*self._sizes),
             self._returns,
             self._rows_are_losses,
+            self._convolves,
         )
 
     @property
@@ -319,7 +321,8 @@ class TrainingProblem(MonteCarloProblem):
 
     @staticmethod
     def _restore(fields: dict[str, Any], like: Any) -> dict[str, Any]:
-        template, fields = getattr(like, "problem", like), fields | {"_mesh": None}
+        template = getattr(like, "problem", like)
+        fields = fields | {"_mesh": None, "_convolves": getattr(template, "_convolves", False)}
         if not (isinstance(fields["_source"], Foreign) and isinstance(template, TrainingProblem)):
             return fields
         saved, given = (

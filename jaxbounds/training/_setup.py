@@ -72,6 +72,8 @@ class Setup(eqx.Module):
     # The kind of its output, and whether an example is the losses of all the hypotheses.
     returns: str = eqx.field(static=True)
     rows_are_losses: bool = eqx.field(static=True)
+    # Whether its steps hold a convolution.
+    convolves: bool = eqx.field(static=True)
 
     # The trial of one run with no swaps.
     single_trial: ClassVar[type["Trial"]]
@@ -103,10 +105,6 @@ class Setup(eqx.Module):
     def flags(self) -> Any:
         """The context of the flags that the problem was built under, for all of the user's code."""
         return float64() if self.wide else jax.enable_x64(False)
-
-    def stepwise(self, law: Law) -> bool:
-        """Whether its steps are much faster outside a compiled loop."""
-        return False
 
     def valid(self) -> Flag:
         """Checks the learner's leaves again, as `Problem._valid` does."""

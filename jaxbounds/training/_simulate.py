@@ -28,7 +28,7 @@ from .._core import (
     to_numpy,
     tracing,
 )
-from ..descent import checkpointed_loop, map_runs
+from ..descent import checkpointed_loop, is_stepwise, map_runs
 from ..montecarlo import Faults, Law, even_part, in_blocks, refuse, remembered
 from ._setup import Setup, Trial, TrialResult, find_faults
 
@@ -93,13 +93,8 @@ def plan(job: Job, trial: type[Trial]) -> BlockSizes:
     return BlockSizes(each * devices, swaps, max(1, steps))
 
 
-def _means(outcome: TrialResult, kept: Array, count: Any) -> TrialResult:
-    """One block's part of each term's mean over `count` swaps."""
-    terms = {k: jnp.where(kept, x, 0).sum(-1) / count for k, x in outcome.terms.items()}
-    return TrialResult(terms, {k: jnp.asarray(x, float) for k, x in outcome.checks.items()})
-
-
-def _advance(
+def _for_runs(
+    part: Callable,
     trial: type[Trial],
     setup: Setup,
     law: Law,
@@ -108,35 +103,23 @@ def _advance(
     numbers: tuple[Array, Array, Array],
     span: Array,
     carry: Any,
-    part: Callable | None = None,
 ) -> Any:
-    """A block after the steps of `span`, and its outcome. With no `carry` it starts afresh.
+    """The compiled program: one of the four parts below, for each of a block of runs.
 
-    Given `part`, it does only that for each run.
+    `numbers` holds the numbers of the block's runs and of its swaps, and the count of all swaps.
     """
     runs, swaps, count = numbers
 
     def one(number: Array, carry: Any) -> Any:
-        run = trial(setup, law, seed, number, swaps, gains)
-        if part is not None:
-            return part(run, span, carry, count)
-        carry = run.start() if carry is None else carry
-        carry = jax.lax.fori_loop(span[0], span[1], run.step, carry)
-        return carry, _means(run.finish(carry, span[1]), swaps < count, count)
+        return part(trial(setup, law, seed, number, swaps, gains), span, carry, count)
 
     return map_runs(one, runs, carry)
 
 
-def _advance_by_steps(passes: float, *given: Any) -> tuple[Any, TrialResult]:
-    """As `_advance`, with a call from Python for each step. The carry keeps what was drawn."""
-    *fixed, span, kept = given
-    ends: Any = compiled(_advance, runs=passes)
-    advance: Any = compiled(_advance, runs=passes * fixed[1].steps)
-    drawn, carry = ends(*fixed, span, None, _begin) if kept is None else kept
-    for step in range(*span):
-        check_interrupt()
-        carry = jax.block_until_ready(advance(*fixed, np.int32(step), (drawn, carry), _one_step))
-    return (drawn, carry), ends(*fixed, span[1], carry, _finish)
+def _loop(run: Trial, span: Array, carry: Any, count: Array) -> tuple[Any, TrialResult]:
+    """The carry after the steps of `span`, and its result. With no `carry` it starts afresh."""
+    carry = jax.lax.fori_loop(span[0], span[1], run.step, run.start() if carry is None else carry)
+    return carry, _finish(run, span[1], carry, count)
 
 
 def _begin(run: Trial, span: Array, kept: None, count: Array) -> tuple:
@@ -149,8 +132,23 @@ def _one_step(run: Trial, step: Array, kept: tuple, count: Array) -> Any:
     return run.step(step, carry)
 
 
-def _finish(run: Trial, steps: Array, carry: Any, count: Array) -> TrialResult:
-    return _means(run.finish(carry, steps), run.swaps < count, count)
+def _finish(run: Trial, steps: Any, carry: Any, count: Any) -> TrialResult:
+    """The run's result, with this block's part of each term's mean over `count` swaps."""
+    terms, checks = run.finish(carry, steps)
+    means = {k: jnp.where(run.swaps < count, x, 0).sum(-1) / count for k, x in terms.items()}
+    return TrialResult(means, {k: jnp.asarray(x, float) for k, x in checks.items()})
+
+
+def _loop_in_python(passes: float, *given: Any) -> tuple[Any, TrialResult]:
+    """As `_loop` on a block, with a call for each step. The carry keeps what was drawn."""
+    *fixed, span, kept = given
+    ends: Any = compiled(_for_runs, runs=passes)
+    advance: Any = compiled(_for_runs, runs=passes * fixed[1].steps)
+    drawn, carry = ends(_begin, *fixed, span, None) if kept is None else kept
+    for step in range(*span):
+        check_interrupt()
+        carry = jax.block_until_ready(advance(_one_step, *fixed, np.int32(step), (drawn, carry)))
+    return (drawn, carry), ends(_finish, *fixed, span[1], carry)
 
 
 def identity(job: Job) -> Hashable:
@@ -163,7 +161,8 @@ def identity(job: Job) -> Hashable:
 
     def run(arrays: Any, seed: Array, numbers: tuple, span: Array, gains: Any) -> TrialResult:
         setup, law = eqx.combine(arrays, rest)
-        return _advance(setup.paired_trial(True), setup, law, gains, seed, numbers, span, None)[1]
+        trial = setup.paired_trial(True)
+        return _for_runs(_loop, trial, setup, law, gains, seed, numbers, span, None)[1]
 
     def code() -> Hashable:
         one, gains = np.zeros(1, np.int32), np.zeros(job.setup.steps, np.float32)
@@ -171,10 +170,8 @@ def identity(job: Job) -> Hashable:
         with outside_mesh(), job.setup.flags():
             return tracing.trace(run, _narrowed(to_numpy(arrays)), *given).fingerprint() or object()
 
-    values, (others, structure) = (
-        tuple(map(_digest, jax.tree.leaves(arrays))),
-        jax.tree.flatten(rest),
-    )
+    values = tuple(map(_digest, jax.tree.leaves(arrays)))
+    others, structure = jax.tree.flatten(rest)
     return values, shared((identity, values, *others, structure), code)
 
 
@@ -215,11 +212,11 @@ def simulate(
         return remembered((first_runs, trial, job.swaps, steering, job.mesh), make)
 
     # Every trial has the same first runs, so within a call any that tests them serves for these.
-    outcome = shared(first_runs, find) if trial is setup.single_trial else find()
-    if "test" in outcome.terms:
-        shared(first_runs, lambda: outcome)
-    refuse(find_faults(setup.loss_range, outcome.checks, needs), "run {}".format)
-    return outcome.terms
+    result = shared(first_runs, find) if trial is setup.single_trial else find()
+    if "test" in result.terms:
+        shared(first_runs, lambda: result)
+    refuse(find_faults(setup.loss_range, result.checks, needs), "run {}".format)
+    return result.terms
 
 
 def _blocks(
@@ -236,17 +233,18 @@ def _blocks(
     # Fewer runs than the job's own use the same blocks, and so the same compiled code.
     most = max(runs, job.runs)
     size = plan(job._replace(runs=most), trial)
-    if stepwise := setup.stepwise(job.law):
+    if stepwise := is_stepwise(setup.convolves):
         # Such a piece looks for Ctrl-C itself, and each ends in a pass over the sample.
         size = size._replace(steps=max(size.steps, _STEPWISE_PIECE))
     fixed = place(_narrowed(to_numpy((setup, job.law, gains, seed))), mesh)
     pieces = [(t, min(t + size.steps, steps)) for t in range(0, max(steps, 1), size.steps)]
     calls = len(range(0, swaps, size.swaps)) * len(pieces)
     passes = _USES * calls * most / size.runs
-    advance: Any = compiled(
-        _advance, runs=passes * max(1, min(setup.steps, size.steps) / LOOP_TRIPS)
-    )
-    advance = functools.partial(_advance_by_steps, passes) if stepwise else advance
+    if stepwise:
+        advance = functools.partial(_loop_in_python, passes)
+    else:
+        trips = max(1, min(setup.steps, size.steps) / LOOP_TRIPS)
+        advance = functools.partial(compiled(_for_runs, runs=passes * trips), _loop)
 
     def block(first: int, tick: Callable[[], None]) -> tuple[TrialResult, Faults]:
         numbers = place(np.arange(first, first + size.runs, dtype=np.int32), mesh, True)
@@ -298,7 +296,7 @@ def differentiable(job: Job, trial: type[Trial], seed: Any, gains: Any) -> Trial
         def one(number: Array) -> TrialResult:
             run = trial(setup, job.law, seed, number, numbers, gains)
             carry = checkpointed_loop(run.step, run.start(), setup.steps)
-            return _means(run.finish(carry, setup.steps), numbers < swaps, swaps)
+            return _finish(run, setup.steps, carry, swaps)
 
         return map_runs(one, row * size.runs + jnp.arange(size.runs, dtype=jnp.int32))
 

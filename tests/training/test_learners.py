@@ -227,7 +227,7 @@ def test_steps_that_python_calls_give_the_terms_of_a_compiled_loop(monkeypatch):
         return problem.estimate_divergence().value
 
     problem = problem_of(vector(objective=objective, optimizer=optax.sgd(0.02), batch_size=4))
-    assert problem._setup.stepwise(problem._job.law)
+    assert problem._convolves
     stepwise = divergence()
-    monkeypatch.setattr(type(problem._setup), "stepwise", lambda *x: False)
+    monkeypatch.setattr(_simulate, "is_stepwise", lambda *x: False)
     assert divergence() == pytest.approx(stepwise, rel=1e-4) != 0
