@@ -10,7 +10,7 @@ from ..certificates import (
     run_objective,
 )
 from ..measures import kl_inverse
-from ._certificate import Certificate
+from ._certificate import Certificate, DrawnNetwork
 from ._certify import certify, certify_counts, certify_posterior
 from ._eigenbasis import correlate
 from ._formulas import (
@@ -26,7 +26,6 @@ from ._gaussian import CorrelatedGaussian, Gaussian
 from ._loss_table import LossTable, draw_loss_table
 from ._losses import BoundedLoss
 from ._models import MLP, ConvNet, Model
-from ._network import DrawnNetwork
 from ._structured_priors import CovariancePrior, SmoothPrior
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""The certificate: a record of a bound and of everything it was computed from."""
+"""The certificate of a posterior, and that of one network drawn from it."""
 
 import dataclasses
 import math
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from .._core import number, read_count, read_delta, read_range, seed_for, storage
+from .._core import generator_for, number, read_count, read_delta, read_range, seed_for, storage
 from ..certificates import (
     HoldOut,
     Lines,
@@ -19,15 +19,18 @@ from ..certificates import (
     confirm,
     in_units,
     invert,
+    one_draw_bound,
 )
 from . import _monte_carlo
-from ._coordinates import Coordinates, exact_kl
+from ._coordinates import Coordinates, carry, exact_kl, log_density
 from ._evaluation import Evaluation, counted_assumptions, restore
 from ._formulas import split_delta
 from ._gaussian import Gaussian, check_comparable, coordinates_of
 from ._losses import range_of
-from ._network import DrawnNetwork, draw_network
 from ._priors import STEP
+
+_DRAWN_PREDICTOR = "{}, with one fixed draw of the weights"
+_HONEST_KEY = "the key was not picked for its result"
 
 
 @storage.storable("pacbayes.Certificate")
@@ -112,7 +115,7 @@ class Certificate(RiskRecord):
         key: PRNGKeyArray | int,
         delta: float | None = None,
         progress: bool | None = None,
-    ) -> DrawnNetwork:
+    ) -> "DrawnNetwork":
         """One network with fixed weights, drawn from the posterior, and its own certificate.
 
         Each draw spends its own delta: to keep the best of k, pass ``delta / k`` to each.
@@ -124,9 +127,25 @@ class Certificate(RiskRecord):
             delta: The probability that the network's certificate fails; by default this one's.
             progress: Whether to show a bar; by default only after five seconds.
         """
-        self._parts()
-        return draw_network(
-            self, x, y, key, read_delta(self.delta if delta is None else delta), progress
+        evaluation, posterior = self._parts()
+        delta = read_delta(self.delta if delta is None else delta)
+        generator = generator_for(key, "drawing one network")
+        normals = tuple(np.asarray(generator.standard_normal(m.shape)) for m in posterior.means)
+        weights, ratio = _realize(self, normals)
+        risk = evaluation.mean_loss(posterior.point_mass(weights), x, y, None, progress=progress)
+        return DrawnNetwork(
+            value=self._value_of_draw(risk, ratio, delta),
+            predictor=_DRAWN_PREDICTOR.format(evaluation.name),
+            delta=delta,
+            n=self.n,
+            log_ratio=ratio,
+            empirical_risk=risk,
+            prior_candidates=self.prior_candidates,
+            loss_range=self.loss_range,
+            assumptions=(*self.assumptions, _HONEST_KEY),
+            _certificate=self,
+            _normals=normals,
+            _weights=weights,
         )
 
     def verify(self, x: Any = None, y: Any = None) -> float:
@@ -174,6 +193,11 @@ class Certificate(RiskRecord):
             before, value = value, in_units(invert(risk, nats / self.n), self.loss_range)
             slack[source] = value - before
         return value, slack
+
+    def _value_of_draw(self, empirical_risk: float, log_ratio: float, delta: float) -> float:
+        share = as_share(empirical_risk, self.loss_range)
+        bound = one_draw_bound(share, log_ratio, self.n, self.prior_candidates, delta)
+        return in_units(bound, self.loss_range)
 
     def _exact_kl(self) -> float:
         """The KL, from the posterior and the prior if the record has them."""
@@ -291,3 +315,122 @@ def issue(**terms: Any) -> Certificate:
 def _random_predictor(evaluation: Evaluation | None) -> str:
     name = evaluation.name if evaluation else "your model"
     return f"{name}, with weights drawn from the posterior for each prediction"
+
+
+@storage.storable("pacbayes.DrawnNetwork")
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class DrawnNetwork(RiskRecord):
+    """With probability at least 1 - delta, the network with ``weights`` has risk at most ``value``.
+
+    `Certificate.draw` makes one, and its file loads as a `Certificate`'s does. The probability is
+    over the sample and that one draw. On a scale where the loss runs from 0 to 1::
+
+        nats  = log_ratio + log(2 sqrt(n) prior_candidates / delta)
+        value = kl_inverse(empirical_risk, max(nats, 0) / n)
+
+    Attributes:
+        value: The bound, in the units of the loss.
+        kind: Always "confidence bound".
+        predictor: Which predictor it is for.
+        delta: The probability of failure.
+        n: The number of rows evaluated.
+        log_ratio: The log of the posterior's density over the prior's at the draw. It may be
+            negative, and its mean is the KL.
+        empirical_risk: The network's mean loss on those rows.
+        prior_candidates: The number of priors that the union bound covers.
+        loss_range: The least and the greatest loss.
+        assumptions: What the library could not check.
+
+    Example:
+        >>> x = np.linspace(-1, 1, 500)
+        >>> model = jb.pacbayes.Model(lambda key: jnp.zeros(1), lambda w, x: w * x)
+        >>> prior, posterior = (jb.pacbayes.Gaussian(jnp.array([m]), std=1.0) for m in (0.0, 3.0))
+        >>> cert = jb.pacbayes.certify_posterior(model, posterior, x, x > 0, prior=prior, key=0)
+        >>> one = cert.draw(x, x > 0, key=1)
+        >>> one.weights.shape, one.empirical_risk, one.value < 0.05
+        ((1,), 0.0, True)
+    """
+
+    predictor: str
+    log_ratio: float
+    prior_candidates: int
+    assumptions: tuple[str, ...]
+    _certificate: Certificate
+    # The standard normals of the draw, and the random arrays that they give, rounded to float32.
+    _normals: tuple[np.ndarray, ...]
+    _weights: tuple[np.ndarray, ...]
+
+    @property
+    def weights(self) -> Any:
+        """The parameters, as the model takes them, in NumPy arrays."""
+        return self._certificate._parts()[1].parameters(self._weights)
+
+    def predict(self, x: Any, *, progress: bool | None = None) -> Any:
+        """The network on the rows of ``x``: labels for the 0-1 loss, and otherwise its outputs."""
+        evaluation, posterior = self._certificate._parts()
+        return evaluation.predict(posterior.point_mass(self._weights), x, None, progress)
+
+    def verify(self, x: Any = None, y: Any = None) -> float:
+        """The value, computed again from the draw, the posterior and the prior.
+
+        Given the data that was certified, it also evaluates the network again. Raises ValueError
+        if the record claims more than they show.
+        """
+        has_data, value = are_given(x, y), super().verify()
+        if not has_data:
+            return value
+        cert = self._certificate
+        evaluation, posterior = cert._parts()
+        risk = evaluation.mean_loss(posterior.point_mass(self._weights), x, y, None)
+        cert._confirm_risk(self.empirical_risk, risk, self.n)
+        return cert._value_of_draw(risk, _realize(cert, self._normals)[1], self.delta)
+
+    def _verified_value(self) -> float:
+        cert, (low, high) = self._certificate, self.loss_range
+        cert.verify()
+        for name in ("n", "prior_candidates", "loss_range"):
+            self._confirm(name, getattr(cert, name))
+        self._confirm("predictor", _DRAWN_PREDICTOR.format(cert._parts()[0].name))
+        weights, ratio = _realize(cert, self._normals)
+        for ours, theirs in zip(self._weights, weights, strict=True):
+            rounding = 1e-12 * np.abs(theirs).max(initial=0)
+            if not np.allclose(ours, theirs, rtol=3e-7, atol=rounding):
+                raise ValueError("the weights are not those that were drawn")
+        allowed = 1e-6 * (1 + abs(ratio))
+        self._confirm("log_ratio", ratio, ratio <= self.log_ratio + allowed)
+        value = cert._value_of_draw(self.empirical_risk, ratio, self.delta)
+        self._confirm_value(value, low)
+        own = cert._value_of_draw(self.empirical_risk, self.log_ratio, self.delta)
+        agree = abs(own - self.value) <= 1e-9 * (high - low) + 16 * math.ulp(low)
+        confirm("beside its empirical_risk, log_ratio and delta, value", self.value, own, agree)
+        self._confirm_assumptions((*cert.assumptions, _HONEST_KEY))
+        return value
+
+    def _summary(self) -> Summary:
+        return Summary("PAC-Bayes, one draw", "fixed", self._certificate._summary().rows)
+
+    def _lines(self) -> Lines:
+        ratio = f"{self.log_ratio:.5g} nats, of the posterior's density to the prior's"
+        return [
+            ("predictor", self.predictor),
+            ("n", str(self.n)),
+            self._risk_line(),
+            ("log ratio", ratio),
+            ("choice of prior", f"{math.log(self.prior_candidates):.3g} nats"),
+        ]
+
+
+def _realize(cert: Any, normals: tuple[np.ndarray, ...]) -> tuple[tuple[np.ndarray, ...], float]:
+    """The float32 weights, and the log density ratio at the float64 draw, rounded up."""
+    posterior, prior = (coordinates_of(x).on_host(np.float64) for x in (cert.posterior, cert.prior))
+    parts = zip(posterior.means, posterior.log_stds, normals, strict=True)
+    with np.errstate(over="ignore", invalid="ignore"):
+        points = [np.asarray(mean + np.exp(log_std) * noise) for mean, log_std, noise in parts]
+        # From the normals, since a very narrow posterior would lose them beside its mean.
+        unit = posterior.replace(means=[0 * x for x in normals], log_stds=[0 * x for x in normals])
+        ours = log_density(unit, normals, np) - sum(x.sum() for x in posterior.log_stds)
+        theirs = log_density(prior, carry(points, posterior, prior), np)
+        weights = tuple(np.array(x, np.float32) for x in posterior.weights(points, np))
+    sizes = sum(np.sum(1 + np.abs(x)) for x in (*posterior.log_stds, *prior.log_stds))
+    ratio = float(ours - theirs + 1e-12 * (abs(ours) + abs(theirs) + sizes))
+    return weights, math.inf if math.isnan(ratio) else ratio

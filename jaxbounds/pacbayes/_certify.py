@@ -151,6 +151,7 @@ def _begin(
     mesh: Any,
     copies: Copies,
 ) -> tuple[Evaluation, Examples, Plan]:
+    """Read the data, split it, and fix the priors before any of them sees a certified row."""
     structure = prior if isinstance(prior, StructuredPrior) else None
     supplied: Any = prior if structure is None else structure.around
     centre, weights = read_start(model, supplied, key)
@@ -176,27 +177,24 @@ def _begin(
     if structure is not None and spectrum is None:
         priors = dataclasses.replace(priors, structure="with your covariance", vouched=True)
     seed = seed_for(key, "evaluating")
-    evaluation = Evaluation.of(model, loss, centre, examples, certified, seed, copies)
+    evaluation = Evaluation.of(model, centre, examples, certified, seed, copies)
     return evaluation, examples, Plan(priors, weights=weights, spectrum=spectrum)
 
 
 def _go_on(
     start: Any, model: Any, x: Any, y: Any, key: Any, loss: Any, mesh: Any, copies: Copies
 ) -> tuple[Evaluation, Examples, Plan]:
+    """What `_begin` gives, taken from an earlier certificate."""
     if not isinstance(start, Certificate) or not start._evaluation or not start._evaluation.priors:
         raise ValueError("start must be a certificate that certify returned")
     # This gives a loaded certificate its model, and checks the model of any other.
     evaluation, posterior = Certificate(**restore(vars(start), model))._parts()
     # Chained to the old seed, so that the draws are new even if the key is not.
     seed = seed_for(np.concatenate([seed_for(key, "evaluating"), evaluation.seed]), "going on")
-    copies = copies or evaluation.copies
-    changes = {
-        "loss": loss or evaluation.loss,
-        "seed": seed,
-        "redraw_variance": 0.0,
-        "copies": copies,
-    }
-    evaluation = dataclasses.replace(evaluation, **changes)
+    loss, copies = loss or evaluation.loss, copies or evaluation.copies
+    evaluation = dataclasses.replace(
+        evaluation, loss=loss, seed=seed, redraw_variance=0.0, copies=copies
+    )
     assert evaluation.priors is not None
     plan = Plan(evaluation.priors, Candidate(posterior, evaluation.indices))
     examples = evaluation.read(posterior, x, y, mesh, check_copies=True)
@@ -332,7 +330,7 @@ def certify_posterior(
         law, centre = (each.on_host(np.float32) for each in laws)
         examples = read_examples(model.apply, law, loss, x, y, mesh, copies)
         certified = np.ones(len(examples), bool)
-        evaluation = Evaluation.of(model, loss, law, examples, certified, seed, copies)
+        evaluation = Evaluation.of(model, law, examples, certified, seed, copies)
         check_comparable(law, centre)
         return _evaluate(evaluation, law, centre, examples, candidates, **options)
 

@@ -1,11 +1,10 @@
-"""What every family of posteriors and priors comes to: independent Gaussians, mapped to weights.
+"""What every posterior and prior comes to: independent Gaussians, mapped linearly to weights.
 
-The search, the draws and the KL see only this form, so a new family has only to produce it.
+The search, the draws and the KL see only this form. The Gaussian variables are the coordinates, and
+a dense layer's `Axes` map them to its weights. `xp` is NumPy or jax.numpy throughout.
 """
 
 import dataclasses
-import functools
-import hashlib
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -63,14 +62,14 @@ class Axes(eqx.Module):
         return matrix.reshape(sizes).transpose(tuple(map(int, np.argsort(self.order))))
 
     def weights(self, coordinates: Values, xp: Any) -> Values:
-        matrix = sandwich(self.inputs, coordinates, self.outputs, xp)
-        matrix = sandwich(self.subspace, matrix, None, xp)
+        matrix = _sandwich(self.inputs, coordinates, self.outputs, xp)
+        matrix = _sandwich(self.subspace, matrix, None, xp)
         return self.as_array(matrix if self.origin is None else matrix + self.origin)
 
     def log_stds(self, log_stds: Values, xp: Any) -> Values:
         """The log deviation of each weight, given those of the coordinates."""
         merged = self.merged()
-        return self.as_array(mixed_log_stds(merged.inputs, log_stds, merged.outputs, xp))
+        return self.as_array(_mixed_log_stds(merged.inputs, log_stds, merged.outputs, xp))
 
     def project(self, weights: Values, xp: Any) -> tuple[Values, Values]:
         """The coordinates of the nearest weights in the subspace, and whether these lie in it."""
@@ -80,18 +79,19 @@ class Axes(eqx.Module):
             # Each row is judged in its own unit.
             units = _row_norms(self.subspace)
             solver = np.linalg.pinv(self.subspace / units) / units.T
-            found = sandwich(solver, moved, None, xp)
-            missed = xp.abs(sandwich(self.subspace, found, None, xp) - moved) / units
+            found = _sandwich(solver, moved, None, xp)
+            missed = xp.abs(_sandwich(self.subspace, found, None, xp) - moved) / units
             allowed = 1e-4 * xp.max(xp.abs(moved) / units) + 1e-6 * xp.abs(matrix) / units
             moved, inside = found, xp.all(missed <= allowed)
-        left, right = (divide(side, None) for side in (self.inputs, self.outputs))
-        return sandwich(left, moved, right, xp), inside
+        left, right = (_divide(side, None) for side in sides_of(self))
+        return _sandwich(left, moved, right, xp), inside
 
     def merged(self) -> "Axes":
         """The same map with no separate subspace, which saves a product in each draw."""
         if self.subspace is None:
             return self
-        product = sandwich(None, self.subspace.astype(np.float64), _transposed(self.inputs), np)
+        product = self.subspace.astype(np.float64)
+        product = product if self.inputs is None else product @ self.inputs
         return dataclasses.replace(self, subspace=None, inputs=product.astype(np.float32))
 
 
@@ -102,27 +102,23 @@ class Frame:
 
     axes: tuple[Axes | None, ...]
 
-    @functools.cached_property
-    def _digest(self) -> bytes:
-        digest = hashlib.sha256()
-        for axes in self.axes:
-            for field in dataclasses.fields(axes) if axes else [None]:
-                part: Any = field and getattr(axes, field.name)
-                digest.update(repr(part.shape if eqx.is_array(part) else part).encode())
-                digest.update(part.tobytes() if eqx.is_array(part) else b"")
-        return digest.digest()
-
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Frame) and self._digest == other._digest
+        same_class = isinstance(other, Frame)
+        return self is other or (same_class and bool(eqx.tree_equal(self.axes, other.axes)))
 
     def __hash__(self) -> int:
-        return hash(self._digest)
+        return hash(jax.tree.structure(self.axes))
 
     def __repr__(self) -> str:
         return f"Frame({sum(axes is not None for axes in self.axes)} arrays)"
 
 
-def sandwich(left: Any, middle: Values, right: Any, xp: Any) -> Values:
+def sides_of(axes: Axes | None) -> tuple[Any, Any]:
+    """The matrices `inputs` and `outputs`, each None where it does nothing."""
+    return (None, None) if axes is None else (axes.inputs, axes.outputs)
+
+
+def _sandwich(left: Any, middle: Values, right: Any, xp: Any) -> Values:
     """left middle right^T, in the dtype of `middle`. None is the identity."""
     product = matmul if xp is jnp else np.matmul
     if left is not None:
@@ -130,16 +126,16 @@ def sandwich(left: Any, middle: Values, right: Any, xp: Any) -> Values:
     return middle if right is None else product(middle, xp.asarray(right, middle.dtype).T)
 
 
-def mixed_log_stds(left: Any, log_stds: Values, right: Any, xp: Any) -> Values:
+def _mixed_log_stds(left: Any, log_stds: Values, right: Any, xp: Any) -> Values:
     """The log deviations of left C right^T, for independent entries of C with these."""
     # With unit rows and a largest deviation of 1, no unit of the weights leaves the dtype.
-    (left, log_rows), (right, log_columns) = unit_rows(left), unit_rows(right)
+    (left, log_rows), (right, log_columns) = _unit_rows(left), _unit_rows(right)
     squares, top = [None if side is None else side**2 for side in (left, right)], xp.max(log_stds)
-    variances = sandwich(squares[0], xp.exp(2 * (log_stds - top)), squares[1], xp)
+    variances = _sandwich(squares[0], xp.exp(2 * (log_stds - top)), squares[1], xp)
     return xp.log(variances) / 2 + top + xp.asarray(log_rows + log_columns.T, log_stds.dtype)
 
 
-def divide(by: Any, matrix: Any) -> Any:
+def _divide(by: Any, matrix: Any) -> Any:
     """by^-1 matrix in float64. None is the identity."""
     if by is None:
         return None if matrix is None else matrix.astype(np.float64)
@@ -149,7 +145,7 @@ def divide(by: Any, matrix: Any) -> Any:
     return np.linalg.solve(by / units, (np.eye(len(by)) if matrix is None else matrix) / units)
 
 
-def unit_rows(matrix: Any) -> tuple[Any, Any]:
+def _unit_rows(matrix: Any) -> tuple[Any, Any]:
     """A matrix with its rows scaled to length 1, and the logs of their lengths as a column."""
     if matrix is None:
         return None, np.zeros((1, 1))
@@ -157,11 +153,11 @@ def unit_rows(matrix: Any) -> tuple[Any, Any]:
     return matrix / units, np.log(units)
 
 
-def log_determinant(matrix: Any) -> float:
+def _log_determinant(matrix: Any) -> float:
     """log |det| of a square matrix, rounded down. None is the identity."""
     if matrix is None:
         return 0.0
-    rows, log_units = unit_rows(matrix)
+    rows, log_units = _unit_rows(matrix)
     size = len(rows)
     # Nearly orthonormal rows, the usual case, need no singular values to show their condition.
     if np.linalg.norm(rows @ rows.T - np.eye(size)) < 0.5:
@@ -175,10 +171,6 @@ def log_determinant(matrix: Any) -> float:
 def _row_norms(matrix: np.ndarray) -> np.ndarray:
     norms = np.linalg.norm(matrix.astype(np.float64), axis=1, keepdims=True)
     return np.where(norms > 0, norms, 1)
-
-
-def _transposed(matrix: Any) -> Any:
-    return None if matrix is None else matrix.T
 
 
 class Coordinates(eqx.Module):
@@ -206,6 +198,11 @@ class Coordinates(eqx.Module):
     def parameters(self, weights: Sequence[Values]) -> Any:
         """The pytree that the model takes."""
         return known(self.layout).build(weights, self.fixed)
+
+    def point_mass(self, weights: Sequence[np.ndarray]) -> "Coordinates":
+        """A law with no axes whose mean is these weights. Nothing is drawn from it."""
+        zeros = [np.zeros_like(x) for x in weights]
+        return self.replace(means=weights, log_stds=zeros, axes=[None] * len(weights))
 
     def merged(self) -> "Coordinates":
         """The law as a compiled program takes it."""
@@ -244,12 +241,13 @@ def _marginal(mean: Values, log_std: Values, ours: Any, theirs: Any, xp: Any) ->
         return mean, log_std, nats
     if ours is None:
         mean, log_std = theirs.as_matrix(mean), theirs.as_matrix(log_std)
-    left, right = _relative(ours, theirs)
+    # The two matrices that take our coordinates to theirs.
+    left, right = map(_divide, sides_of(theirs), sides_of(ours))
     if left is not None or right is not None:
         mean, log_std = (x.astype(xp.promote_types(x.dtype, np.float32)) for x in (mean, log_std))
-        mean = sandwich(left, mean, right, xp)
-        (left, log_rows), (right, log_columns) = unit_rows(left), unit_rows(right)
-        mixed = mixed_log_stds(left, log_std, right, xp)
+        mean = _sandwich(left, mean, right, xp)
+        (left, log_rows), (right, log_columns) = _unit_rows(left), _unit_rows(right)
+        mixed = _mixed_log_stds(left, log_std, right, xp)
         nats = xp.sum(mixed - log_std) - _log_volume(left, right, mean.shape)
         # The two cancel where the deviations are equal. The margin is no part of the gradient.
         sizes = xp.sum(1 + xp.abs(mixed) + xp.abs(log_std))
@@ -260,17 +258,8 @@ def _marginal(mean: Values, log_std: Values, ours: Any, theirs: Any, xp: Any) ->
     return mean, log_std, nats
 
 
-def _relative(ours: Axes | None, theirs: Axes | None) -> tuple[Any, Any]:
-    """The two matrices that take our coordinates to theirs."""
-    left, right = (
-        divide(getattr(theirs, side, None), getattr(ours, side, None))
-        for side in ("inputs", "outputs")
-    )
-    return left, right
-
-
 def _log_volume(left: Any, right: Any, shape: tuple[int, ...]) -> float:
-    return shape[1] * log_determinant(left) + shape[0] * log_determinant(right)
+    return shape[1] * _log_determinant(left) + shape[0] * _log_determinant(right)
 
 
 def divergence(posterior: Coordinates, prior: Coordinates, xp: Any) -> Values:

@@ -19,7 +19,7 @@ from jaxtyping import PRNGKeyArray
 from .._core import compiled, current_device, generator_for, memory, place, to_numpy
 from .._core.tracing import Dense
 from . import _losses
-from ._coordinates import Axes, Coordinates, marginals
+from ._coordinates import Axes, Coordinates, marginals, sides_of
 from ._examples import Batch, Examples, read_examples
 from ._gaussian import Gaussian, check_comparable, law_of, read_law
 from ._losses import BoundedLoss, read_loss
@@ -77,7 +77,7 @@ def first_axes(prior: Coordinates, layers: list[Dense]) -> tuple[list[Axes | Non
 
 def times_to_rotate(law: Coordinates) -> tuple[float, ...]:
     """The shares of a search's steps after which the axes are found again."""
-    sides = (side for axes in law.axes if axes for side in (axes.inputs, axes.outputs))
+    sides = (side for axes in law.axes for side in sides_of(axes))
     widest = max((len(side) for side in sides if side is not None), default=0)
     return next(times for limit, times in _TIMES.items() if widest <= limit)
 
@@ -151,7 +151,7 @@ def _second_moments(
             weights, inputs[i] = weights.sum(1, keepdims=True), inputs[i][:, :1]
         sides = (inputs[i] * jnp.sqrt(weights)[..., None], slope * jax.lax.rsqrt(mean))
         flat = (side.reshape(-1, side.shape[-1]) for side in sides)
-        pairs = zip(flat, (axes.inputs, axes.outputs), strict=True)
+        pairs = zip(flat, sides_of(axes), strict=True)
         moments[i] = tuple(None if matrix is None else x.T @ x for x, matrix in pairs)
     return moments
 
@@ -172,11 +172,8 @@ def with_rotated_inputs(law: Coordinates, examples: Examples) -> Examples:
     if current_device().platform != "cpu" or not any(law.axes):
         return examples
     sampler, law = Sampler(examples.model, law, careful=False), law.merged()
-    wanted = tuple(
-        x.weight
-        for x in sampler.layers.values()
-        if x.direct and getattr(law.axes[x.weight], "inputs", None) is not None
-    )
+    direct = (layer.weight for layer in sampler.layers.values() if layer.direct)
+    wanted = tuple(i for i in direct if sides_of(law.axes[i])[0] is not None)
     needed = 4 * len(examples) * sum(len(law.means[i]) for i in wanted)
     if not wanted or needed > memory().host / 8:
         return examples

@@ -17,19 +17,19 @@ from ._losses import BoundedLoss
 from ._models import BuiltIn, read_model
 from ._priors import Priors
 
-PRIOR = "the supplied prior is independent of the data"
+_PRIOR = "the supplied prior is independent of the data"
 _FUNCTIONS = "your functions, and any arrays that they close over, are independent of the data"
 _FIXED = "the model's fixed arrays, such as batch statistics, are independent of the data"
 
 
-def prior_assumption(candidates: int) -> str:
+def _prior_assumption(candidates: int) -> str:
     many = f"the supplied prior is one of {candidates} that are independent of the data"
-    return PRIOR if candidates == 1 else many
+    return _PRIOR if candidates == 1 else many
 
 
 def counted_assumptions(candidates: int) -> tuple[str, ...]:
     counted = "the counts and the KL are those of one posterior, chosen before the draws"
-    return SAMPLE, prior_assumption(candidates), counted
+    return SAMPLE, _prior_assumption(candidates), counted
 
 
 @storable("pacbayes.Evaluation")
@@ -58,19 +58,12 @@ class Evaluation:
 
     @staticmethod
     def of(
-        model: Any,
-        loss: Any,
-        law: Coordinates,
-        examples: Examples,
-        certified: np.ndarray,
-        seed: Any,
-        copies: Copies,
+        model: Any, law: Coordinates, examples: Examples, certified: Any, seed: Any, copies: Copies
     ) -> "Evaluation":
         arrays = zip(known(law.layout).positions(Slot.FIXED), law.fixed, strict=True)
         fixed = tuple(position for position, array in arrays if is_floating(array))
-        witness = (model, loss, examples.fingerprint(), certified, seed)
-        labels = tuple(examples.labels)
-        return Evaluation(*witness, fixed=fixed, labels=labels, copies=copies)
+        witness = (model, examples.loss, examples.fingerprint(), certified, seed)
+        return Evaluation(*witness, fixed=fixed, labels=tuple(examples.labels), copies=copies)
 
     @property
     def rows(self) -> np.ndarray:
@@ -84,7 +77,7 @@ class Evaluation:
         priors, classes = self.priors, Labels(*self.labels).classes
         listed = {
             SAMPLE: True,
-            prior_assumption(1 if priors else candidates): priors is None or priors.supplied,
+            _prior_assumption(1 if priors else candidates): priors is None or priors.supplied,
             "the supplied covariance is independent of the data": priors and priors.vouched,
             _FUNCTIONS: self.loss is not None or not isinstance(self.model, BuiltIn),
             _FIXED: any_fixed,
@@ -94,7 +87,7 @@ class Evaluation:
         first, *rest = (text for text, needed in listed.items() if needed)
         return (first, *copies_assumptions(self.copies), *rest)
 
-    def apply(self) -> Any:
+    def _apply(self) -> Any:
         if isinstance(self.model, Foreign):
             raise ValueError("a file cannot hold your own model: load it with like=model")
         return self.model.apply
@@ -107,7 +100,7 @@ class Evaluation:
             raise ValueError("a file cannot hold a loss: load it with like=(model, loss)")
         copies = self.copies if check_copies else self.copies or "independent"
         labels = Labels(*self.labels)
-        examples = read_examples(self.apply(), law, self.loss, x, y, mesh, copies, labels)
+        examples = read_examples(self._apply(), law, self.loss, x, y, mesh, copies, labels)
         if examples.fingerprint() != self.fingerprint:
             raise ValueError("x and y must be the data of this certificate, in the same order")
         return examples
@@ -121,7 +114,7 @@ class Evaluation:
         """The predictions with a draw for each row, or those of the mean if there is no seed."""
         classes, columns, _ = Labels(*self.labels)
         with _monte_carlo.predictor_arithmetic():
-            examples = unlabelled(self.apply(), law, read_rows(x=x, columns={"x": columns}).x)
+            examples = unlabelled(self._apply(), law, read_rows(x=x, columns={"x": columns}).x)
             result = "labels" if self.loss is None else "outputs"
             found = _monte_carlo.predict(result, law, examples, seed, progress)
         return np.array(classes)[found] if self.loss is None and classes else found

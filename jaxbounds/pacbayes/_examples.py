@@ -24,7 +24,6 @@ from .._core import (
 )
 from ..certificates import Copies, independent_rows
 from ._coordinates import Coordinates
-from ._layout import Slot
 from ._losses import BoundedLoss, as_logits, needs_float64, value, values
 from ._sampler import TracedModel, trace_model
 
@@ -93,16 +92,15 @@ class Examples:
         shape = (shape[0] + -shape[0] % self.devices, *shape[1:])
         size = int(np.prod(shape))
         shares = (np.arange(size) < len(rows)).astype(np.float32).reshape(shape) / len(rows)
-        rows = np.concatenate([rows, np.full(size - len(rows), rows[-1])]).reshape(shape)
-        batch = Batch(None, None, rows.astype(np.uint32), shares, {})
-        if self.resident is None:
-            rotated = {leaf: inputs[rows] for leaf, inputs in self.rotated.items()}
-            x = self.x[rows].astype(self.model.dtype, copy=False)
-            batch = batch._replace(x=x, y=self.y[rows], rotated=rotated)
-        batch = batch if self.mesh is None else place(batch, self.mesh, split=True)
-        if self.resident is None:
-            return batch
-        return batch._replace(x=self.resident[0], y=self.resident[1], resident=True)
+        rows = np.append(rows, np.full(size - len(rows), rows[-1])).astype(np.uint32).reshape(shape)
+        if self.resident is not None:
+            return Batch(*self.resident, *self._split((rows, shares)), {}, resident=True)
+        x = self.x[rows].astype(self.model.dtype, copy=False)
+        rotated = {leaf: inputs[rows] for leaf, inputs in self.rotated.items()}
+        return self._split(Batch(x, self.y[rows], rows, shares, rotated))
+
+    def _split(self, arrays: Any) -> Any:
+        return arrays if self.mesh is None else place(arrays, self.mesh, split=True)
 
     def on_accelerator(self) -> "Examples":
         """With the data on the device, if that is an accelerator with room for it."""
@@ -178,8 +176,8 @@ def _fits_int32(array: np.ndarray) -> bool:
 def check_model(law: Coordinates, examples: Examples) -> None:
     """Raise if the model or the loss would run, but not as the user means it."""
     model, loss, output = examples.model, examples.loss, examples.model.trace.output
-    arguments = model.layout.positions(Slot.RANDOM) + model.layout.positions(Slot.FIXED)
-    check_traced_mode(model.trace, law.parameters(law.weights(law.means, np)), arguments)
+    parameters = law.parameters(law.weights(law.means, np))
+    check_traced_mode(model.trace, parameters, model.layout.array_positions)
     rows = np.linspace(0, len(examples) - 1, _TRIAL_ROWS).astype(int)
     if loss is None and output.size == 1:
         _check_single_logit(model, law, examples.x[rows].astype(model.dtype))

@@ -38,6 +38,11 @@ class Layout:
     def positions(self, kind: Slot) -> tuple[int, ...]:
         return tuple(i for i, slot in enumerate(self.slots) if slot is kind)
 
+    @property
+    def array_positions(self) -> tuple[int, ...]:
+        """Those of the random arrays, and then of the fixed ones."""
+        return self.positions(Slot.RANDOM) + self.positions(Slot.FIXED)
+
     def random_parts(self, tree: Any, name: str) -> list[Any]:
         try:
             parts = self.structure.flatten_up_to(tree)

@@ -1,7 +1,7 @@
 """Loss tables: the losses of many training runs on both halves of a supersample.
 
 Labels here are integers. Where the user's are names, `names` lists them, and a label is a place in
-that list.
+that list. A run has `seen` some of the labels, and `every` holds all those of the data.
 """
 
 import dataclasses
@@ -38,84 +38,6 @@ from . import _losses
 from ._losses import BoundedLoss
 
 _OUTPUT = "the predictor's output"
-
-
-def whole(array: np.ndarray, message: str) -> np.ndarray:
-    require(np.isfinite(array) & (array == np.round(array.astype(np.float64))), message)
-    return array.astype(np.int64)
-
-
-def predicted_labels(
-    outputs: Any, count: int, seen: np.ndarray, every: np.ndarray, names: tuple | None
-) -> np.ndarray:
-    """A label for each of `count` rows, from a predictor that was trained on the classes `seen`."""
-    headings, given = column_names(outputs), as_numpy(outputs, _OUTPUT)
-    if given.shape[:1] != (count,) or given.ndim > 2:
-        raise ValueError(
-            f"the predictor must return a label or a vector of scores for each of {count} rows, "
-            f"but returned shape {given.shape}"
-        )
-    if names and named_classes(given):
-        return encoded(given, names, _OUTPUT).ravel()
-    if given.size > count:
-        # The log of a probability of 0 is a score too.
-        scores = read_table(np.where(given == -np.inf, -3e38, given), _OUTPUT)
-        return _columns(scores.shape[1], headings, seen, every, names)[scores.argmax(1)]
-    given = read_table(given, _OUTPUT)
-    if len(seen) == 1 and given.ndim == 2 and given.dtype.kind == "f" and np.ptp(given) == 0:
-        # The one column of a fit that saw one class.
-        return np.full(count, seen[0])
-    labels = whole(given, "the predictor must return integer labels: threshold a single score")
-    if names:
-        unclear = not np.array_equal(_sorted(seen, names), np.arange(len(names)))
-    else:
-        foreign = every[0] != 0 and not np.isin(labels, every).all()
-        unclear = foreign and labels.min() >= 0 and labels.max() < len(seen)
-    if unclear:
-        raise ValueError(
-            "the predictor seems to return the numbers of columns, where y holds "
-            f"{names or every.tolist()!r:.100}: return the labels themselves, or all the scores"
-        )
-    return labels.ravel()
-
-
-def for_loss(outputs: Any, trained_on: np.ndarray, every: np.ndarray, names: tuple | None) -> Any:
-    """Outputs for a user's loss, which may look a label up among their columns."""
-    labelled = trained_on.dtype.kind in "biu" and trained_on.size == len(trained_on)
-    if not labelled or isinstance(outputs, dict | tuple) or np.ndim(outputs) != 2:
-        return outputs
-    seen, width = np.unique(trained_on), np.shape(outputs)[1]
-    if width == len(seen) < len(every) and (width > 1 or names):
-        raise ValueError(
-            f"a run saw only {width} of the {len(every)} classes, and its scores have no column "
-            "for the others, so the loss would read the wrong one: return a column for every class"
-        )
-    if not names or width != len(names):
-        return outputs
-    columns = _columns(width, column_names(outputs), seen, every, names)
-    return as_numpy(outputs, _OUTPUT)[:, np.argsort(columns)]
-
-
-def _columns(
-    width: int, headings: Any, seen: np.ndarray, every: np.ndarray, names: tuple | None
-) -> np.ndarray:
-    """The label of each column."""
-    if headings is not None and set(headings) <= set(names or every.tolist()):
-        return encoded(headings, names, _OUTPUT) if names else np.asarray(headings, np.int64)
-    for labels in (seen, every):
-        if width == len(labels):
-            return _sorted(labels, names)
-    if not names and every[0] >= 0 and every[-1] < width:
-        return np.arange(width)
-    raise ValueError(
-        f"the predictor's scores have {width} columns, but it was trained on {len(seen)} of the "
-        f"classes {names or every.tolist()!r:.100}: return a column for each, sorted, or labels"
-    )
-
-
-def _sorted(labels: np.ndarray, names: tuple | None) -> np.ndarray:
-    """The labels in the order of their names, which a pandas Categorical need not follow."""
-    return labels if names is None else labels[np.argsort([names[label] for label in labels])]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -169,7 +91,7 @@ class LossTable:
         if self.predictions is not None:
             labels = read64(self.predictions, "predictions")
             check_shape(labels, losses.shape, "predictions", "that of losses")
-            labels = whole(labels, "predictions must be integer labels").reshape(shape)
+            labels = _whole(labels, "predictions must be integer labels").reshape(shape)
         rows = _of_pairs(self.rows, "rows", losses.shape)
         clean = {
             "rows": rows,
@@ -256,7 +178,7 @@ def draw_loss_table(
     if loss is None:
         message = "y must hold one integer label for each example: pass loss= for other targets"
         require(y.size == len(y), message)
-        y = whole(y.reshape(-1), message)
+        y = _whole(y.reshape(-1), message)
     given, every = data.y.reshape(y.shape) if classes else y, np.unique(y)
     # Two streams, so that a key gives the same supersamples for any number of runs.
     pairing, generator = generator_for(key, "supersamples"), generator_for(key, "runs")
@@ -275,11 +197,11 @@ def draw_loss_table(
                 held.check(predictor := train(as_key(seed), x[chosen], given[chosen]))
                 outputs = _predict(predictor, x[rows])
                 if loss is None:
-                    found = predicted_labels(outputs, 2 * n, np.unique(y[chosen]), every, classes)
+                    found = _predicted_labels(outputs, 2 * n, np.unique(y[chosen]), every, classes)
                     labels[index, run] = found.reshape(n, 2)
                     losses[index, run] = labels[index, run] != y[rows].reshape(n, 2)
                 else:
-                    outputs = for_loss(outputs, y[chosen], every, classes)
+                    outputs = _for_loss(outputs, y[chosen], every, classes)
                     losses[index, run] = _evaluate(loss, outputs, y[rows]).reshape(n, 2)
                 bar.update()
     low, high = _losses.range_of(loss)
@@ -314,7 +236,7 @@ def _predict(predictor: Any, x: np.ndarray) -> Any:
 
 def _evaluate(loss: BoundedLoss, outputs: Any, y: np.ndarray) -> np.ndarray:
     if not isinstance(outputs, dict | tuple):
-        outputs = read_table(outputs, "the predictor's output")
+        outputs = read_table(outputs, _OUTPUT)
     if any(np.shape(leaf)[:1] != y.shape[:1] for leaf in jax.tree.leaves(outputs)):
         raise ValueError(f"the predictor must return an output for each of {len(y)} rows")
     outputs = jax.tree.map(lambda leaf: np.asarray(leaf)[:, None], outputs)
@@ -322,3 +244,81 @@ def _evaluate(loss: BoundedLoss, outputs: Any, y: np.ndarray) -> np.ndarray:
         values = _losses.in_float64(loss, outputs, y)[:, 0]
     check_range((loss.low, loss.high), values.min(), values.max())
     return values
+
+
+def _whole(array: np.ndarray, message: str) -> np.ndarray:
+    require(np.isfinite(array) & (array == np.round(array.astype(np.float64))), message)
+    return array.astype(np.int64)
+
+
+def _predicted_labels(
+    outputs: Any, count: int, seen: np.ndarray, every: np.ndarray, names: tuple | None
+) -> np.ndarray:
+    """A label for each of `count` rows, from a predictor that was trained on the classes `seen`."""
+    headings, given = column_names(outputs), as_numpy(outputs, _OUTPUT)
+    if given.shape[:1] != (count,) or given.ndim > 2:
+        raise ValueError(
+            f"the predictor must return a label or a vector of scores for each of {count} rows, "
+            f"but returned shape {given.shape}"
+        )
+    if names and named_classes(given):
+        return encoded(given, names, _OUTPUT).ravel()
+    if given.size > count:
+        # The log of a probability of 0 is a score too.
+        scores = read_table(np.where(given == -np.inf, -3e38, given), _OUTPUT)
+        return _columns(scores.shape[1], headings, seen, every, names)[scores.argmax(1)]
+    given = read_table(given, _OUTPUT)
+    if len(seen) == 1 and given.ndim == 2 and given.dtype.kind == "f" and np.ptp(given) == 0:
+        # The one column of a fit that saw one class.
+        return np.full(count, seen[0])
+    labels = _whole(given, "the predictor must return integer labels: threshold a single score")
+    if names:
+        unclear = not np.array_equal(_sorted(seen, names), np.arange(len(names)))
+    else:
+        foreign = every[0] != 0 and not np.isin(labels, every).all()
+        unclear = foreign and labels.min() >= 0 and labels.max() < len(seen)
+    if unclear:
+        raise ValueError(
+            "the predictor seems to return the numbers of columns, where y holds "
+            f"{names or every.tolist()!r:.100}: return the labels themselves, or all the scores"
+        )
+    return labels.ravel()
+
+
+def _for_loss(outputs: Any, trained_on: np.ndarray, every: np.ndarray, names: tuple | None) -> Any:
+    """Outputs for a user's loss, which may look a label up among their columns."""
+    labelled = trained_on.dtype.kind in "biu" and trained_on.size == len(trained_on)
+    if not labelled or isinstance(outputs, dict | tuple) or np.ndim(outputs) != 2:
+        return outputs
+    seen, width = np.unique(trained_on), np.shape(outputs)[1]
+    if width == len(seen) < len(every) and (width > 1 or names):
+        raise ValueError(
+            f"a run saw only {width} of the {len(every)} classes, and its scores have no column "
+            "for the others, so the loss would read the wrong one: return a column for every class"
+        )
+    if not names or width != len(names):
+        return outputs
+    columns = _columns(width, column_names(outputs), seen, every, names)
+    return as_numpy(outputs, _OUTPUT)[:, np.argsort(columns)]
+
+
+def _columns(
+    width: int, headings: Any, seen: np.ndarray, every: np.ndarray, names: tuple | None
+) -> np.ndarray:
+    """The label of each column."""
+    if headings is not None and set(headings) <= set(names or every.tolist()):
+        return encoded(headings, names, _OUTPUT) if names else np.asarray(headings, np.int64)
+    for labels in (seen, every):
+        if width == len(labels):
+            return _sorted(labels, names)
+    if not names and every[0] >= 0 and every[-1] < width:
+        return np.arange(width)
+    raise ValueError(
+        f"the predictor's scores have {width} columns, but it was trained on {len(seen)} of the "
+        f"classes {names or every.tolist()!r:.100}: return a column for each, sorted, or labels"
+    )
+
+
+def _sorted(labels: np.ndarray, names: tuple | None) -> np.ndarray:
+    """The labels in the order of their names, which a pandas Categorical need not follow."""
+    return labels if names is None else labels[np.argsort([names[label] for label in labels])]

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 
 from .._core import cast, compiled, float64, read_range
 from ..measures import safe_sqrt
+from ..montecarlo import one_number
 
 # The surrogate's temperature over the logits' noise. A softmax acts as further noise, of deviation
 # 1.28 times its temperature, so this inflates the noise that the search sees by 5%.
@@ -83,7 +84,7 @@ def in_float64(loss: BoundedLoss, outputs: Any, targets: np.ndarray) -> np.ndarr
 
 def values(loss: BoundedLoss | None, outputs: Any, targets: Any) -> Array:
     """The losses of outputs [rows, draws, ...] and targets [rows, ...]."""
-    return over_draws(lambda output, target: value(loss, output, target))(outputs, targets)
+    return _over_draws(lambda output, target: value(loss, output, target))(outputs, targets)
 
 
 _values = compiled(values)
@@ -104,12 +105,10 @@ def value(loss: BoundedLoss | None, output: Any, target: Array) -> Array:
 
 
 def _scalar(number: Any) -> Array:
-    if jnp.size(number) != 1:
-        raise ValueError(f"the loss of one example must be one number, not {jnp.shape(number)}")
-    return jnp.reshape(number, ()).astype(float)
+    return one_number(number, "the loss").astype(float)
 
 
-def over_draws(function: Callable[[Any, Array], Array]) -> Callable[[Any, Array], Array]:
+def _over_draws(function: Callable[[Any, Array], Array]) -> Callable[[Any, Array], Array]:
     """`function` mapped over outputs [rows, draws, ...] and targets [rows, ...]."""
     return jax.vmap(jax.vmap(function, (0, None)))
 
@@ -124,7 +123,7 @@ def surrogate_loss(
     """
     if loss is not None:
         smooth = loss.surrogate or loss.function
-        each = over_draws(lambda output, y: _scalar(smooth(output, y)))(outputs, targets)
+        each = _over_draws(lambda output, y: _scalar(smooth(output, y)))(outputs, targets)
         return jnp.sum(shares * each.mean(1)) / (loss.high - loss.low)
     logits: Float[Array, "rows draws classes"] = jax.vmap(jax.vmap(as_logits))(outputs)
     # The 0-1 loss ignores the logits' scale, and so does a temperature that follows their noise.

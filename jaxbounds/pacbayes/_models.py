@@ -36,6 +36,96 @@ _JITTER = 0.05
 _compiled_fully = functools.partial(compiled, runs=math.inf)
 
 
+@dataclasses.dataclass(frozen=True)
+class Model:
+    """A model of your own, in any framework built on JAX.
+
+    The prior is centred on ``init(key)``, which is never shown the data. Neither function may
+    close over anything computed from the data, such as a feature's mean.
+
+    Args:
+        init: Maps a key to fresh parameters, which may be any pytree.
+        apply: Maps the parameters and *one* example to its output. For the 0-1 loss that is one
+            logit for each class, or a single logit for two classes.
+        fixed: Arrays that are neither drawn nor trained: names that occur in their paths, such as
+            ``"backbone"`` or ``["params/Dense_0"]``, or a function that tests a path. Like a prior,
+            they must not have seen the certified rows, and the record lists that as assumed.
+            Batch statistics, integers and keys are always fixed.
+
+    Example:
+        >>> linear = jb.pacbayes.Model(
+        ...     init=lambda key: jax.random.normal(key, (3, 2)), apply=lambda w, x: x @ w
+        ... )
+        >>> linear.apply(linear.init(jax.random.key(0)), jnp.ones(3)).shape
+        (2,)
+    """
+
+    init: Callable[[Any], Any]
+    apply: Callable[[Any, Any], Any]
+    _: dataclasses.KW_ONLY
+    fixed: Fixed = None
+
+    def __post_init__(self) -> None:
+        if not (callable(self.init) and callable(self.apply)):
+            raise ValueError("init and apply must be functions: init(key) and apply(params, x)")
+        if not (self.fixed is None or callable(self.fixed)):
+            object.__setattr__(self, "fixed", read_names(self.fixed))
+
+
+@storable("pacbayes.MLP")
+@dataclasses.dataclass(frozen=True)
+class MLP:
+    """A dense ReLU network. It flattens each example, so it takes images as they are.
+
+    Args:
+        sizes: The number of features, the hidden widths, and the number of outputs.
+
+    Example:
+        >>> model = jb.pacbayes.MLP((4, 8, 3))
+        >>> model.apply(model.init(jax.random.key(0)), jnp.ones((2, 2))).shape
+        (3,)
+    """
+
+    sizes: Sequence[int]
+
+    def __post_init__(self) -> None:
+        if np.ndim(self.sizes) != 1 or len(self.sizes) < 2:
+            raise ValueError(f"sizes must list the inputs and the outputs, but is {self.sizes!r}")
+        object.__setattr__(self, "sizes", tuple(read_count(s, "sizes") for s in self.sizes))
+
+    def init(self, key: PRNGKeyArray) -> list[dict[str, Array]]:
+        """Weights of variance 1 / inputs, and zero biases."""
+        weights = sum(rows * units for rows, units in itertools.pairwise(self.sizes))
+        refuse_memory(4 * weights, repr(self), "use narrower layers")
+        return _init_mlp(tuple(self.sizes), read_key(key))
+
+    @staticmethod
+    def apply(params: list[dict[str, Array]], x: Array) -> Array:
+        """The outputs for one example."""
+        first = params[0]["weight"]
+        if np.size(x) != len(first):
+            raise ValueError(f"the MLP takes {len(first)} features, but x has {np.size(x)}")
+        hidden = jnp.ravel(x).astype(first.dtype)
+        for depth, layer in enumerate(params):
+            hidden = (jax.nn.relu(hidden) if depth else hidden) @ layer["weight"] + layer["bias"]
+        return hidden
+
+
+@_compiled_fully
+def _init_mlp(sizes: tuple[int, ...], key: PRNGKeyArray) -> list[dict[str, Array]]:
+    weights = _normal_weights(list(itertools.pairwise(sizes)), key)
+    return [{"weight": weight, "bias": jnp.zeros(weight.shape[1])} for weight in weights]
+
+
+def _normal_weights(shapes: Sequence[tuple[int, ...]], key: PRNGKeyArray) -> list[Array]:
+    """Arrays of these shapes, with the outputs last, and a variance of 1 / inputs."""
+    counts = [math.prod(shape) for shape in shapes]
+    # One flat draw compiles several times faster than one for each layer.
+    flat = jax.lax.optimization_barrier(jax.random.normal(key, (sum(counts),)))
+    parts = zip(jax.lax.split(flat, counts), shapes, strict=True)
+    return [part.reshape(shape) * math.prod(shape[:-1]) ** -0.5 for part, shape in parts]
+
+
 @storable("pacbayes.ConvNet")
 @dataclasses.dataclass(frozen=True)
 class ConvNet:
@@ -148,12 +238,7 @@ def _shapes(model: ConvNet) -> list[tuple[int, ...]]:
 @_compiled_fully
 def _init_convnet(model: ConvNet, key: PRNGKeyArray) -> dict[str, Any]:
     shapes = _shapes(model)
-    counts = [math.prod(shape) for shape in shapes]
-    parts = jax.lax.split(jax.random.normal(key, (sum(counts),)), counts)
-    first, *rest, weight = (
-        part.reshape(shape) * math.prod(shape[:-1]) ** -0.5
-        for part, shape in zip(parts, shapes, strict=True)
-    )
+    first, *rest, weight = _normal_weights(shapes, key)
     jitter = _JITTER * (first - first.mean((0, 1)))
     filters = [_edge_detectors(shapes[0]) + jitter, *rest]
     return {"filters": filters, "weight": weight, "bias": jnp.zeros(model.outputs)}
@@ -167,94 +252,6 @@ def _edge_detectors(shape: tuple[int, ...]) -> Array:
     angles, window = 2 * math.pi * filters / shape[3], jnp.exp(-(rows**2 + columns**2) / 2)
     edges = (jnp.cos(angles) * rows + jnp.sin(angles) * columns) * window
     return edges / jnp.sqrt(jnp.sum(edges**2, (0, 1, 2)))
-
-
-@dataclasses.dataclass(frozen=True)
-class Model:
-    """A model of your own, in any framework built on JAX.
-
-    The prior is centred on ``init(key)``, which is never shown the data. Neither function may
-    close over anything computed from the data, such as a feature's mean.
-
-    Args:
-        init: Maps a key to fresh parameters, which may be any pytree.
-        apply: Maps the parameters and *one* example to its output. For the 0-1 loss that is one
-            logit for each class, or a single logit for two classes.
-        fixed: Arrays that are neither drawn nor trained: names that occur in their paths, such as
-            ``"backbone"`` or ``["params/Dense_0"]``, or a function that tests a path. Like a prior,
-            they must not have seen the certified rows, and the record lists that as assumed.
-            Batch statistics, integers and keys are always fixed.
-
-    Example:
-        >>> linear = jb.pacbayes.Model(
-        ...     init=lambda key: jax.random.normal(key, (3, 2)), apply=lambda w, x: x @ w
-        ... )
-        >>> linear.apply(linear.init(jax.random.key(0)), jnp.ones(3)).shape
-        (2,)
-    """
-
-    init: Callable[[Any], Any]
-    apply: Callable[[Any, Any], Any]
-    _: dataclasses.KW_ONLY
-    fixed: Fixed = None
-
-    def __post_init__(self) -> None:
-        if not (callable(self.init) and callable(self.apply)):
-            raise ValueError("init and apply must be functions: init(key) and apply(params, x)")
-        if not (self.fixed is None or callable(self.fixed)):
-            object.__setattr__(self, "fixed", read_names(self.fixed))
-
-
-@storable("pacbayes.MLP")
-@dataclasses.dataclass(frozen=True)
-class MLP:
-    """A dense ReLU network. It flattens each example, so it takes images as they are.
-
-    Args:
-        sizes: The number of features, the hidden widths, and the number of outputs.
-
-    Example:
-        >>> model = jb.pacbayes.MLP((4, 8, 3))
-        >>> model.apply(model.init(jax.random.key(0)), jnp.ones((2, 2))).shape
-        (3,)
-    """
-
-    sizes: Sequence[int]
-
-    def __post_init__(self) -> None:
-        if np.ndim(self.sizes) != 1 or len(self.sizes) < 2:
-            raise ValueError(f"sizes must list the inputs and the outputs, but is {self.sizes!r}")
-        object.__setattr__(self, "sizes", tuple(read_count(s, "sizes") for s in self.sizes))
-
-    def init(self, key: PRNGKeyArray) -> list[dict[str, Array]]:
-        """Weights of variance 1 / inputs, and zero biases."""
-        weights = sum(rows * units for rows, units in itertools.pairwise(self.sizes))
-        refuse_memory(4 * weights, repr(self), "use narrower layers")
-        return _init_mlp(tuple(self.sizes), read_key(key))
-
-    @staticmethod
-    def apply(params: list[dict[str, Array]], x: Array) -> Array:
-        """The outputs for one example."""
-        first = params[0]["weight"]
-        if np.size(x) != len(first):
-            raise ValueError(f"the MLP takes {len(first)} features, but x has {np.size(x)}")
-        hidden = jnp.ravel(x).astype(first.dtype)
-        for depth, layer in enumerate(params):
-            hidden = (jax.nn.relu(hidden) if depth else hidden) @ layer["weight"] + layer["bias"]
-        return hidden
-
-
-@_compiled_fully
-def _init_mlp(sizes: tuple[int, ...], key: PRNGKeyArray) -> list[dict[str, Array]]:
-    shapes = list(itertools.pairwise(sizes))
-    counts = [rows * units for rows, units in shapes]
-    # One flat draw compiles several times faster than one for each layer.
-    flat = jax.lax.optimization_barrier(jax.random.normal(key, (sum(counts),)))
-    parts = jax.lax.split(flat, counts)
-    return [
-        {"weight": part.reshape(rows, units) * rows**-0.5, "bias": jnp.zeros(units)}
-        for part, (rows, units) in zip(parts, shapes, strict=True)
-    ]
 
 
 # The models that a file can hold, since they have no code of the user's.

@@ -29,6 +29,7 @@ from .._core import (
     to_numpy,
 )
 from ..certificates import check_range
+from ..montecarlo import even_part
 from . import _losses
 from ._coordinates import Coordinates
 from ._examples import Batch, Examples
@@ -158,11 +159,6 @@ def _blocks(query: _Query, law: Coordinates, batch: Batch, seed: Any, draws: Any
     return jax.tree.map(by_row, jax.lax.map(one, jnp.arange(blocks * rounds)))
 
 
-def _even_part(total: int, most: int) -> int:
-    """The size of the fewest equal parts, none above `most`, that cover `total`."""
-    return math.ceil(total / math.ceil(total / max(1, most)))
-
-
 def _cut_up(
     result: str, sampler: Sampler, examples: Examples, n: int, draws: Draws, limit: int | None
 ) -> tuple[tuple[int, int, int], np.ndarray]:
@@ -173,13 +169,11 @@ def _cut_up(
     """
     model, group, inputs = examples.model, draws.group_size, examples.x[0].size
     held = sampler.footprint + (group - 1) * model.footprint
-    at_once = _even_part(draws.each, min(_DRAWS_AT_ONCE, rows_at_once(held)))
+    at_once = even_part(draws.each, min(_DRAWS_AT_ONCE, rows_at_once(held)))
     numbers = np.arange(draws.each + -draws.each % at_once, dtype=np.uint32).reshape(1, -1, at_once)
     groups, most = math.ceil(n / group), rows_at_once(at_once * held + group * inputs)
     size = (
-        min(groups, max(1, limit // group))
-        if limit
-        else _even_part(groups, most * examples.devices)
+        min(groups, max(1, limit // group)) if limit else even_part(groups, most * examples.devices)
     )
     if model.trace.convolves and current_device().platform == "cpu":
         # A CPU's convolutions are several times slower inside a compiled loop.
@@ -187,7 +181,8 @@ def _cut_up(
     outputs = sum(x.size for x in jax.tree.leaves(model.trace.output))
     kept = numbers.size * (outputs if result == "outputs" else 1)
     fitting = block_size(4 * size * group * (inputs + kept), on_cpu=_BLOCK)
-    blocks = _even_part(math.ceil(groups / size), min(_BLOCKS_AT_ONCE // numbers.shape[1], fitting))
+    most_blocks = max(1, min(_BLOCKS_AT_ONCE // numbers.shape[1], fitting))
+    blocks = even_part(math.ceil(groups / size), most_blocks)
     return (size, blocks, group), numbers
 
 

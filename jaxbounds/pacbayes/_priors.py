@@ -68,13 +68,12 @@ def read_start(model: Any, prior: Gaussian | None, key: Any) -> Start:
     centre = _with_fixed(given.on_host(np.float32), fixed)
     check_comparable(centre, centre)
     means = centre.weights(centre.means, np)
-    plain = centre.replace(means=means, log_stds=means, axes=[None] * len(means))
     # The model's fixed arrays are replaced by the prior's, unless its weights are to be used too.
     kept = [
         ours if held and not is_key(ours) else theirs
         for ours, theirs in zip(drawn.fixed, centre.fixed, strict=False)
     ]
-    check_comparable(drawn.replace(fixed=kept), plain)
+    check_comparable(drawn.replace(fixed=kept), centre.point_mass(means))
     moved = not all(map(np.array_equal, drawn.means, means))
     return Start(centre, drawn.means if held and moved else None)
 
@@ -99,8 +98,7 @@ def _with_fixed(law: Coordinates, fixed: set[int]) -> Coordinates:
 
 def _by_position(law: Coordinates) -> dict[int, Any]:
     """The means and the fixed arrays, under their positions among the leaves of the parameters."""
-    positions = (*law.layout.positions(Slot.RANDOM), *law.layout.positions(Slot.FIXED))
-    return dict(zip(positions, (*law.means, *law.fixed), strict=True))
+    return dict(zip(law.layout.array_positions, (*law.means, *law.fixed), strict=True))
 
 
 def _closes_over_arrays(model: Any, positions: tuple[int, ...]) -> bool:

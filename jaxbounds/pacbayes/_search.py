@@ -28,7 +28,7 @@ from .._core import (
 )
 from ..certificates import check_range
 from . import _step
-from ._coordinates import Coordinates
+from ._coordinates import Coordinates, sides_of
 from ._eigenbasis import along, better_axes, first_axes, times_to_rotate, with_rotated_inputs
 from ._examples import Examples
 from ._formulas import fixed_nats
@@ -304,10 +304,8 @@ def _train_posterior(
 
 
 def _is_rotated(axes: Any, plain: Any) -> bool:
-    def sides(each: Any) -> list:
-        return [getattr(x, side, None) for x in each for side in ("inputs", "outputs")]
-
-    return not all(map(np.array_equal, sides(axes), sides(plain)))
+    ours, theirs = ([side for x in each for side in sides_of(x)] for each in (axes, plain))
+    return not all(map(np.array_equal, ours, theirs))
 
 
 def _warn_of_dropped_steps(tally: Tally) -> None:
