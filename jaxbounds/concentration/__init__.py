@@ -4,6 +4,7 @@ After Kontorovich, "Concentration in unbounded metric spaces and algorithmic sta
 """
 
 from ._cumulant import CumulantLaw
+from ._dependent import GaussianAR1, MarkovChain, MixingProcess
 from ._deviation import TailBound, best_bound, radius, sample_size, tail_probability
 from ._diameters import (
     SampleDiameter,
@@ -13,8 +14,6 @@ from ._diameters import (
     subgaussian_diameter,
 )
 from ._finite import FiniteSpace
-from ._markov import MarkovChain
-from ._processes import GaussianAR1, MixingProcess
 from ._product import Product
 from ._stability import Stability
 from ._standard import Bernoulli, Exponential, Gaussian, Laplace, Uniform

@@ -1,4 +1,4 @@
-"""A law on the line that is given by its cumulant generating function."""
+"""Laws on the line that are known through K(t) = log E cosh(t distance) = cgf(t) + cgf(-t)."""
 
 from collections.abc import Callable
 from typing import Any
@@ -28,13 +28,20 @@ from .._core import (
 )
 from .._core.tracing import centred_with_error
 from ..measures import safe_sqrt
-from ._families import LineLaw
-from ._sizes import call_for_number, cast_sizes, common_dtype, times
+from ._sizes import as_divisor, call_for_number, cast_sizes, common_dtype, times
 from ._source import DistanceLaw, Space
 from ._standard import width_between
 
 # How far a function may be from the properties of a cgf, beyond its rounding errors.
 _TOLERANCE = 1e-3
+_MESSAGES = (
+    "cgf must be 0 at 0: it is the log of the moment generating function",
+    "cgf must be finite near 0, but gives NaN or inf there",
+    "cgf must be convex on its domain: check its signs, and the ends of the domain",
+    "support is too short for this cgf",
+)
+# The enclosure's grid of t, in units of 1 / width. Its excess is a quarter of its squared log-step.
+_GRID = 1e-3, 1e9, 4096
 
 
 class CumulantLaw(Space):
@@ -170,14 +177,6 @@ def _is_parameter(leaf: Any) -> bool:
     return isinstance(leaf, float) or is_floating(leaf)
 
 
-_MESSAGES = (
-    "cgf must be 0 at 0: it is the log of the moment generating function",
-    "cgf must be finite near 0, but gives NaN or inf there",
-    "cgf must be convex on its domain: check its signs, and the ends of the domain",
-    "support is too short for this cgf",
-)
-
-
 @compiled
 def _checks(law: CumulantLaw) -> tuple[Array, ...]:
     return tuple(_inspect(law)[0])
@@ -206,6 +205,55 @@ def _inspect(law: CumulantLaw) -> tuple[Array, Array, Array, Array]:
     unit = 1 / jnp.where(upper <= 1, grid, anchor).max()
     checks = [jnp.fmax(offset - error, 0) <= _TOLERANCE, ratios.min() < jnp.inf, convex, fits]
     return jnp.stack(checks), anchor, unit, offset
+
+
+class LineLaw(DistanceLaw):
+    """A law whose diameters are finite only if it lies in an interval of known width."""
+
+    def _width(self) -> Array | None:
+        """The length of that interval, or None."""
+        return None
+
+    def _metric_diameter(self) -> Array:
+        width = self._width()
+        return jnp.full_like(self._unit(), jnp.inf) if width is None else width
+
+    def _diameter(self, p: Array | int) -> Array:
+        width = self._width()
+        if width is None:
+            return self._metric_diameter()
+        unit, order = as_divisor(width), p if isinstance(p, int) else jnp.minimum(p, 2)
+        fixed = jax.lax.stop_gradient(self)
+        grid = jnp.geomspace(*_GRID, dtype=unit.dtype)
+        values = jax.lax.map(lambda t: fixed._log_cosh(t / unit), grid, batch_size=256)
+        upper, peak = jax.lax.stop_gradient(_enclose_ratio(grid, values, order))
+        # By the envelope theorem, the derivatives are those of the ratio at its peak.
+        smooth = (order * self._log_cosh(peak / unit) + tiny(unit)) ** (1 / order) / peak
+        scale = round_up(upper ** (1 / order)) + (smooth - jax.lax.stop_gradient(smooth))
+        # Hoeffding's lemma, for each of the two draws.
+        scale = jnp.where(p == 2, jnp.fmin(scale, round_up(width / unit * 0.5**0.5, 4)), scale)
+        return times(jnp.where(width == 0, 0, unit), jnp.where(p > 2, jnp.inf, scale))
+
+
+def _enclose_ratio(grid: Array, values: Array, p: Array | int) -> tuple[Array, Array]:
+    """A bound on sup p K(t) / t**p from bounds on K, for distances of at most 1; and its peak.
+
+    Below the grid, (exp K - 1) / t**p increases. Between two points K lies under its chord, and
+    past any point under a line of slope 1.
+    """
+    values = round_up(values, 256) + tiny(values) / eps(values)
+
+    def under_line(start: Array, stop: Array | float, value: Array, slope: Array | float) -> Array:
+        t = jnp.clip(p / (p - 1) * (start - value / slope), start, stop)
+        return jnp.nan_to_num(p * (value + slope * (t - start)) / t**p, nan=jnp.inf, posinf=jnp.inf)
+
+    slopes = jnp.maximum(jnp.diff(values) / jnp.diff(grid), tiny(grid))
+    head = p * jnp.expm1(values[0]) / grid[0] ** p
+    cells = jnp.append(head, under_line(grid[:-1], grid[1:], values[:-1], slopes))
+    cells = jnp.where(values < jnp.inf, cells, jnp.inf)
+    totals = jnp.maximum(jax.lax.cummax(cells), under_line(grid, jnp.inf, values, 1.0))
+    covered = jnp.arange(len(grid)) <= jnp.argmin(totals)
+    return totals.min(), grid[jnp.argmax(jnp.where(covered, values / grid**p, 0))]
 
 
 class _AnchoredLaw(LineLaw):

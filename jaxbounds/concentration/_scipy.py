@@ -1,18 +1,38 @@
-"""SciPy's laws as spaces: the frozen ones, and the random variables of its newer kind."""
+"""SciPy's laws as spaces: the frozen ones, and the random variables of its newer kind.
+
+`read_source` checks a law's parameters and returns one of the library's spaces, or one of the
+families below. Each of those writes K(t) = log E cosh(t distance) in a form that cannot cancel.
+"""
 
 import math
 from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
-from .._core import EXACT_INTEGERS, read, refuse_above
-from ._families import Beta, Binomial, Gamma, Gumbel, NegativeBinomial, Poisson
+from .._core import (
+    EXACT_INTEGERS,
+    Flag,
+    Values,
+    check_nonnegative,
+    eps,
+    read,
+    refuse_above,
+    round_up,
+    tiny,
+)
+from ._cumulant import LineLaw
 from ._finite import FiniteSpace
-from ._source import Space
-from ._standard import Bernoulli, Exponential, Gaussian, Laplace, Uniform
+from ._sizes import times
+from ._source import ClosedForm, Space
+from ._standard import Bernoulli, Exponential, Gaussian, Laplace, Uniform, pole
 
+# Terms of the beta law's series. The rest is bounded by a geometric series.
+_TERMS = 1024
 # The most values of a law that is taken as a finite space.
 _MAX_VALUES = 4096
 # Past this shape parameter SciPy's distribution functions lose the law beside its offset.
@@ -24,6 +44,127 @@ _HEAVY = (
     *("loglaplace", "lognorm", "lomax", "ncf", "nct", "pareto", "skewcauchy", "t", "yulesimon"),
     "zipf",
 )
+
+
+class _Family(ClosedForm, LineLaw):
+    """`mean` bounds the mean distance, and 1 / `unit` is about the t at which K reaches 1."""
+
+    mean: Values
+    unit: Values
+
+    def _valid(self) -> Flag:
+        return check_nonnegative(self.mean, "mean") & check_nonnegative(self.unit, "unit")
+
+    def _mean_distance(self) -> Array:
+        return self.mean
+
+    def _unit(self) -> Array:
+        return self.unit
+
+
+class Gamma(_Family):
+    """K = -shape log(1 - (scale t)**2)."""
+
+    shape: Values
+    scale: Values
+
+    def _log_cosh(self, lam: Array) -> Array:
+        return self.shape * pole(lam * self.scale)
+
+
+class Poisson(_Family):
+    """K = 4 rate sinh(t / 2)**2, which outgrows every power of t."""
+
+    rate: Values
+
+    def _log_cosh(self, lam: Array) -> Array:
+        return (2 * jnp.sqrt(self.rate) * jnp.sinh(lam / 2)) ** 2
+
+
+class NegativeBinomial(_Family):
+    """K = -count log(1 - (ratio sinh(t / 2))**2), where ratio = 2 sqrt(1 - p) / p."""
+
+    count: Values
+    ratio: Values
+
+    def _log_cosh(self, lam: Array) -> Array:
+        return self.count * pole(self.ratio * jnp.sinh(lam / 2))
+
+
+class Gumbel(_Family):
+    """A sum of `count` Gumbel variables: K = count log(y / sin y), at y = pi scale t."""
+
+    count: Values
+    scale: Values
+
+    def _log_cosh(self, lam: Array) -> Array:
+        y = jnp.minimum(math.pi * lam * self.scale, 4)
+        # The series of 1 - sin(y) / y. It ends with a positive term, and so errs upwards.
+        terms = [(-1) ** k / math.factorial(2 * k + 3) for k in range(14, -1, -1)]
+        return self.count * pole(y * jnp.sqrt(jnp.polyval(jnp.array(terms, y.dtype), y**2)))
+
+
+class Binomial(_Family):
+    """A sum of `count` independent coins, whose K is `count` times one coin's."""
+
+    count: Values
+    coin: Bernoulli
+
+    def _width(self) -> Array:
+        return self.count * self.coin._law()._metric_diameter()
+
+    def _log_cosh(self, lam: Array) -> Array:
+        return self.count * (self.coin._law()._log_cosh(lam) + tiny(lam))
+
+    def _diameter(self, p: Array | int) -> Array:
+        return round_up(times(self.count ** (1 / p), self.coin._law()._diameter(p)))
+
+
+class Beta(_Family):
+    """The beta law on an interval of this `width`. With c = a + b, at a width of 1::
+
+        E cosh(t distance) = 1F1(a; c; t) 1F1(a; c; -t) = sum_k g_0 ... g_(k-1) t**(2k) / k!
+        g_k = (a + k) (b + k) / ((c + k) (c + 2k) (c + 2k + 1))
+
+    Every term is positive. So K <= `curvature` t**2 too, where that is at least every geometric
+    mean of g_0, ..., g_k.
+    """
+
+    width: Values
+    # The logs of the coefficients of t**2, t**4, ..., and of a bound on the ratio of later ones.
+    log_terms: Values
+    log_ratio: Values
+    curvature: Values
+
+    def __init__(self, mean: Values, unit: Values, a: float, b: float, width: float):
+        self.mean, self.unit, self.width = mean, unit, np.float64(width)
+        a, b, c, k = min(a, b), max(a, b), a + b, np.arange(_TERMS, dtype=float)
+
+        def log_factors(first: np.ndarray, last: np.ndarray) -> np.ndarray:
+            """log g_k from above, for each run of k."""
+            below = np.log([c + first, c + 2 * first, c + 2 * first + 1]).sum(0)
+            return np.log(a + last) + np.log(b + last) - below + 1e-13
+
+        self.log_terms = np.cumsum(log_factors(k, k) - np.log1p(k))
+        self.log_ratio = np.log(max((a + _TERMS) / (1 + _TERMS), 1)) - 2 * np.log(c + 2 * _TERMS)
+        edges = np.unique(np.floor(np.append(0, np.geomspace(1, 100 * (c + 1), 50_000))))
+        sums = np.cumsum(np.diff(edges) * log_factors(edges[:-1], edges[1:] - 1))
+        # Every g_k is at most 1 / (4 (c + k)), and at most 1 / (4 (c + 1)).
+        curvature = max(np.exp(np.max(sums / edges[1:])), 1 / (4 * (c + edges[-1])))
+        self.curvature = np.float64(min(curvature, 1 / (4 * (c + 1))) * (1 + 1e-9))
+
+    def _width(self) -> Array:
+        return self.width
+
+    def _log_cosh(self, lam: Array) -> Array:
+        t = lam * self.width + tiny(lam)
+        powers = 2 * jnp.log(t) * jnp.arange(1, _TERMS + 1, dtype=t.dtype)
+        logs = self.log_terms + powers + 4 * eps(t) * (jnp.abs(self.log_terms) + jnp.abs(powers))
+        ratio = round_up(t * jnp.exp(self.log_ratio / 2), 64)
+        # With the later terms, the last is at most 1 / (1 - ratio**2) times itself.
+        logs = logs.at[-1].add(pole(jnp.minimum(ratio, 0.999)))
+        series = jnp.where(ratio < 0.999, jax.nn.softplus(jax.nn.logsumexp(logs)), jnp.inf)
+        return jnp.minimum(series + tiny(t), t * jnp.minimum(self.curvature * t, 1))
 
 
 def read_source(source: Any) -> Any:
@@ -61,7 +202,7 @@ def read_source(source: Any) -> Any:
     if name in _FINITE:
         return _finite_space(name, *_FINITE[name](*shapes))
     floats = [float(shape) for shape in shapes]
-    return _FAMILIES[name](_ScipyFamily(family, floats, scale), *floats)
+    return _FAMILIES[name](_ScipyLaw(family, floats, scale), *floats)
 
 
 def _frozen(law: Any, stats: Any, scale: Any = 1.0) -> Any:
@@ -126,7 +267,7 @@ def _finite_space(family: str, count: Fraction, log_ratio: Callable[[int], float
     return FiniteSpace.from_points(np.arange(len(log_weights)), log_weights)
 
 
-class _ScipyFamily:
+class _ScipyLaw:
     """A family at its shape parameters, with no location, which could only lose digits."""
 
     def __init__(self, family: Any, shapes: list[float], scale: float):
@@ -160,15 +301,15 @@ class _ScipyFamily:
         return np.fmin(integral, math.sqrt(2) * deviation) * (1 + 1e-9)
 
 
-def _gamma(law: _ScipyFamily, shape: float, factor: float = 1) -> Space:
+def _gamma(law: _ScipyLaw, shape: float, factor: float = 1) -> Space:
     return law.build(Gamma, factor, shape, factor * law.scale)
 
 
-def _negative_binomial(law: _ScipyFamily, count: float, p: float, q: float) -> Space:
+def _negative_binomial(law: _ScipyLaw, count: float, p: float, q: float) -> Space:
     return law.build(NegativeBinomial, 1 / p, count, 2 * math.sqrt(q) / p)
 
 
-def _gumbel(law: _ScipyFamily, count: float = 1) -> Space:
+def _gumbel(law: _ScipyLaw, count: float = 1) -> Space:
     return law.build(Gumbel, 1, count, law.scale)
 
 

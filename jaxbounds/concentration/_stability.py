@@ -261,9 +261,8 @@ def _biases(constants: _Constants, law: Increments) -> tuple[Array, Array]:
 def _underflow_margin(constants: _Constants, space: Independent, underflow: float) -> Array:
     """What a bound can lack if the space's sizes read as 0 up to `underflow`."""
     slope = constants.test_lipschitz + 3 * constants.train_lipschitz * jnp.sqrt(constants.n)
-    return jax.lax.stop_gradient(
-        times(times(jnp.asarray(underflow), space._magnification()), slope)
-    )
+    lost = times(jnp.asarray(underflow), space._magnification())
+    return jax.lax.stop_gradient(times(lost, slope))
 
 
 @compiled

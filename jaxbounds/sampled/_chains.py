@@ -313,7 +313,9 @@ class _Stochastic(_Markov[StochasticChain]):
 @form_of(PartitionChain, SampledProblem)
 class _Partition(_Markov[PartitionChain]):
     def refuse(self) -> None:
-        super().refuse()
+        if self.problem._layout.gaussian:
+            name = type(self.bound).__name__
+            raise ValueError(f"{name} needs finitely many hypotheses: use Chain() on Gaussians")
         self.refuse_kernels(1)
 
     def given(self, logits: Any, normal: Any) -> Any:

@@ -4,7 +4,7 @@ A theorem bounds an edge by a root of means. A root is the least of its tangents
 sqrt(2 a b) = min over t of a / t + t b / 2. With the slope t fixed in advance, the tangent is
 linear in what a draw determines, so its mean is a plain expectation, and still a bound.
 
-Among finitely many hypotheses, an edge of scale d that carries the mass F(S) so adds at most::
+Among finitely many hypotheses, an edge of scale d that carries the mass F(S) adds at most::
 
     E d (kl(F, rho) / t + t F / 2) / sqrt(n),     kl(x, y) = x log(x / y) - x + y
 
@@ -46,9 +46,8 @@ from ..finite import MAX_DENSE
 from ..gaussian import DONSKER_VARADHAN, EdgeBound, edge_bound_of
 from ..measures import kl_terms, normalize, safe_divide, summation_margin
 from ..montecarlo import MeanForm, Report, Role, Stored
-from ._posteriors import Posteriors
-from ._problem import PILOT_BATCHES, SampledProblem
-from ._stream import Block, over_batches, take
+from ._inputs import Posteriors
+from ._problem import PILOT_BATCHES, Block, SampledProblem, over_batches, take
 
 # The draws that rank candidates, and those of a plain call.
 _VALIDATE_DRAWS = 1024
@@ -248,11 +247,6 @@ class Edges(NamedTuple):
 class FiniteForm(SampledForm[B_co]):
     """A form for posteriors over finitely many hypotheses."""
 
-    def refuse(self) -> None:
-        if self.problem._layout.gaussian:
-            name = type(self.bound).__name__
-            raise ValueError(f"{name} needs finitely many hypotheses: use Chain() on Gaussians")
-
     def refuse_kernels(self, count: int) -> None:
         hint = "use fewer levels, or HypothesisInformation(), which needs no kernel"
         refuse_above(count * self.problem._layout.size**2, MAX_DENSE, "the kernels' entries", hint)
@@ -274,9 +268,8 @@ class FiniteForm(SampledForm[B_co]):
         return {"prior_logits": jnp.log(marginal)} if self.given_prior is None else {}
 
     def prior(self, params: Params) -> Array:
-        return (
-            smoothed_law(params["prior_logits"]) if self.given_prior is None else self.given_prior
-        )
+        given = self.given_prior
+        return smoothed_law(params["prior_logits"]) if given is None else given
 
     def metric(self) -> Array:
         if self.problem.metric is not None:

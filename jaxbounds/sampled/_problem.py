@@ -1,10 +1,11 @@
 """A learner that can be run on draws of its data, but not enumerated."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
@@ -14,8 +15,12 @@ from .._core import (
     Flag,
     Foreign,
     Values,
+    block_size,
+    compiled,
     float64,
+    is_traced,
     outside_mesh,
+    place,
     read_count,
     read_delta,
     read_key,
@@ -23,12 +28,25 @@ from .._core import (
     replace,
     storable,
     storage,
+    to_numpy,
     under_trace,
 )
 from ..finite import RiskLearner
 from ..measures import row_hashes, share_rows
-from ..montecarlo import Estimate, MonteCarloProblem, Role, Stored, estimate_of
+from ..montecarlo import (
+    Estimate,
+    Faults,
+    MonteCarloProblem,
+    Role,
+    Stored,
+    TracedSampler,
+    estimate_of,
+    in_blocks,
+)
 from ._inputs import (
+    GapChecks,
+    Layout,
+    PosteriorChecks,
     align_learner,
     align_posteriors,
     centre_means,
@@ -38,15 +56,32 @@ from ._inputs import (
     read_stored_posteriors,
     trace_learner,
 )
-from ._posteriors import GapChecks, Layout, PosteriorChecks
-from ._stream import Block, Checks, Draws, stream
 
+Draws = TracedSampler | Stored
+Checks = PosteriorChecks | GapChecks
+
+# Ctrl-C is seen between blocks, and the time that a learner takes is not known.
+_CPU_BATCHES, _MOST_BATCHES = 16, 256
+_CPU_BYTES = 2**23
 # The batches that choose a search's start, and those whose gaps the constructor checks.
 PILOT_BATCHES = 4
 # Stored gaps contradict a bound that is this many standard errors under their mean.
 _ERRORS = 8
 # What a draw's term takes, with the copies that its confidence bound makes.
 _DRAW_BYTES = 64
+
+
+class Block(NamedTuple):
+    """Several batches of draws, which stay on the device."""
+
+    # Arrays [batches, batch_size, ...]. Only the first `draws` draws are meant.
+    values: Any
+    draws: int
+
+    def fetch(self, values: Any) -> Any:
+        """Arrays with this block's two leading axes, on the host and with a row for each draw."""
+        values = values if is_traced(values) else to_numpy(values)
+        return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[: self.draws], values)
 
 
 @storable("SampledProblem")
@@ -263,8 +298,28 @@ class SampledProblem(MonteCarloProblem):
     def _stream(
         self, source: Draws, checks: Checks, role: Role, key: Array, count: int
     ) -> Iterator[Block]:
-        options = {"batch_size": self.batch_size, "mesh": self.mesh, "runs": self._runs}
-        return stream(source, checks, role, key, count, **options)
+        """The first `count` draws of a role. A block's batches are drawn one after another.
+
+        A concrete draw that is wrong raises ValueError, which says how to get that draw again.
+        """
+        batch_size, mesh = self.batch_size, self.mesh
+        each = 8 * batch_size * (self._layout.entries() if checks.name == "posterior" else 1)
+        batches = min(block_size(each, on_cpu=min(_CPU_BATCHES * each, _CPU_BYTES)), _MOST_BATCHES)
+        if count > batches * batch_size and mesh is None:
+            source, checks = place((source, checks), None)
+        draw, size = compiled(_draw, runs=self._runs), batches * batch_size
+
+        def block(first: int, tick: Callable[[], None]) -> tuple[Block, Faults]:
+            tick()
+            span = np.array([role, first, min(count - first, size)], np.int32)
+            values, faults = draw(source, checks, key, span, (batches, batch_size), mesh)
+            found = Block(values, int(span[2]))
+            return found, found.fetch(faults)
+
+        def name(number: int) -> str:
+            return f"the {checks.name} of {source.describe(role, key, number)}"
+
+        return in_blocks(block, count, size, name=name, label=f"{count} draws")
 
     def _entries(self) -> float:
         stored = isinstance(self.source, Stored)
@@ -299,3 +354,36 @@ class SampledProblem(MonteCarloProblem):
                 raise ValueError("like must be built from the sample and learner that were saved")
             fields.update(source=template.source, gaps=template.gaps)
         return fields | {"mesh": None}
+
+
+@compiled
+def take(source: Draws, role: Array, key: Array, numbers: Array, mesh: Mesh | None) -> Any:
+    """The numbered draws of a role, and their losses. One compilation serves all roles."""
+    return source.take(role, key, numbers if mesh is None else place(numbers, mesh, True))
+
+
+def over_batches(run: Callable[[Array], Any], count: Array, shape: tuple[int, ...]) -> Any:
+    """`run(i)` for the batches of a block that hold its first `count` draws, and 0 for the rest."""
+    (batches, size), once = shape[:2], jax.jit(run)
+    one = jax.eval_shape(once, jnp.int32(0))
+    zeros = jax.tree.map(lambda x: jnp.zeros((batches, *x.shape), x.dtype), one)
+
+    def fill(i: Array, found: Any) -> Any:
+        return jax.tree.map(lambda every, new: every.at[i].set(new), found, once(i))
+
+    return jax.lax.fori_loop(jnp.int32(0), -(-count // size), fill, zeros)
+
+
+def _draw(
+    source: Draws, checks: Checks, key: Array, span: Any, shape: tuple, mesh: Mesh | None
+) -> Any:
+    # The loop has no fixed length, and so no gradient.
+    source, checks = jax.lax.stop_gradient((source, checks))
+    (role, first, count), size = span, shape[1]
+
+    def batch(i: Array) -> Any:
+        numbers = first + i * size + jnp.arange(size, dtype=jnp.int32)
+        values, losses = take(source, role, key, numbers, mesh)
+        return values, checks(values, losses)
+
+    return over_batches(batch, count, shape)

@@ -7,10 +7,9 @@ couplings, which may depend on the sample. Theorem numbers are those of Chu and 
 
 from ..bounds import Row
 from ._fit import fit, observe
-from ._partitions import AudibertBousquet
 from ._problem import ObservedProblem
 from ._subgaussian import Decorrelation, RelativeEntropy, SingleDraw
-from ._transductive import Transductive
+from ._transductive import AudibertBousquet, Transductive
 
 __all__ = [
     "AudibertBousquet",

@@ -41,9 +41,8 @@ from ..measures import normalize
 from ..optimize import tighten
 from ._base import ObservedBound, as_rows
 from ._marks import sample_marks
-from ._partitions import AudibertBousquet, nested_nets
 from ._problem import ObservedProblem
-from ._transductive import Spreads, Transductive, TransductiveBound
+from ._transductive import AudibertBousquet, Spreads, Transductive, TransductiveBound, nested_nets
 
 _Bound = TypeVar("_Bound", bound=ObservedBound)
 

@@ -6,10 +6,7 @@ import pytest
 import jaxbounds as jb
 from jaxbounds import tails
 from jaxbounds._core import replace
-from jaxbounds.tails._partitions import AudibertBousquet
-from jaxbounds.tails._problem import ObservedProblem
-from jaxbounds.tails._subgaussian import RelativeEntropy
-from jaxbounds.tails._transductive import Transductive
+from jaxbounds.tails import AudibertBousquet, ObservedProblem, RelativeEntropy, Transductive
 
 LAW, LOSSES = [0.75, 0.25], [[0, 0, 1], [1, 0, 1]]
 BARE = ObservedProblem(LAW, LOSSES)

@@ -8,8 +8,7 @@ from scipy.special import logsumexp
 from scipy.stats import binom, entropy
 
 import jaxbounds as jb
-from jaxbounds.tails._problem import ObservedProblem
-from jaxbounds.tails._subgaussian import Decorrelation, RelativeEntropy, SingleDraw
+from jaxbounds.tails import Decorrelation, ObservedProblem, RelativeEntropy, SingleDraw
 from tests.shared.programs import quick_jit
 
 POSTERIOR, PRIOR = np.array([0.7, 0.29, 0.01]), np.array([0.2, 0.3, 0.5])

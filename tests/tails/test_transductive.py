@@ -9,9 +9,7 @@ from scipy.special import rel_entr, softmax
 from scipy.stats import multinomial
 
 import jaxbounds as jb
-from jaxbounds.tails._partitions import AudibertBousquet
-from jaxbounds.tails._problem import ObservedProblem
-from jaxbounds.tails._transductive import Transductive
+from jaxbounds.tails import AudibertBousquet, ObservedProblem, Transductive
 from tests.shared.programs import quick_jit
 
 RNG = np.random.default_rng(0)
