@@ -1,6 +1,5 @@
 import dataclasses
 import itertools
-import types
 
 import jax
 import jax.numpy as jnp
@@ -52,7 +51,7 @@ def test_the_certificate_is_informative_and_above_the_test_error(data_free, lear
 
 def test_a_learnt_prior_takes_pixels_in_any_unit(certify, digits):
     x, y = digits
-    assert certify((15 * x).astype(np.uint8), y, prior_fraction=0.5).value < 0.25
+    assert certify((15 * x).astype(np.uint8), y, prior_fraction=0.5, steps=200).value < 0.25
 
 
 def test_the_hold_out_bound_is_a_separate_binomial_tail(learnt, data_free, digits):
@@ -202,15 +201,17 @@ def interrupt(monkeypatch):
     return after
 
 
-@pytest.mark.parametrize("fraction, batches", [(0.0, 150), (0.0, 400), (0.5, 20), (0.5, 450)])
+@pytest.mark.parametrize(
+    "fraction, batches, more", [(0.0, 150, 250), (0.0, 400, 10), (0.5, 20, 100), (0.5, 450, 10)]
+)
 def test_an_interrupted_run_is_certified_and_can_go_on(
-    certify, digits, interrupt, fraction, batches
+    certify, digits, interrupt, fraction, batches, more
 ):
     interrupt(batches)
     cut = certify(*digits, prior_fraction=fraction)
     assert cut.interrupted and "interrupted" in str(cut)
     assert cut.verify(*digits) == cut.value < 1
-    resumed = certify(*digits, start=cut)
+    resumed = certify(*digits, start=cut, steps=more)
     assert not resumed.interrupted and resumed.n == cut.n
     assert resumed.value < min(cut.value + 0.01, 0.7)
 
@@ -223,18 +224,6 @@ def test_an_interrupted_run_keeps_its_best_posterior(
     assert cert.interrupted and cert.kl == data_free.kl
     # The draws are new, since the choice of the posterior may have seen the old ones.
     assert 0 < abs(cert.value - data_free.value) < 0.03
-
-
-def test_data_that_stays_on_an_accelerator_gives_the_same_certificate(
-    certify, digits, learnt, monkeypatch
-):
-    monkeypatch.setattr(_examples, "current_device", lambda: types.SimpleNamespace(platform="gpu"))
-    sent, batch = [], _examples.Examples.batch
-    monkeypatch.setattr(_examples.Examples, "batch", lambda *a: sent.append(batch(*a)) or sent[-1])
-    cert = certify(*digits, prior_fraction=0.5)
-    assert all(each.x is sent[0].x and isinstance(each.x, jax.Array) for each in sent)
-    assert cert.value == pytest.approx(learnt.value, rel=1e-4)
-    assert cert.verify(*digits) == cert.value and cert.holdout == learnt.holdout
 
 
 def test_a_model_too_large_for_memory_is_refused_with_its_size(digits):

@@ -57,8 +57,8 @@ def singular(linear):
 @pytest.mark.parametrize("name", ["smooth", "singular"])
 def test_the_kl_is_that_of_dense_matrices(name, request, dense):
     cert = request.getfixturevalue(name)
-    assert cert.kl == pytest.approx(dense_kl(dense(cert.posterior), dense(cert.prior)), rel=1e-7)
     mean, covariance = dense(cert.posterior)
+    assert cert.kl == pytest.approx(dense_kl((mean, covariance), dense(cert.prior)), rel=1e-7)
     np.testing.assert_allclose(flat(cert.posterior.mean), mean, rtol=1e-3, atol=1e-5)
     np.testing.assert_allclose(
         np.exp(2 * flat(cert.posterior.log_std)), covariance.diagonal(), 1e-4
@@ -216,9 +216,8 @@ def test_one_network_has_the_stated_bound(smooth, digits, dense, inverse, tmp_pa
     labels = np.argmax(hidden @ second["weight"] + second["bias"], 1)
     assert one.empirical_risk == np.mean(labels != digits[1])
     ours, theirs = dense(smooth.posterior), dense(smooth.prior)
-    densities = [
-        dense_log_density(x, support(theirs[1]), flat(one.weights)) for x in (ours, theirs)
-    ]
+    basis = support(theirs[1])
+    densities = [dense_log_density(x, basis, flat(one.weights)) for x in (ours, theirs)]
     assert one.log_ratio == pytest.approx(densities[0] - densities[1], abs=0.01)
     nats = one.log_ratio + np.log(2 * np.sqrt(1200) * smooth.prior_candidates / 0.01)
     assert 0 <= one.value - inverse(one.empirical_risk, nats / 1200) < 1e-11

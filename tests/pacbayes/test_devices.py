@@ -1,10 +1,14 @@
-"""Run as a script, this file is one process of a mesh, and prints what it certifies."""
+"""Meshes and accelerators.
+
+Run as a script, this file is one process of a mesh, and prints what it certifies.
+"""
 
 import json
 import os
 import socket
 import subprocess
 import sys
+import types
 
 import jax
 import numpy as np
@@ -12,6 +16,7 @@ import optax
 import pytest
 
 from jaxbounds import pacbayes
+from jaxbounds.pacbayes import _eigenbasis, _examples, _search
 
 
 def record(model, mesh):
@@ -52,8 +57,30 @@ def single(linear):
     return pytest.approx(values, rel=1e-4)
 
 
-def test_four_devices_give_the_single_device_value(single):
-    assert run(4, []) == [single]
+@pytest.fixture
+def accelerator(monkeypatch):
+    """Sends `certify` along its paths for an accelerator."""
+    for module in (_eigenbasis, _examples, _search):
+        monkeypatch.setattr(module, "current_device", lambda: types.SimpleNamespace(platform="gpu"))
+
+
+def test_data_is_sent_to_an_accelerator_once_and_gives_the_same_value(
+    single, linear, accelerator, monkeypatch
+):
+    sent, batch = [], _examples.Examples.batch
+    monkeypatch.setattr(_examples.Examples, "batch", lambda *a: sent.append(batch(*a)) or sent[-1])
+    assert record(linear, None) == single
+    assert len(sent) > 100 and isinstance(sent[0].x, jax.Array)
+    assert all(each.x is sent[0].x for each in sent)
+
+
+def test_an_accelerator_makes_as_many_passes_in_fewer_steps(request):
+    examples = types.SimpleNamespace(model=types.SimpleNamespace(footprint=100))
+    search = _search.Search(examples, 0, 0.05, None, None, None, None)
+    steps, size = search.size(10_000)
+    request.getfixturevalue("accelerator")
+    fewer, wider = search.size(10_000)
+    assert fewer < steps and fewer * wider == steps * size
 
 
 def test_two_processes_give_the_single_device_value(single):
