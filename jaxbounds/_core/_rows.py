@@ -68,7 +68,7 @@ class Rows:
         """A copy of these rows, which a learner may overwrite. It has no index."""
         parts = {name: getattr(self, name) for name in _PARTS}
         taken = jax.tree.map(lambda x: take_rows(x, positions), parts)
-        return dataclasses.replace(self, indexes=(), **taken)
+        return Rows(**taken, columns=self.columns, categories=self.categories)
 
     @functools.cached_property
     def features(self) -> list[np.ndarray]:
