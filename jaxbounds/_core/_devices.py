@@ -3,7 +3,6 @@
 import contextlib
 import math
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -134,11 +133,11 @@ def outside_mesh() -> contextlib.AbstractContextManager:
     return jax.set_mesh(Mesh(np.empty((), object), ()))
 
 
-def place(tree: Any, mesh: Mesh | None, split: bool | Callable[[Any], bool] = False) -> Any:
+def place(tree: Any, mesh: Mesh | None, split: bool = False) -> Any:
     """The tree's arrays on a flat mesh, or on the default device if there is none.
 
-    The leading axis is divided among the devices for the arrays that `split` picks. The others are
-    copied to each device. Under a trace this constrains the compiler's choice.
+    With `split` their leading axis is divided among the devices, and otherwise they are copied to
+    each. Under a trace this constrains the compiler's choice.
     """
 
     def put(leaf: Any) -> Any:
@@ -146,7 +145,7 @@ def place(tree: Any, mesh: Mesh | None, split: bool | Callable[[Any], bool] = Fa
             return leaf
         if mesh is None:
             return jax.device_put(leaf)
-        divided = leaf.ndim > 0 and (split(leaf) if callable(split) else split)
+        divided = split and leaf.ndim > 0
         sharding = NamedSharding(mesh, PartitionSpec(_AXIS) if divided else PartitionSpec())
         if isinstance(leaf, jax.core.Tracer):
             return jax.lax.with_sharding_constraint(leaf, sharding)

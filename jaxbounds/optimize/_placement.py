@@ -76,7 +76,7 @@ class Placement:
                 # Casting on the host compiles nothing. What overflows only spoils a search.
                 with np.errstate(over="ignore"):
                     leaf = np.asarray(to_numpy(leaf), dtype)
-            return place(leaf, self.mesh, lambda x: len(x) == self._rows > 0)
+            return place(leaf, self.mesh, split=self._rows > 0 and leaf.shape[:1] == (self._rows,))
 
         return jax.tree.map(put, tree)
 

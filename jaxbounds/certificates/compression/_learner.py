@@ -192,7 +192,7 @@ def read_learner(fit: Any, tolerance: Any, pretrained: bool) -> Learner:
     if not hasattr(fit, "get_params"):
         return Learner(fit, tolerance, pretrained)
     try:
-        tags = fit.__sklearn_tags__()
+        tags = fit.__sklearn_tags__()  # pyright: ignore
     except AttributeError:
         tags = None
     kind = tags.estimator_type if tags else getattr(fit, "_estimator_type", None)
