@@ -17,7 +17,6 @@ from .._core import (
     check_positive,
     compiled,
     is_traced,
-    namespace,
     one_trace,
     or_inf,
     read,
@@ -25,6 +24,7 @@ from .._core import (
     require,
     round_up,
 )
+from ..measures import or_nan
 from ._scipy import read_source
 from ._sizes import (
     as_divisor,
@@ -138,7 +138,7 @@ class Stability(eqx.Module):
                 absolute loss have no such H.
         """
         penalty, bound = read64(penalty, "penalty", 0), _constant(gradient_bound, "gradient_bound")
-        penalty = namespace(penalty).where(check_positive(penalty, "penalty"), penalty, np.nan)
+        penalty = or_nan(check_positive(penalty, "penalty"), penalty)
         ball = _quotient(bound, penalty)
         step, smooth = _quotient(ball, read_n(n)[1]), gradient_lipschitz is not None
         slope = _constant(gradient_lipschitz, "gradient_lipschitz") if smooth else 0.0
@@ -225,7 +225,7 @@ class Stability(eqx.Module):
 
 def _constant(value: Any, name: str) -> Values:
     constant = read64(value, name, ndim=0)
-    return namespace(constant).where(check_nonnegative(constant, name), constant, np.nan)
+    return or_nan(check_nonnegative(constant, name), constant)
 
 
 def _read_space(space: Any) -> Independent:

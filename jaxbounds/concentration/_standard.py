@@ -25,9 +25,16 @@ from .._core import (
     storable,
     tiny,
 )
-from ..measures import in_one_order, raise_subnormal, safe_divide, safe_sqrt
+from ..measures import (
+    in_one_order,
+    or_one,
+    raise_subnormal,
+    root,
+    safe_divide,
+    without_gradient,
+)
 from ._finite import Atoms, from_pairs
-from ._sizes import as_divisor, norm, times
+from ._sizes import norm, times
 from ._source import ClosedForm, Increments, PowerTail, Space, Tail
 
 _UNIFORM_CELLS = 1024
@@ -285,9 +292,8 @@ def _read_covariance(covariance: ArrayLike) -> tuple[Flag, Values, Values]:
     if xp is jnp:
         # A traced variance may have underflowed, though its root would not.
         matrix += 2 * len(matrix) * tiny(matrix) * jnp.eye(len(matrix), dtype=matrix.dtype)
-    unit = as_divisor(xp.abs(matrix).max()) if xp is jnp else np.abs(matrix).max() or 1
+    unit = or_one(without_gradient(xp.abs(matrix).max()))
     spectrum = xp.linalg.eigvalsh((matrix / unit + matrix.T / unit) / 2)
     valid &= require(spectrum >= -1e-5 * len(matrix), "covariance must be positive semidefinite")
-    root = safe_sqrt if xp is jnp else lambda x: np.sqrt(np.maximum(x, 0))
     widest = root(spectrum[-1] * (1 + 2 * len(matrix) * eps(matrix))) * root(unit)
     return valid, root(xp.diagonal(matrix)), widest

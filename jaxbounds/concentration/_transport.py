@@ -9,7 +9,6 @@ multiplied by its own distances only.
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
@@ -33,7 +32,7 @@ from .._core import (
     tiny,
 )
 from .._core.tracing import eval_context
-from ..measures import in_one_order, negligible, safe_divide
+from ..measures import in_one_order, negligible, safe_divide, without_gradient
 from ..transport import optimal_coupling
 from ._finite import obeys_triangle
 from ._sizes import cast_sizes, common_dtype
@@ -138,8 +137,7 @@ def covering_plan(gaps: Values, errors: Values, cost: Values, pairs: int = _MAX_
     which at most so many `pairs` of points could exchange mass gets an optimal plan.
     """
     xp = namespace(gaps, cost)
-    fixed = np.asarray if xp is np else jax.lax.stop_gradient
-    errors = fixed(errors + (4 + len(gaps)) * eps(gaps) / 2 * abs(gaps))
+    errors = without_gradient(errors + (4 + len(gaps)) * eps(gaps) / 2 * abs(gaps))
     sent, received = xp.maximum(gaps, 0), xp.maximum(-gaps, 0)
     solve = partial(_numpy_plan, pairs=pairs) if xp is np else _sinkhorn_plan
     plan = solve(sent, received, cost)
@@ -152,7 +150,7 @@ def covering_plan(gaps: Values, errors: Values, cost: Values, pairs: int = _MAX_
     for most in (16, 1):
         plan = plan * factors(plan.sum(1), sent, most)[:, None]
         plan = plan * factors(plan.sum(0), received, most)
-    rows, columns, gaps = fixed(plan.sum(1)), fixed(plan.sum(0)), fixed(gaps)
+    rows, columns, gaps = map(without_gradient, (plan.sum(1), plan.sum(0), gaps))
     unsent, unfilled = xp.maximum(gaps + errors - rows, 0), xp.maximum(errors - gaps - columns, 0)
     # Both sides leave the same total, and each bounds it from below.
     left = [xp.maximum(side - errors, 0).sum() for side in (gaps - rows, -gaps - columns)]

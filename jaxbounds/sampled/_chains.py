@@ -204,9 +204,8 @@ class _Dense(FiniteForm[B_co]):
             for kernel in jax.nn.softmax(logs[:-1]):
                 plans.append(source[:, None] * kernel)
                 source = matmul(source, kernel)
-            return jnp.stack(
-                [*plans, scaled_coupling(source, prior, logs[-1], _CLOSING_SINKHORN_STEPS)]
-            )
+            closing = scaled_coupling(source, prior, logs[-1], _CLOSING_SINKHORN_STEPS)
+            return jnp.stack([*plans, closing])
 
         return jax.vmap(plans_from)(normalize(posteriors))
 

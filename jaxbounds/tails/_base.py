@@ -39,7 +39,7 @@ from ..bounds import (
     evaluate,
     read_family,
 )
-from ..measures import default_theta, kl_terms, normalize, summation_margin
+from ..measures import default_theta, kl_terms, normalize, or_nan, summation_margin
 from ._marks import refuse_seen
 from ._problem import ObservedProblem
 
@@ -91,8 +91,7 @@ class ObservedBound(BuiltIn):
         valid, labels = check_law(law, "prior"), names_of(prior)
         if (order := order_of(labels, self._labels, "prior", "the bound")) is not None:
             law, labels = law[order], self._labels
-        law = jnp.where(valid, law, jnp.nan) if is_traced(valid) else law
-        labels = labels or self._labels
+        law, labels = or_nan(valid, law), labels or self._labels
         return replace(self, **{self._prior_name: law}, family=family, _labels=labels)
 
     def _for_saving(self, params: Params) -> Self:

@@ -20,7 +20,6 @@ from .._core import (
     check_positive,
     check_shape,
     eps,
-    is_traced,
     names_of,
     namespace,
     order_of,
@@ -33,7 +32,7 @@ from .._core import (
     to_numpy,
 )
 from ..bounds import Problem
-from ..measures import in_one_order, normalize, refuse_copies
+from ..measures import in_one_order, normalize, or_nan, or_one, refuse_copies
 
 POSTERIOR_MEAN = "posterior mean |gen|"
 ONE_DRAW = "|gen| of one draw"
@@ -150,8 +149,7 @@ class ObservedProblem(Problem):
                 self.draw = namespace(chosen).asarray(chosen.argmax(), self.draw.dtype)
             message = "draw must be the index of a hypothesis to which posterior gives mass"
             valid &= require(chosen.any(), message)
-        law = normalize(law)
-        self.posterior = jnp.where(valid, law, jnp.nan) if is_traced(valid) else law
+        self.posterior = or_nan(valid, normalize(law))
 
     def empirical_risk(self) -> Any:
         """The posterior mean of the loss on the sample."""
@@ -312,5 +310,5 @@ def _centred(table: Values) -> tuple[Values, Values]:
     # This makes a constant row exactly 0.
     table = table - table[:, :1]
     unit = abs(table).max()
-    table = table / namespace(unit).where(unit > 0, unit, 1)
+    table = table / or_one(unit)
     return table - table.mean(1, keepdims=True), unit

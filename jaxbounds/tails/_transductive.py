@@ -24,7 +24,6 @@ from .._core import (
     check_shape,
     eps,
     is_traced,
-    matmul,
     names_of,
     namespace,
     read,
@@ -42,15 +41,19 @@ from ..measures import (
     as_masses,
     farthest_first,
     in_one_order,
+    matrix_product,
     negligible,
     normalize,
+    or_one,
     psi_terms,
+    root,
     round_to_marginals,
     safe_divide,
     safe_log,
     safe_sqrt,
     summation_margin,
     unit_of,
+    without_gradient,
 )
 from ..transport import entropic_coupling, sinkhorn_potentials
 from ._base import ObservedBound, ObservedForm, as_rows, relative_entropy
@@ -99,11 +102,10 @@ class Spreads:
 
     def __init__(self, problem: ObservedProblem, paired: bool, xp: Any = None) -> None:
         losses, ghost = problem._contrasts()
-        self.xp = xp = xp or namespace(losses, ghost)
+        xp = xp or namespace(losses, ghost)
         both, n = xp.concatenate([losses, ghost], 1), losses.shape[1]
         # A unit keeps the squares in range.
-        unit = abs(both).max()
-        unit = xp.where(unit > 0, unit if xp is np else jax.lax.stop_gradient(unit), 1)
+        unit = or_one(without_gradient(abs(both).max()))
         both, self.unit = both / unit, unit / n
         self.points = both[:, n:] - both[:, :n] if paired else math.sqrt(2) * both
         # How far rounding may have moved each point.
@@ -112,28 +114,24 @@ class Spreads:
             rest = xp.hstack([problem._dropped_from(name) for name in TABLES])
             dropped = xp.square(rest / unit).sum(1)
             sizes = sizes + dropped + dropped[0]
-        self.errors = 8 * eps(both) * self._root(sizes)
+        self.errors = xp.asarray(8 * eps(both) * (self.unit * root(sizes)))
         if paired:
             self.errors += xp.where(check_pairing(losses, ghost), 0, np.nan).astype(both.dtype)
-
-    def _root(self, squares: Values) -> Values:
-        root = safe_sqrt(squares) if self.xp is jnp else np.sqrt(squares.clip(0))
-        return self.unit * root
 
     def to(self, ends: Values) -> Values:
         """The spread of the edge from each hypothesis w to ends[w]."""
         differences = self.points - self.points[ends]
-        spreads = self._root((differences * differences).sum(-1)) + self.errors + self.errors[ends]
+        spreads = self.unit * root((differences**2).sum(-1)) + self.errors + self.errors[ends]
         return spreads * (1 + summation_margin(differences.T)) * (ends != np.arange(len(ends)))
 
     def all_pairs(self) -> Values:
         size = len(self.points)
         refuse_above(size**2, MAX_DENSE, "the pairs of hypotheses", "use AudibertBousquet")
-        gram = (matmul if self.xp is jnp else np.matmul)(self.points, self.points.T)
+        gram = matrix_product(self.points, self.points.T)
         # The products cancel in a squared distance.
         norms = gram.diagonal() * (1 + 4 * summation_margin(self.points.T))
-        spreads = self._root(norms[:, None] + norms - 2 * gram) + self.errors[:, None] + self.errors
-        return spreads * ~np.eye(size, dtype=bool)
+        lengths = self.unit * root(norms[:, None] + norms - 2 * gram)
+        return (lengths + self.errors[:, None] + self.errors) * ~np.eye(size, dtype=bool)
 
 
 class _TransductiveForm(ObservedForm[_Bound]):
@@ -409,12 +407,12 @@ def _read_representatives(given: Any) -> np.ndarray:
     return table
 
 
-def nested_nets(distances_from: Callable[[Any], np.ndarray], root: Any, levels: int) -> np.ndarray:
+def nested_nets(distances_from: Callable[[Any], np.ndarray], first: Any, levels: int) -> np.ndarray:
     """Representatives [K, W] in nets of about W^((K - 1) / K), ..., W^(1 / K) points and 1."""
-    size = len(distances_from(root))
+    size = len(distances_from(first))
     counts = [round(size ** (k / levels)) for k in range(levels)]
-    centres = farthest_first(distances_from, root, counts[-1])[0]
-    gaps, nearest, parents = np.full(size, np.inf), np.full(size, root, np.int32), []
+    centres = farthest_first(distances_from, first, counts[-1])[0]
+    gaps, nearest, parents = np.full(size, np.inf), np.full(size, first, np.int32), []
     for count, centre in enumerate(centres, 1):
         row = distances_from(centre)
         nearest[row < gaps], gaps = centre, np.minimum(gaps, row)

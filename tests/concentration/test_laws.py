@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 
 from jaxbounds import concentration as c
-from tests.concentration.oracles import least, quick_jit
+from tests.concentration.oracles import diameter, least, log_cosh, quick_jit
 
 LINE = (-np.inf, np.inf)
 N, DELTA = np.array([1, 40, 1e4, 1e8]), np.array([1e-9, 0.02, 0.5, 0.05])
@@ -180,16 +180,27 @@ def test_a_cgf_that_cancels_is_still_a_bound_in_float32(cgf, domain, mgf, most, 
 
 def test_a_cgf_in_float64_with_a_support_and_a_global_that_changes():
     points, logs = np.array([0.0, 1, 3]), np.log([0.9, 0.09, 0.01])
+    distances, budget = abs(points[:, None] - points), np.log(40) / 50
 
     def cgf(t):
         return jax.nn.logsumexp(logs + t * points)
+
+    def radius(t):
+        return (np.minimum(log_cosh(t, distances, logs), (3 * t) ** 2 / 8) + budget) / t
 
     law = c.CumulantLaw(cgf, LINE, support=(0, 3))
     for weights in ([0.9, 0.09, 0.01], [0.2, 0.5, 0.3]):
         logs[:] = np.log(weights)
         found = c.best_bound(law, n=50, delta=0.05).by_method
-        space = c.FiniteSpace.from_points(points, logs)
-        assert found == pytest.approx(c.best_bound(space, n=50, delta=0.05).by_method, 1e-4)
+        subgaussian, root = diameter(distances, logs), np.sqrt(2 * budget)
+        expected = {
+            "mcdiarmid": 1.5 * root,
+            "subgaussian": subgaussian * root,
+            "minimum": min(1.5, subgaussian) * root,
+            "orlicz": diameter(distances, logs, 1.5) * (3 * budget) ** (1 / 3),
+            "chernoff": least(radius, 1e-3, 1e2),
+        }
+        assert found == pytest.approx(expected, 1e-4)
 
 
 def test_a_cgf_is_differentiable_in_its_parameters():

@@ -9,6 +9,7 @@ from scipy.special import softmax
 
 import jaxbounds as jb
 from jaxbounds import concentration as c
+from tests._core.saved.make import tail_sources
 from tests.concentration.oracles import (
     diameter,
     exact_tails,
@@ -181,18 +182,16 @@ def saved_and_loaded(best, folder):
 
 
 def test_a_file_verifies_by_its_own_source(tmp_path):
-    from_samples = c.diameter_confidence_bound(np.zeros(1000), metric_diameter=1, delta=0.01).space
-    spaces = [c.Gaussian([3, 4]), c.Exponential(), c.Uniform(), c.Bernoulli(0.1), from_samples]
-    for source in [
-        c.Laplace(),
-        random_product(0)[1],
-        c.Product(spaces),
-        c.MarkovChain([[0.75, 0.25], [0.25, 0.75]]),
-        c.GaussianAR1(0.5, 2, initial_scale=3),
-        c.MixingProcess([0.5, 0], [1, 0]),
-    ]:
-        best = c.best_bound(source, n=100, delta=0.05, lipschitz=0.5, p=1.7)
-        assert saved_and_loaded(best, tmp_path).verify() == best.verify() == best.value < np.inf
+    for source in (c.Laplace(), random_product(0)[1]):
+        best = c.best_bound(source, n=7, deviation=2, lipschitz=0.5, p=1.7)
+        assert saved_and_loaded(best, tmp_path).verify() == best.verify() == best.value < 1
+
+
+def test_a_file_keeps_each_kind_of_source_whole(tmp_path):
+    best = c.best_bound(c.Laplace(), n=100, delta=0.05)
+    for source in tail_sources().values():
+        kept = saved_and_loaded(dataclasses.replace(best, _source=source), tmp_path)._source
+        jax.tree.map(np.testing.assert_array_equal, kept, source)
 
 
 def test_a_source_that_a_file_cannot_hold_is_passed_again(tmp_path):
