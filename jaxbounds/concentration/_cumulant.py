@@ -34,6 +34,7 @@ from ._standard import width_between
 
 # How far a function may be from the properties of a cgf, beyond its rounding errors.
 _TOLERANCE = 1e-3
+# One for each of the checks that `_inspect` makes.
 _MESSAGES = (
     "cgf must be 0 at 0: it is the log of the moment generating function",
     "cgf must be finite near 0, but gives NaN or inf there",

@@ -164,11 +164,11 @@ class MarkovChain(Source):
         given = jnp.maximum(given, given.T)
         distances = given / as_divisor(given.max())
         transition = normalize(self.transition)
-        found = [_maximal(transition, steps)]
+        found = [_maximal_coupling(transition, steps)]
         if self.distances is not None and len(transition) > 1:
             # The distances are at most 1 in value, but their largest still carries a gradient.
             maximal = found[0]._replace(costs=found[0].costs * distances.max())
-            found = [maximal, _stepwise(transition, distances, steps)]
+            found = [maximal, _stepwise_coupling(transition, distances, steps)]
         return jax.lax.stop_gradient(given.max()), distances, found
 
     def _tails(self, p: Array | int) -> Tails:
@@ -182,7 +182,7 @@ class MarkovChain(Source):
         later = {name: each[:, :states].max(1) for name, each in scales.items()}
         first = {name: each[:, -1] for name, each in scales.items()}
         if self.initial is None:
-            first = _for_any_law(distances, tau)
+            first = _scales_for_any_law(distances, tau)
 
         def at(n: Array) -> dict[str, Tail]:
             n = jax.lax.stop_gradient(jnp.ceil(n))
@@ -225,17 +225,21 @@ def _step_scales(laws: Array, distances: Array, tau: Array) -> dict[str, Array]:
     found = jax.lax.map(lambda t: jax.vmap(partial(sizes, distances + t))(logs), tau[levels])
     # The true tau grows with the horizon, so the next level up covers each step.
     coupled, span = (each[np.searchsorted(levels, np.arange(horizon + 1))] for each in found)
-    scales = _combine(coupled[0], coupled, distances, tau)
+    scales = _scales_by_method(coupled[0], coupled, distances, tau)
     return scales | {"minimum": jnp.minimum(scales["minimum"], span / 2)}
 
 
-def _for_any_law(distances: Array, tau: Array) -> dict[str, Array]:
+def _scales_for_any_law(distances: Array, tau: Array) -> dict[str, Array]:
     """The scales with the metric diameter for the subgaussian one, which needs no law."""
     coupled = (distances + tau).max((1, 2))[:, None]
-    return {name: s[:, 0] for name, s in _combine(coupled[0], coupled, distances, tau).items()}
+    return {
+        name: s[:, 0] for name, s in _scales_by_method(coupled[0], coupled, distances, tau).items()
+    }
 
 
-def _combine(diameter: Array, coupled: Array, distances: Array, tau: Array) -> dict[str, Array]:
+def _scales_by_method(
+    diameter: Array, coupled: Array, distances: Array, tau: Array
+) -> dict[str, Array]:
     parted = (distances < tiny(distances)) & (tau > 0)
     stretch = jnp.where(parted, jnp.inf, safe_divide(tau, distances))
     scales = {
@@ -253,7 +257,7 @@ def _combine(diameter: Array, coupled: Array, distances: Array, tau: Array) -> d
     return scales | {"minimum": reduce(jnp.minimum, scales.values()), "shifted": shifted}
 
 
-def _maximal(transition: Array, steps: int) -> _TauBound:
+def _maximal_coupling(transition: Array, steps: int) -> _TauBound:
     """The sum of TV(P**k[x], P**k[y]) over k, which is tau itself for the discrete metric."""
     distinct = 1 - jnp.eye(len(transition), dtype=transition.dtype)
 
@@ -274,7 +278,7 @@ def _maximal(transition: Array, steps: int) -> _TauBound:
     return _TauBound(costs, jnp.minimum(apart + error[-1], 1))
 
 
-def _stepwise(transition: Array, distances: Array, steps: int) -> _TauBound:
+def _stepwise_coupling(transition: Array, distances: Array, steps: int) -> _TauBound:
     """B[h](x, y) = the cost of a plan from P[x] to P[y] under distances + B[h - 1].
 
     Any plan will do, so one is kept while the costs change little.

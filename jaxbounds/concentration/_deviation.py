@@ -204,7 +204,7 @@ class TailBound:
         again = partial(
             best_bound, source, lipschitz=self._lipschitz, two_sided=self.two_sided, p=self._p
         )
-        given = {"n": self.n, "delta": self.delta, "deviation": self.deviation}
+        given: dict[str, Any] = {"n": self.n, "delta": self.delta, "deviation": self.deviation}
         stated = given.pop(self.quantity)
         found = again(**given)
         claims = [("value", self.value, found.value), (self.quantity, stated, found.value)]

@@ -25,7 +25,7 @@ from ..bounds import (
     steps_within,
 )
 from ..finite import MAX_DENSE
-from ..gaussian import DONSKER_VARADHAN, edge_bound_of
+from ..gaussian import DONSKER_VARADHAN
 from ..measures import (
     ORLICZ_PER_SCALE,
     clip_tilt,
@@ -285,7 +285,7 @@ class _Stochastic(_Markov[StochasticChain]):
         }
 
     def terms(self, params: Params, posteriors: Array) -> Array:
-        metric, edge = self.metric(), edge_bound_of(self.bound)
+        metric, edge = self.metric(), self.edge_bound()
         closing = jnp.broadcast_to(self.prior(params), (1, *metric.shape))
         kernels = jnp.concatenate([jax.nn.softmax(log_kernels(params, metric)), closing])
         lengths = metric / unit_of(metric)

@@ -98,9 +98,14 @@ class SampledForm(Chained, MeanForm[B_co, SampledProblem]):
         """Where a draw's total may be cut off (+inf if nowhere), and the remainder for the cut."""
         raise NotImplementedError
 
+    def edge_bound(self) -> EdgeBound:
+        # Each is at least the sharp bound on every draw, so the same ceiling serves.
+        bound: Any = self.bound
+        return edge_bound_of(bound)
+
     def slopes(self, params: Params) -> Array:
         """Slopes of the shape that the best ones have, sqrt(2 D + 2 shift)."""
-        return jnp.sqrt(positive(params["log_slopes"]) ** 2 + 2 * edge_bound_of(self.bound).shift)
+        return jnp.sqrt(positive(params["log_slopes"]) ** 2 + 2 * self.edge_bound().shift)
 
     def default_steps(self) -> int:
         return 500

@@ -29,7 +29,7 @@ from ..bounds import (
     Params,
     Scope,
 )
-from ..gaussian import Normal, edge_bound_of, read_normal
+from ..gaussian import Normal, read_normal
 from ..measures import safe_sqrt, unit_of
 from ._form import SampledForm, log_slope, need, positive, tangent
 from ._problem import SampledProblem
@@ -95,7 +95,7 @@ class GaussianForm(SampledForm[B_co]):
 
     def terms(self, params: Params, posteriors: tuple) -> Array:
         divergences = self.divergence(params, posteriors)[:, None]
-        costs = tangent(edge_bound_of(self.bound), divergences, 1, 1, self.slopes(params))
+        costs = tangent(self.edge_bound(), divergences, 1, 1, self.slopes(params))
         return round_up(need(self.problem, "scales") * costs / jnp.sqrt(self.problem.n))
 
     def ceiling(self, params: Params) -> tuple[Array, Array]:
@@ -259,7 +259,7 @@ class _NoisyChain(_OneEdge):
         ratios = jax.vmap(standard.mean_square)(steps.moves) + steps.added[:, None]
         if self.problem.continuous:
             ratios = jnp.concatenate([jnp.ones_like(ratios[:1]), ratios])
-        edge, slopes = edge_bound_of(self.bound), self.slopes(params)[:, None]
+        edge, slopes = self.edge_bound(), self.slopes(params)[:, None]
         terms = steps.sizes[:, None] * tangent(edge, divergences, 1, ratios, slopes)
         if self.problem.continuous:
             terms = terms[1:].at[0].add(terms[0])

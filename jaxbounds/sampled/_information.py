@@ -9,7 +9,6 @@ from jaxtyping import Array
 
 from .._core import round_up
 from ..bounds import B_co, Decorrelation, HypothesisInformation, MutualInformation, Params
-from ..gaussian import edge_bound_of
 from ..measures import ORLICZ_PER_SCALE, kl_terms, normalize, psi_terms, summation_margin
 from ._form import Edges, FiniteForm, SampledForm, entropies, log_slope, need, positive, register
 from ._gaussian import GaussianForm
@@ -44,7 +43,7 @@ class _Mutual(_ScaledForm[B_co]):
         return Edges(self.scales(), self.prior(params), self.slopes(params))
 
     def terms(self, params: Params, posteriors: Array) -> Array:
-        costs = self.edges(params).terms(normalize(posteriors), edge_bound_of(self.bound))
+        costs = self.edges(params).terms(normalize(posteriors), self.edge_bound())
         return costs[:, None] / jnp.sqrt(self.problem.n)
 
     def ceiling(self, params: Params) -> tuple[Array, Array]:

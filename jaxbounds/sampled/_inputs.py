@@ -58,7 +58,7 @@ _SINGULAR = (
 # The share of the range's length by which a computed gap may pass it.
 _GAP_SLACK = 1e-4
 # Two independent copies differ by this many MGF scales with a chance under 2 exp(-14^2 / 4).
-_IMPOSSIBLE = 14
+_MAX_SCALES = 14
 _MIN_ROWS = 16
 _TABLE = "the losses that sample returns"
 
@@ -140,7 +140,7 @@ class PosteriorChecks(eqx.Module):
             faults["comes from losses outside loss_range: widen the range"] = outside
         risks, size = losses.risks, jnp.abs(jnp.stack(losses[:2]) * 1.0).max()
         rounding = eps(risks) * (16 * size + self.n * jnp.ptp(jnp.stack(losses[:2]) * 1.0))
-        changes, limit = risks - risks[0], _IMPOSSIBLE / jnp.sqrt(self.n)
+        changes, limit = risks - risks[0], _MAX_SCALES / jnp.sqrt(self.n)
         message = "comes from losses that vary far more than {} allows: state a larger one"
         if self.scales is not None:
             far = jnp.abs(changes) > limit * self.scales + rounding
@@ -220,7 +220,7 @@ def trace_learner(
 ) -> tuple[TracedSampler, Any, Layout]:
     """The posterior and the gap as functions of a key, and the posteriors' layout."""
     count, on_table = read(n, "n", 0), isinstance(learner, RiskLearner)
-    learn = partial(_on_losses, learner, count) if on_table else learner
+    learn = partial(_posterior_on_losses, learner, count) if on_table else learner
     for name, function in (("sample", sample), ("learner", learn), ("gap", gap or sample)):
         if not callable(function) or isinstance(function, type):
             raise ValueError(f"{name} must be a function, but is {function!r:.60}")
@@ -231,7 +231,7 @@ def trace_learner(
         data = sample(key)
         posterior = _read_posteriors(learn(data), "the learner's output", batched=False)
         shapes[1:] = [(_layout_of(posterior), [*map(np.shape, jax.tree.leaves(data))])]
-        return posterior, _summary(data) if on_table else None
+        return posterior, _summarize_losses(data) if on_table else None
 
     def gap_of(key: Array) -> Any:
         data = sample(key)
@@ -260,7 +260,7 @@ def trace_learner(
     return source, gaps, shapes[0][0]
 
 
-def _on_losses(learner: RiskLearner, n: Values, table: Any) -> Array:
+def _posterior_on_losses(learner: RiskLearner, n: Values, table: Any) -> Array:
     losses = jnp.asarray(read(table, _TABLE, 2))
     if not is_traced(n) and len(losses) != n:
         raise ValueError(f"sample must return n = {n:g} rows of losses, not {len(losses)}")
@@ -272,7 +272,7 @@ def _on_losses(learner: RiskLearner, n: Values, table: Any) -> Array:
     return jnp.where(jnp.isfinite(losses).all(), learner._posterior(risks, resolution), jnp.nan)
 
 
-def _summary(table: Any) -> Losses:
+def _summarize_losses(table: Any) -> Losses:
     losses = jnp.asarray(read(table, _TABLE, 2))
     given = table if isinstance(table, jax.Array) and table.dtype != bool else losses
     return Losses(given.min(), given.max(), losses[0] + (losses - losses[0]).mean(0))
