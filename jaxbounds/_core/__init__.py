@@ -1,7 +1,6 @@
 """One of each: input and key reader, dtype rule, compiled code, mesh, limit, display, storage."""
 
 from . import storage, tracing
-from ._claims import KINDS, Claim, Figure, number, statement
 from ._devices import (
     TooLargeError,
     block_size,
@@ -12,6 +11,7 @@ from ._devices import (
     refuse_above,
     refuse_memory,
 )
+from ._display import KINDS, Claim, Figure, html_table, number, statement
 from ._frames import (
     Columns,
     Labels,
@@ -27,7 +27,6 @@ from ._frames import (
     take_along,
     take_rows,
 )
-from ._html import html_table
 from ._inputs import (
     EXACT_INTEGERS,
     LAW_TOLERANCE,

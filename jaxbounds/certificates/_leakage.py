@@ -1,5 +1,6 @@
-"""Many runs on one data set, each with a steered twin for each row that it leaves out."""
+"""What the last weights of a run reveal about each row of one data set."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -8,7 +9,10 @@ from jaxtyping import Array
 from scipy import special
 
 from .._core import (
+    Figure,
     aligned,
+    names_of,
+    number,
     one_trace,
     read_count,
     read_delta,
@@ -16,6 +20,9 @@ from .._core import (
     read_rows,
     refuse_memory,
     require,
+    statement,
+    storable,
+    storage,
     under_trace,
 )
 from ..descent import (
@@ -27,11 +34,204 @@ from ..descent import (
     run_with_twins,
 )
 from ..montecarlo import upper_mean
-from ._accountant import account, why_no_accountant
-from ._leakage_record import Leakage
+from ._accountant import Accountant, account, why_no_accountant
+from ._record import Lines, Record, confirm
 
+# How many rows are printed.
+_SHOWN = 10
 # For so many runs that report there is one more, a pilot, on which each row's e is chosen.
 _PER_PILOT = 40
+# How far a row's figures may move when another machine repeats the runs.
+_REPEAT_TOLERANCE = 1e-3
+_DIGESTED = "rows labels accountant false_positive_rate delta neighbour pretrained steered epsilons"
+
+
+@storable("Leakage")
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Leakage(Record):
+    """For each row, bounds on any membership test that sees the last weights.
+
+    :func:`leakage` makes one, and :func:`jaxbounds.plot.leakage` draws it. All its bounds hold
+    together with probability 1 - delta. It is not differential privacy.
+
+    Attributes:
+        value: the greatest `advantage` of any of the rows.
+        rows: the rows' positions in the data. Each array here has an entry for each.
+        labels: their pandas labels, or None. After loading they are a tuple, with dates as text.
+        twin_advantage, twin_true_positive_rate: the confidence bounds from the steered twins.
+        estimate: the mean that `twin_advantage` bounds. It guarantees nothing, and ranks the rows.
+        accountant: an accountant's `advantage` and `true_positive_rate`, or None.
+        false_positive_rate: where the true positive rate is bounded.
+        delta: the probability that any bound fails.
+        runs: the runs behind each bound.
+        neighbour: what training without a row means for this learner.
+        pretrained: whether you vouched that the first weights never saw the rows.
+        steered: False where only the whole path can be bounded, as with noise before Adam.
+
+    >>> learner = jb.learners.GradientDescent.from_step(
+    ...     lambda key: 0.0, lambda w, batch: batch.mean(), steps=1, noise=0.5
+    ... )
+    >>> int(jb.leakage(learner, [0.0] * 9 + [10.0]).to_pandas()["advantage"].idxmax())
+    9
+    """
+
+    rows: np.ndarray
+    labels: Any
+    twin_advantage: np.ndarray
+    twin_true_positive_rate: np.ndarray
+    estimate: np.ndarray
+    accountant: Accountant | None
+    false_positive_rate: float
+    runs: int
+    neighbour: str
+    pretrained: bool
+    steered: bool
+    _no_accountant: str | None
+    # The witness: the log ratios [run, row], and each row's e.
+    _log_ratios: np.ndarray
+    _epsilons: np.ndarray
+    _gain_steps: int
+    # For each part that only the learner could recompute, a digest that shows an edit.
+    _digests: dict[str, str]
+    _learner: GradientDescent | None = None
+
+    @property
+    def assumptions(self) -> tuple[str, ...]:
+        """What the library could not check."""
+        secret = "a test sees only the last weights, whose key is random and secret"
+        vouched = ["the pretrained weights were made without these rows"] * self.pretrained
+        return secret, f"without a row, {self.neighbour}", *vouched
+
+    @property
+    def advantage(self) -> np.ndarray:
+        """A bound on the true less the false positive rate: the twin's or the accountant's."""
+        return np.minimum(self.twin_advantage, self.accountant.advantage if self.accountant else 1)
+
+    @property
+    def true_positive_rate(self) -> np.ndarray:
+        """A bound on it at `false_positive_rate`: the twin's or the accountant's."""
+        most = self.accountant.true_positive_rate if self.accountant else 1
+        return np.minimum(self.twin_true_positive_rate, most)
+
+    def verify(
+        self, data: Any = None, *, key: Array | int = 0, progress: bool | None = None
+    ) -> float:
+        """The value, once every row's bounds are computed again from the runs' log ratios.
+
+        Given the data, it also repeats the runs and the accountant. That takes as long as the call
+        did, and needs its `key`, which the record does not keep. A loaded record then needs
+        ``like=learner``. Training that magnifies another machine's rounding may fail this check.
+
+        Raises:
+            ValueError: If the record claims more than its witness shows.
+        """
+        value = super().verify()
+        if data is None:
+            return value
+        if self._learner is None:
+            raise ValueError("a file does not hold the learner: load it with like=learner")
+        again = leakage(
+            self._learner,
+            data,
+            rows=self.rows,
+            runs=self.runs,
+            delta=self.delta,
+            false_positive_rate=self.false_positive_rate,
+            key=key,
+            gain_steps=self._gain_steps,
+            pretrained=self.pretrained,
+            progress=progress,
+        )
+        self._confirm("neighbour", again.neighbour)
+        if self.accountant:
+            found = again.accountant
+            agree = found is not None and np.allclose(self.accountant, found, rtol=1e-4)
+            self._confirm("accountant", found or again._no_accountant, agree)
+        self._confirm_rows(again._log_ratios, _REPEAT_TOLERANCE, "with this data and key, ")
+        return value
+
+    def to_pandas(self) -> Any:
+        """A DataFrame with a line for each row, under its label or position. It needs pandas."""
+        import pandas as pd
+
+        names = ["advantage", "true_positive_rate", "estimate"]
+        names += ["twin_advantage", "twin_true_positive_rate"] if self.accountant else []
+        columns = {name: getattr(self, name) for name in names}
+        if self.accountant:
+            columns |= {f"accountant_{name}": x for name, x in self.accountant._asdict().items()}
+        index = pd.Index(self.rows, name="row") if self.labels is None else self.labels
+        return pd.DataFrame(columns, index=pd.Index(index))
+
+    def _verified_value(self) -> float:
+        self._confirm("runs", len(self._log_ratios))
+        self._confirm_rows(self._log_ratios, 1e-7)
+        self._confirm_digests(self._digests, _DIGESTED)
+        self._confirm_value(value := float(self.advantage.max()))
+        return value
+
+    def _confirm_rows(self, log_ratios: np.ndarray, tolerance: float, when: str = "") -> None:
+        """Raise unless each row's figures are those that the log ratios give."""
+        figures = _figures(log_ratios, self._epsilons, self.false_positive_rate, self.delta)
+        for name, found in figures.items():
+            recorded = getattr(self, name)
+            worst = np.argmax(np.abs(recorded - found))
+            agree = abs(recorded[worst] - found[worst]) <= tolerance
+            entry = f"{when}the {name} of row {self._names()[worst]}"
+            confirm(entry, float(recorded[worst]), float(found[worst]), agree)
+
+    def _for_saving(self) -> "Leakage":
+        labels = self.labels
+        if not isinstance(labels, tuple | None):
+            labels = names_of(labels.to_series())
+        accountant = self.accountant and tuple(self.accountant)
+        return dataclasses.replace(self, labels=labels, accountant=accountant)
+
+    @staticmethod
+    def _restore(fields: dict[str, Any], like: Any) -> dict[str, Any]:
+        if not isinstance(like, GradientDescent | None):
+            raise ValueError("like must be the learner whose leakage was bounded")
+        accountant = fields["accountant"] and Accountant(*fields["accountant"])
+        return fields | {"accountant": accountant, "_learner": like}
+
+    def _ranked(self) -> np.ndarray:
+        return np.lexsort((-self.estimate, -self.advantage))
+
+    def _names(self) -> list[str]:
+        return [str(x) for x in (self.rows if self.labels is None else self.labels)]
+
+    def _headline(self) -> str:
+        return f"Leakage: {statement(self, 'advantage', 3)}"
+
+    def _lines(self) -> Lines:
+        def shown(*figures: Any) -> str:
+            advantage, rate = (number(Figure(float(np.mean(x))), 3) for x in figures)
+            return f"advantage <= {advantage}, true positive rate <= {rate}"
+
+        count, names = len(self.rows), self._names()
+        advantages, rates = self.advantage, self.true_positive_rate
+        scope = (
+            f"{count}, each from {self.runs} runs. All their bounds hold together, and true "
+            f"positive rates are at a false positive rate of {self.false_positive_rate:g}"
+        )
+        lines = [("rows", scope)]
+        for i in self._ranked()[:_SHOWN]:
+            lines.append((f"row {names[i]}", shown(advantages[i], rates[i])))
+        if count > _SHOWN:
+            lines.append((f"{count - _SHOWN} more", "see to_pandas()"))
+        lines.append(("mean", shown(advantages, rates)))
+        if self.accountant:
+            lines.append(("twins' mean", shown(self.twin_advantage, self.twin_true_positive_rate)))
+            lines.append(("accountant", f"{shown(*self.accountant)}, for any row"))
+        elif self._no_accountant:
+            lines.append(("accountant", self._no_accountant))
+        if not self.steered:
+            only = "these bound the whole path: no twin can be steered through this optimizer"
+            lines.append(("whole path", only))
+        caveat = (
+            "this is not differential privacy: it holds for this data set only, and the figures "
+            "depend on the data"
+        )
+        return [*lines, ("note", caveat)]
 
 
 @one_trace()
@@ -96,42 +296,66 @@ def leakage(
     refuse_memory(48 * runs * (1 + len(chosen)), "a term for each run and row", "lower runs")
     options = {"runs": pilot + runs, "gain_steps": gain_steps, "progress": progress}
     ran = run_with_twins(learner, examples.data, WithoutRows(np.int32(chosen)), key=key, **options)
-    # Each row has two bounds.
-    level = delta / (2 * len(chosen))
-    found = [
-        _bounds(ratio[pilot:], divergence[:pilot], rate, level)
-        for ratio, divergence in zip(ran.log_ratio.T, ran.divergence.T, strict=True)
-    ]
-    missing = why_no_accountant(learner)
-    return Leakage(
-        chosen,
-        None if index is None else index[chosen],
-        *np.transpose(found),
+    ratios, level = ran.log_ratio[pilot:], _row_delta(delta, len(chosen))
+    epsilons = np.array([_choose_epsilon(x, runs, rate, level) for x in ran.divergence[:pilot].T])
+    figures, missing = _figures(ratios, epsilons, rate, delta), why_no_accountant(learner)
+    record = Leakage(
+        value=1.0,
+        delta=delta,
+        rows=chosen,
+        labels=None if index is None else index[chosen],
+        **figures,
         accountant=None if missing else account(learner, n, rate),
         false_positive_rate=rate,
-        delta=delta,
         runs=runs,
         neighbour=_neighbour(learner, n),
         pretrained=pretrained,
         steered=not learner.whole_path,
         _no_accountant=missing,
+        _log_ratios=ratios,
+        _epsilons=epsilons,
+        _gain_steps=gain_steps,
+        _digests={},
+        _learner=learner,
     )
+    digests = storage.digests(record._for_saving(), _DIGESTED)
+    return dataclasses.replace(record, value=float(record.advantage.max()), _digests=digests)
 
 
-def _bounds(ratios: np.ndarray, pilot: np.ndarray, rate: float, delta: float) -> tuple[float, ...]:
-    """One row's bounds on the advantage and the true positive rate, and the first one's mean."""
+def _row_delta(delta: float, rows: int) -> float:
+    """The part of delta for one bound. Each row has two."""
+    return delta / (2 * rows)
+
+
+def _choose_epsilon(pilot: np.ndarray, runs: int, rate: float, delta: float) -> float:
+    """The e that is likely to give the least true positive rate, from the pilots' mean parts."""
     # Given its mean part m, L is about normal with the variance 2 m. That only guides the choice.
     normal = special.ndtri((np.arange(200) + 0.5) / 200)
     likely = (pilot[:16, None] + np.sqrt(2 * pilot[:16, None]) * normal).ravel()
     epsilons = np.linspace(0, -math.log(rate), 50)
     guesses = _excess(likely, epsilons[:, None])
-    margins = guesses.std(1) * math.sqrt(-2 * math.log(delta) / len(ratios))
-    epsilon = epsilons[np.argmin(np.exp(epsilons) * rate + guesses.mean(1) + margins)]
+    margins = guesses.std(1) * math.sqrt(-2 * math.log(delta) / runs)
+    return epsilons[np.argmin(np.exp(epsilons) * rate + guesses.mean(1) + margins)]
+
+
+def _figures(
+    log_ratios: np.ndarray, epsilons: np.ndarray, rate: float, delta: float
+) -> dict[str, Any]:
+    """The twins' figures for each row, by their names in `Leakage`."""
+    level = _row_delta(delta, len(epsilons))
+    rows = zip(log_ratios.T, epsilons, strict=True)
+    advantage, hits = np.transpose([_bounds(ratios, e, rate, level) for ratios, e in rows])
+    estimate = _excess(log_ratios, 0.0).mean(0)
+    return {"twin_advantage": advantage, "twin_true_positive_rate": hits, "estimate": estimate}
+
+
+def _bounds(ratios: np.ndarray, epsilon: float, rate: float, delta: float) -> tuple[float, float]:
+    """One row's bounds on the advantage and the true positive rate."""
     advantage, beyond = (upper_mean(_excess(ratios, e), 1.0, delta) for e in (0.0, epsilon))
     # A twin shares the run's Poisson batches, and so their cut, which the row may have caused.
     advantage += 2 * OVERFLOW
     hits = min(math.exp(epsilon) * (rate + OVERFLOW) + beyond + OVERFLOW, rate + advantage)
-    return min(advantage, 1.0), min(hits, 1.0), float(_excess(ratios, 0.0).mean())
+    return min(advantage, 1.0), min(hits, 1.0)
 
 
 def _excess(ratios: np.ndarray, epsilon: Any) -> np.ndarray:

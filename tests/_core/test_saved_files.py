@@ -18,6 +18,9 @@ SAID = {
     for name, said in json.loads(path.read_text()).items()
 }
 
+# Their bound, `Wasserstein`, has had a sharper form since, which gives this share of the value.
+SHARPER = {"6ce3878/labelled": 0.98167, "6ce3878/finite_Wasserstein": 0.98167}
+
 
 def open_saved(name, path=None):
     like = make.KINDS[Path(name).name][1]
@@ -36,8 +39,7 @@ def test_a_released_file_opens_and_verifies(name, tmp_path):
             with pytest.raises(ValueError, match="holds no witness"):
                 record.verify()
         elif hasattr(record, "verify"):
-            # Today's inequalities may be sharper, so only the upper side is close.
-            assert -0.5 <= (record.verify() - record.value) / abs(record.value) <= 1e-3
+            assert record.verify() == pytest.approx(SHARPER.get(name, 1) * record.value, rel=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -91,8 +93,8 @@ def test_a_saved_learner_whose_noise_shows_n_has_no_leakage():
 
 def test_the_fixtures_hold_every_record():
     headers = "".join(str(np.load(make.HERE / f"{name}.npz")["jaxbounds"]) for name in SAID)
-    # No release has saved the source of a TailBound yet.
-    released = [name for name in SCHEMA if not name.startswith("concentration.")]
+    # No release has saved a Leakage yet, or the source of a TailBound.
+    released = [name for name in SCHEMA if not name.startswith(("concentration.", "Leakage"))]
     assert not [name for name in released if f'"record": "{name}"' not in headers]
 
 

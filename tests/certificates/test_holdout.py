@@ -147,3 +147,14 @@ def test_equal_losses_do_not_show_their_range(losses):
     errors = np.asarray(losses, bool)
     values = [jb.pacbayes.holdout(x).value for x in (errors, errors.astype(object))]
     assert values == [jb.pacbayes.holdout(losses, zero_one=True).value] * 2
+
+
+def test_it_verifies_against_its_losses():
+    losses = np.linspace(1, 2, 50)
+    bound = holdout(losses, low=1, high=3)
+    assert bound.verify(losses[::-1].tolist()) == bound.value
+    assert bound.to_pandas().loc[0, ["value", "n"]].tolist() == [bound.value, 50]
+    # The last has the same mean, and more variance.
+    for other in (losses[1:], losses + 0.01, 1.0 + (np.arange(50) < 25)):
+        with pytest.raises(ValueError, match="witness"):
+            bound.verify(other)

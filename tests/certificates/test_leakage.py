@@ -1,5 +1,7 @@
 """What each row leaks, against closed forms and against an attack on the same learner in NumPy."""
 
+import dataclasses
+
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -65,6 +67,37 @@ def test_before_adam_it_is_the_whole_path_and_the_smaller_of_two_figures():
     assert exact < leak.accountant.advantage == leak.advantage[0] < exact + 1e-3
     hits = stats.norm.cdf(stats.norm.ppf(0.01) + 12**0.5 / 1.5)
     assert hits < leak.accountant.true_positive_rate < hits + 1e-3
+
+
+def test_it_saves_whole_and_verifies_with_its_data(tmp_path):
+    data = pd.Series(ROWS, index=list("abcdefghij"))
+    learner, key = private(optax.sgd(0.4, 0.5)), 987654321
+    leak = jb.leakage(learner, data, rows=["a", "j"], runs=40, key=key)
+    assert leak.value == leak.advantage[1] == leak.verify() and leak.kind == "confidence bound"
+    leak.save(path := tmp_path / "leak.npz")
+    bare, loaded = jb.load(path), jb.load(path, like=learner)
+    assert repr(bare) == repr(leak) and bare.assumptions == leak.assumptions
+    assert bare.to_pandas().equals(leak.to_pandas())
+    assert bare.verify() == loaded.verify(data, key=key) == leak.value
+    with pytest.raises(ValueError, match="like=learner"):
+        bare.verify(data, key=key)
+    for other, its_key in [(data, 0), (data.clip(upper=0.1), key)]:
+        with pytest.raises(ValueError, match="with this data and key"):
+            loaded.verify(other, key=its_key)
+    for edit in [
+        {"value": 0.99 * leak.value},
+        {"delta": 0.01},
+        {"runs": 400},
+        {"rows": leak.rows[::-1]},
+        {"labels": ("j", "a")},
+        {"twin_advantage": leak.twin_advantage * [0.99, 1]},
+        {"twin_true_positive_rate": leak.twin_true_positive_rate * [1, 0.99]},
+        {"false_positive_rate": 0.1},
+        {"accountant": leak.accountant._replace(true_positive_rate=0.01)},
+        {"neighbour": "nothing changes"},
+    ]:
+        with pytest.raises(ValueError, match="witness"):
+            dataclasses.replace(bare, **edit).verify()
 
 
 def test_bad_input_is_refused():

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure as Canvas
 import jaxbounds as jb
 from jaxbounds._core import Figure
 from jaxbounds.certificates._accountant import Accountant
-from jaxbounds.certificates._leakage_record import Leakage
+from jaxbounds.certificates._leakage import Leakage
 from jaxbounds.report import _catalogue, _formats
 
 SAVED = Path(__file__).parents[1] / "_core" / "saved" / "d2d832f"

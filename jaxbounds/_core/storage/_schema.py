@@ -68,6 +68,9 @@ SCHEMA = {
     "pacbayes.RunCertificate": """value delta n rows certified_rows empirical_risk log_ratio choices
         settings setting loss_range steered gains copies holdout twins whole_path weights
         holdout_weights holdout_rows pretrained digests""",
+    "Leakage": """value delta rows labels twin_advantage twin_true_positive_rate estimate accountant
+        false_positive_rate runs neighbour pretrained steered no_accountant log_ratios epsilons
+        gain_steps digests""",
     "pacbayes.RunTwin": "n share log_ratio divergence",
     # Tails.
     "tails.AudibertBousquet": f"{_TAIL_CHAIN} representatives reference",

@@ -356,6 +356,7 @@ KINDS = {
         lambda: run([noisy(), noisy(noise=0.1)], POINTS.repeat(2, 0), copies="merge"),
         None,
     ),
+    "leakage": (lambda: jb.leakage(noisy(), POINTS, rows=[0, 3], runs=20), noisy),
     "run_module": (lambda: run(linear_module(), loss=module_loss), linear_module),
     "compression": (lambda: compress(nearest(), X, NAMES), nearest),
     "compression_frame": (lambda: compress(encoder(), FRAME, Y), encoder),

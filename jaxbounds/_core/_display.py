@@ -1,6 +1,8 @@
-"""What every result claims, and the one way to say it."""
+"""What every result claims, and the one way to say it in text and to set it in an HTML table."""
 
 import dataclasses
+import html
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, Protocol
 
 from ._precision import shown_above
@@ -57,3 +59,38 @@ def statement(claim: Claim, subject: str, digits: int = 6, *, of_bound: bool = F
         return f"{subject} is about {value}"
     chance = "" if claim.delta is None else f" with probability 1 - {claim.delta:g}"
     return f"{subject} <= {value}{chance}"
+
+
+def html_table(
+    rows: Iterable[Sequence[str]],
+    *,
+    header: Sequence[str] = (),
+    caption: str = "",
+    notes: Iterable[str] = (),
+    right: Collection[int] = (),
+) -> str:
+    """A table of text, all of it escaped. Without a header, the first column heads the rows.
+
+    `right` lists the columns that are aligned to the right.
+    """
+
+    def line(row: Sequence[str], headings: int) -> str:
+        cells = (
+            _tag("th" if i < headings else "td", text, "right" if i in right else "left")
+            for i, text in enumerate(row)
+        )
+        return f"<tr>{''.join(cells)}</tr>"
+
+    head = _tag("caption", caption) if caption else ""
+    head += f"<thead>{line(header, len(header))}</thead>" if header else ""
+    body = "".join(line(row, 0 if header else 1) for row in rows)
+    below = "".join(_tag("div", note) for note in notes)
+    # The classes stop a notebook from reading dollar signs in a label as mathematics.
+    return (
+        f'<div class="tex2jax_ignore mathjax_ignore"><table>{head}<tbody>{body}</tbody></table>'
+        f"{below}</div>"
+    )
+
+
+def _tag(name: str, text: str, side: str = "left") -> str:
+    return f'<{name} style="text-align:{side}">{html.escape(text)}</{name}>'
