@@ -77,9 +77,6 @@ class GaussianForm(SampledForm[B_co]):
     def refuse(self) -> None:
         need(self.problem, "scales")
 
-    def levels(self) -> int:
-        return 1
-
     def given(self, logits: Any, normal: Any) -> Self:
         prior = read_normal(normal, self.problem._layout.size, definite=True)
         if self.problem._layout.full_covariance:
@@ -224,8 +221,13 @@ class _OneEdge(GaussianForm[Bound]):
     def scope(self) -> Scope:
         return super().scope()._replace(assumptions=SUBGAUSSIAN_LOSS)
 
+    def levels(self) -> int:
+        return 1
 
-class _NoisyChain(_OneEdge):
+
+class _NoisyChain(GaussianForm[Bound]):
+    """The chain of ever noisier hypotheses that the top of this file describes."""
+
     learning_rate: ClassVar = 0.1
 
     def scope(self) -> Scope:
@@ -234,9 +236,6 @@ class _NoisyChain(_OneEdge):
 
     def refuse(self) -> None:
         """The metric is there, and the scales are optional."""
-
-    def levels(self) -> int:
-        return getattr(self.bound, "levels", 1)
 
     def allows_singular(self) -> bool:
         return self.problem.continuous
