@@ -42,7 +42,7 @@ from ..measures import (
 # On a CPU, past this many tilts the scenarios go through in blocks of about _BLOCK_TILTS tilts.
 _MAX_UNBLOCKED = 2**20
 _BLOCK_TILTS = 2**18
-# The bytes that a tilt of a block takes, in all its arrays, over those that a block may take.
+# The bytes that `block_size` counts for each tilt.
 _TILT_BYTES = 8
 
 

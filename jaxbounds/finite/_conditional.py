@@ -271,12 +271,12 @@ def _enumerate_masks(n: int, symbols: int) -> _Masks:
 class _Decorrelation(_SupersampleForm[ConditionalDecorrelation]):
     masks: _Masks
 
-    def settings(self) -> Settings:
-        return super().settings()._replace(solved=True)
-
     def __init__(self, bound: ConditionalDecorrelation, problem: FiniteProblem) -> None:
         self.masks = _in_dtype_of(problem, _enumerate_masks(*_within_limit(problem)))
         super().__init__(bound, problem)
+
+    def settings(self) -> Settings:
+        return super().settings()._replace(solved=True)
 
     def _coefficients(self) -> Array:
         """Each type's probability times the norm of its Deltas."""
@@ -314,4 +314,5 @@ class _RelaxedDecorrelation(_SupersampleForm[ConditionalDecorrelation]):
 
 @form_of(ConditionalDecorrelation, FiniteProblem)
 def _decorrelation(bound: ConditionalDecorrelation, problem: FiniteProblem) -> _SupersampleForm:
-    return (_RelaxedDecorrelation if bound.relaxed else _Decorrelation)(bound, problem)
+    form: Any = _RelaxedDecorrelation if bound.relaxed else _Decorrelation
+    return form(bound, problem)

@@ -353,9 +353,10 @@ def enclose_scale(
     xp, shape = _array_module(atoms, log_weights, p), atoms.shape[1:]
     if xp is np:
         atoms, log_weights = atoms.reshape(len(atoms), -1), log_weights.reshape(-1, 1)
+    held = without_gradient(atoms), without_gradient(log_weights), without_gradient(p)
     # Both branches of each `where` are computed, and the one that is not taken may overflow.
     with np.errstate(all="ignore"):
-        upper, t = _enclose(*map(without_gradient, (atoms, log_weights, p)), symmetric)
+        upper, t = _enclose(*held, symmetric)
     # Hoeffding's lemma holds whatever the walk found.
     scale = without_gradient(xp.where(p == 2, xp.fmin(upper, 0.25), upper) ** (1 / p))
     if xp is np:
