@@ -1,5 +1,7 @@
 """The circle against the recalled figures, and its chain against the definition."""
 
+import functools
+
 import jax
 import mpmath
 import numpy as np
@@ -7,10 +9,16 @@ import pytest
 from scipy import special
 
 import jaxbounds as jb
-from jaxbounds.circle._circle import ARCS, DyadicArcs, RandomArcs
+from jaxbounds.circle import DyadicArcs, RandomArcs
 from tests.shared.programs import quick_jit
 
+ARCS = 64
 LEAST = np.pi / np.sqrt(3)
+
+
+@functools.cache
+def compared(epsilon):
+    return jb.compare(jb.examples.circle(epsilon))
 
 
 def series(epsilon, ratio, link):
@@ -37,8 +45,7 @@ def series(epsilon, ratio, link):
 def test_the_chain_is_within_twice_the_truth_and_the_recalled_rows_come_out(
     inverse, dyadic, stochastic
 ):
-    problem = jb.examples.circle(epsilon=1 / inverse)
-    table = jb.compare(problem)
+    problem, table = jb.examples.circle(epsilon=1 / inverse), compared(1 / inverse)
     assert table["Dyadic chaining, recalled formula"].value == pytest.approx(dyadic, abs=6e-6)
     assert table["Stochastic chaining, recalled formula"].value == pytest.approx(
         stochastic, abs=6e-6
@@ -50,7 +57,7 @@ def test_the_chain_is_within_twice_the_truth_and_the_recalled_rows_come_out(
 
 
 def test_every_row_is_saved_and_loaded(tmp_path):
-    for result in jb.compare(jb.examples.circle()).values():
+    for result in compared(1 / 20).values():
         result.save(tmp_path / "result.npz")
         assert jb.load(tmp_path / "result.npz").verify() == result.value
 

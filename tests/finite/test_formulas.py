@@ -3,7 +3,6 @@
 import functools
 import itertools
 
-import jax
 import numpy as np
 import ot
 import pytest
@@ -11,8 +10,8 @@ from scipy.optimize import minimize, minimize_scalar
 from scipy.special import rel_entr, softmax
 
 import jaxbounds as jb
-from jaxbounds.finite._information import best_prior
 from tests.shared.finite import N, ordinary, with_zeros
+from tests.shared.programs import quick_jit
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -110,11 +109,12 @@ def test_the_best_prior_is_within_its_certified_gap(problem):
         return mean(problem, problem.posterior * root_log(problem.posterior / prior)).sum()
 
     least = minimize(lambda x: objective(softmax(x)), np.zeros(4), tol=1e-12).fun
-    prior, gap = jax.jit(best_prior)(problem.weights, problem.posterior)
-    assert gap <= 1e-8
-    assert objective(np.asarray(prior)) <= least + 1e-8
-    found = softmax(jb.Decorrelation().init(problem)["prior_logits"])
-    np.testing.assert_allclose(found, prior, atol=1e-12)
+    prior = softmax(jb.Decorrelation().init(problem)["prior_logits"])
+    assert objective(prior) <= least + 1e-8
+    # The objective is convex, so its slopes bound how far it is above its minimum.
+    ratio = problem.posterior / prior
+    slopes = mean(problem, ratio**2 / (2 * (1 + ratio) * root_log(ratio) + 1e-300))
+    assert slopes.max() - prior @ slopes <= 1e-8
 
 
 @pytest.mark.parametrize("sharp", [True, False])
@@ -212,7 +212,7 @@ def test_corollary_5_with_optimal_couplings():
     problem = ordinary()
     marginal = mean(problem, problem.posterior)
     plans = np.array([[ot.emd(row, marginal, problem.metric**2) for row in problem.posterior]])
-    value = jb.GeodesicChain(entropic=False)(problem)
+    value = quick_jit(jb.GeodesicChain(entropic=False))(problem)
     assert value == pytest.approx(corollary_5(problem, plans, True), rel=5e-3)
 
 
@@ -311,5 +311,6 @@ def test_the_partition_chain_steps_to_the_likelier_of_two_nearest_points(noise):
 def test_the_textbook_bounds_on_named_problems(name, whole, per_sample, wasserstein):
     problem = jb.examples.finite(name)
     view, bound = problem.per_sample(), jb.MutualInformation()
-    ratios = np.array([bound(problem), bound(view), jb.Wasserstein()(view)]) / problem.true_gap()
+    run = quick_jit(lambda problem, view: [bound(problem), bound(view), jb.Wasserstein()(view)])
+    ratios = np.array(run(problem, view)) / problem.true_gap()
     np.testing.assert_allclose(ratios, [whole, per_sample, wasserstein], atol=1e-3)

@@ -5,8 +5,8 @@ import pytest
 from scipy import integrate, linalg, special, stats
 
 import jaxbounds as jb
+from jaxbounds.gaussian import LowerTailInformation
 from jaxbounds.gaussian._form import mean_root
-from jaxbounds.gaussian._information import LowerTailInformation
 from tests.shared.programs import quick_jit
 
 Gaussian = jb.GaussianProblem

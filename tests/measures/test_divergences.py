@@ -7,30 +7,36 @@ from scipy import stats
 from scipy.special import rel_entr
 
 from jaxbounds import measures
+from tests.shared.programs import quick_jit
 
 
 def test_divergences_match_scipy_and_the_golden_formulas(x64):
     rng = np.random.default_rng(0)
     joint, channel = rng.dirichlet(np.ones(6)).reshape(2, 3), rng.dirichlet(np.ones(4), (2, 3))
     weights, rows, q = joint.ravel(), channel.reshape(6, 4), rng.dirichlet(np.ones(4), 2)
-    np.testing.assert_allclose(measures.kl_divergence(rows, q[0]), rel_entr(rows, q[0]).sum(1))
-    np.testing.assert_allclose(measures.entropy(rows), stats.entropy(rows, axis=1))
-
-    information = stats.entropy(weights @ rows) - weights @ stats.entropy(rows, axis=1)
-    assert measures.mutual_information(weights, rows) == pytest.approx(information)
-    excess = stats.entropy(weights @ rows, q[0])
-    assert measures.conditional_divergence(weights, rows, q[0]) == pytest.approx(
-        information + excess
-    )
-
     given = np.einsum("zx,zxy->zy", joint, channel) / joint.sum(1, keepdims=True)
-    conditional = joint.sum(1) @ stats.entropy(given, axis=1) - weights @ stats.entropy(
-        rows, axis=1
-    )
-    assert measures.conditional_mutual_information(joint, channel) == pytest.approx(conditional)
-    excess = joint.sum(1) @ stats.entropy(given, q, axis=1)
-    divergence = measures.conditional_divergence(weights, rows, np.repeat(q, 3, 0))
-    assert divergence == pytest.approx(conditional + excess)
+    noise = weights @ stats.entropy(rows, axis=1)
+    information = stats.entropy(weights @ rows) - noise
+    conditional = joint.sum(1) @ stats.entropy(given, axis=1) - noise
+    cases = [
+        (measures.kl_divergence, (rows, q[0]), rel_entr(rows, q[0]).sum(1)),
+        (measures.entropy, (rows,), stats.entropy(rows, axis=1)),
+        (measures.mutual_information, (weights, rows), information),
+        (measures.conditional_mutual_information, (joint, channel), conditional),
+        (
+            measures.conditional_divergence,
+            (weights, rows, q[0]),
+            information + stats.entropy(weights @ rows, q[0]),
+        ),
+        (
+            measures.conditional_divergence,
+            (weights, rows, np.repeat(q, 3, 0)),
+            conditional + joint.sum(1) @ stats.entropy(given, q, axis=1),
+        ),
+    ]
+    found = quick_jit(lambda: [function(*arguments) for function, arguments, _ in cases])()
+    for value, (_, _, expected) in zip(found, cases, strict=True):
+        np.testing.assert_allclose(value, expected)
 
 
 @pytest.mark.parametrize(
@@ -38,17 +44,20 @@ def test_divergences_match_scipy_and_the_golden_formulas(x64):
 )
 def test_zero_mass_has_a_finite_value_and_gradient(function, dtype):
     law = jnp.array([0, 0.4, 0.6, 0])
-    value, gradient = jax.jit(jax.value_and_grad(function))(law)
-    assert value == pytest.approx(float(function([0.0, 0.4, 0.6, 0.0])), rel=1e-6)
+    value, gradient = quick_jit(jax.value_and_grad(function))(law)
+    assert value == pytest.approx(
+        float(quick_jit(lambda: function([0.0, 0.4, 0.6, 0.0]))()), rel=1e-6
+    )
     assert np.isfinite(gradient).all()
-    from_logits = jax.jit(jax.grad(lambda logits: function(jax.nn.softmax(logits))))
+    from_logits = quick_jit(jax.grad(lambda logits: function(jax.nn.softmax(logits))))
     assert np.isfinite(from_logits(jnp.log(law))).all()
 
 
 def test_a_reference_that_misses_mass_gives_infinity():
-    assert measures.kl_divergence([0.5, 0.5], [1, 0]) == np.inf
-    assert measures.psi_divergence([0.5, 0.5], [1, 0]) == np.inf
-    assert measures.conditional_divergence([1, 0], np.eye(2), [1, 0]) == 0
+    even, point = np.array([0.5, 0.5]), np.array([1.0, 0])
+    assert quick_jit(measures.kl_divergence)(even, point) == np.inf
+    assert quick_jit(measures.psi_divergence)(even, point) == np.inf
+    assert quick_jit(measures.conditional_divergence)(point, np.eye(2), point) == 0
 
 
 def test_nearly_equal_laws_keep_their_divergence_in_float32():
@@ -61,4 +70,4 @@ def test_nearly_equal_laws_keep_their_divergence_in_float32():
 def test_a_bad_law_raises_or_is_infinite_under_a_trace(law):
     with pytest.raises(ValueError, match="law"):
         measures.kl_divergence(law, [0.5, 0.5])
-    assert jax.jit(measures.kl_divergence)(np.array(law), np.full(2, 0.5)) == np.inf
+    assert quick_jit(measures.kl_divergence)(np.array(law), np.full(2, 0.5)) == np.inf

@@ -1,7 +1,7 @@
 import mpmath
 import numpy as np
 
-from jaxbounds.measures._safe import log_ratio
+from jaxbounds.measures import log_ratio
 
 
 def test_it_is_within_four_eps_at_every_size_and_near_one(dtype):

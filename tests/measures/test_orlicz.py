@@ -5,9 +5,11 @@ from scipy.optimize import brentq
 from scipy.special import rel_entr
 
 from jaxbounds import measures
+from tests.shared.programs import quick_jit
 
 pytestmark = pytest.mark.usefixtures("x64")
 orders = pytest.mark.parametrize("p", [1.0, 1.5, 2.0, 4.0])
+psi_divergence = quick_jit(measures.psi_divergence)
 
 
 def instances(count=400):
@@ -54,16 +56,16 @@ def test_proposition_a3(r):
 def test_proposition_1(p):
     law, reference, _, _ = instances()
     kl = rel_entr(law, reference).sum(1)
-    left = measures.psi_divergence(law, reference, p)
+    left, same = psi_divergence(law, reference, p), psi_divergence(law, law, p)
     np.testing.assert_allclose(left, np.sum(law * np.log1p(law / reference) ** (1 / p), 1))
     sharp, printed = (measures.psi_divergence_bound(kl, p, sharp=s) for s in (True, False))
     np.testing.assert_allclose(sharp, (kl + np.log(2)) ** (1 / p))
     np.testing.assert_allclose(printed, (kl + 1) ** (1 / p))
     assert np.all(left <= sharp)
-    assert measures.psi_divergence(law[0], law[0], p) == pytest.approx(np.log(2) ** (1 / p))
+    np.testing.assert_allclose(same, np.log(2) ** (1 / p), rtol=1e-6)
 
 
-@jax.jit
+@quick_jit
 def lemma(*arguments):
     return [
         jax.vmap(lambda *x, form=form, s=s: form(*x, arguments[4], sharp=s))(*arguments[:4])
@@ -97,9 +99,10 @@ def test_the_orlicz_norm_is_the_root_from_above(p):
 
 def test_the_orlicz_norm_is_differentiable_and_zero_at_zero():
     values, weights = np.array([1.0, -2, 5]), np.array([0.5, 0.5, 0])
-    norm, gradient = jax.value_and_grad(measures.orlicz_norm)(values, weights)
+    run = quick_jit(jax.value_and_grad(measures.orlicz_norm))
+    norm, gradient = run(values, weights)
     assert gradient @ values == pytest.approx(float(norm))
-    assert measures.orlicz_norm(0 * values, weights) == 0
+    assert run(0 * values, weights)[0] == 0
 
 
 def test_an_order_under_one_is_refused():
