@@ -22,6 +22,8 @@ class Rows(jb.Bound):
         return 1 + problem.weights @ (params["x"] - problem.posterior[:, 0]) ** 2
 
 
+# These searches are short, and compiling them well would take most of the time.
+@mock.patch("jaxbounds._core.tracing._compiled._LEVELS", ((np.inf, 0),))
 def figures(mesh=None):
     rng = np.random.default_rng(0)
     # Eleven scenarios, which neither two nor three devices divide. Nor do three divide the 32 to

@@ -81,6 +81,8 @@ def test_the_best_finite_iterate_is_kept_and_the_start_is_one_of_them():
     assert wild.value == pytest.approx(1.01) and wild.params["x"] == 1.9
     assert wild.status == "stalled" and wild.steps < 1000
     assert jb.tighten(Bowl(), ordinary(), start={"x": 3}, steps=0).value == np.inf
+    stuck = jb.tighten(Bowl(), ordinary(), start={"x": 3})
+    assert (stuck.value, stuck.status) == (np.inf, "stalled") and stuck.steps < 10
 
 
 def test_an_interrupted_search_is_certified_and_can_go_on(monkeypatch):

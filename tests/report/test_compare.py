@@ -210,9 +210,21 @@ def test_the_plots_show_the_result(table):
 
 
 def test_two_rows_may_be_the_first_to_need_ott():
-    program = (
-        "import jaxbounds as jb; from tests.shared.finite import ordinary;"
-        "print(len(jb.compare(ordinary(), [jb.Wasserstein(), jb.GeodesicChain(entropic=False)])))"
-    )
+    program = """
+import jax, jaxbounds as jb
+
+class Traces(jb.Bound):
+    inner: jb.Bound
+
+    def init(self, problem):
+        jax.eval_shape(self.inner, problem)
+        return {}
+
+    def __call__(self, problem, params):
+        return problem.n
+
+rows = [Traces(jb.Wasserstein()), Traces(jb.GeodesicChain(entropic=False))]
+print(len(jb.compare(jb.examples.finite("mode-erm", 1), rows)))
+"""
     root = Path(__file__).parents[2]
     assert subprocess.check_output([sys.executable, "-c", program], cwd=root, text=True) == "2\n"

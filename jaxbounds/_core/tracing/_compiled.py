@@ -138,9 +138,8 @@ def compiled(
             return found, _Static(others)
 
         flat.__name__ = flat.__qualname__ = getattr(function, "__name__", "compiled")
-        shapes = tuple((x.shape, x.dtype, getattr(x, "weak_type", False)) for x in arrays)
         donated = sum(map(eqx.is_array, jax.tree.leaves(args[0]))) if donate else 0
-        key = (function, structure, tuple(map(_identity, static)), shapes, _settings(), donated)
+        key = (function, structure, tuple(map(_identity, leaves)), _settings(), donated)
         # Only the outermost jit takes compiler options.
         expected = None if under_trace(arrays) else runs
         if _is_library((function, args, kwargs)):
@@ -176,6 +175,9 @@ def _settings() -> tuple:
 
 
 def _identity(leaf: Any) -> Hashable:
+    """What a program depends on in one leaf of its arguments."""
+    if eqx.is_array(leaf):
+        return leaf.shape, leaf.dtype, getattr(leaf, "weak_type", False)
     return (type(leaf), leaf) if _is_library(leaf) and isinstance(leaf, Hashable) else id(leaf)
 
 
