@@ -101,16 +101,13 @@ def better_axes(
 ) -> list[Axes | None]:
     """The posterior's axes, rotated onto the eigenvectors of the second moments under it."""
     rows, law = generator.permutation(rows)[:_ROWS], posterior.merged()
-    size = min(
-        len(rows), rows_at_once(4 * DRAWS * Sampler(examples.model, law, careful=False).footprint)
-    )
+    model, loss = examples.model, examples.loss
+    size = min(len(rows), rows_at_once(4 * DRAWS * Sampler(model, law, careful=False).footprint))
     buffer, law = normal_buffer(law, examples, size, generator), place(law, examples.mesh)
     totals, moments_of = None, compiled(_second_moments, runs=5 * len(rows) / size)
     for start in range(0, len(rows), size):
         batch = examples.batch(rows[start : start + size], size)
-        found = to_numpy(
-            moments_of(examples.model, examples.loss, law, batch, buffer.moved(generator))
-        )
+        found = to_numpy(moments_of(model, loss, law, batch, buffer.moved(generator)))
         totals = found if totals is None else jax.tree.map(np.add, totals, found)
     axes: list[Any] = list(posterior.axes)
     for i, (inputs, outputs) in (totals or {}).items():

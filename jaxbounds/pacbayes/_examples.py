@@ -1,4 +1,4 @@
-"""The user's data: checked once, and handed to the devices a batch at a time."""
+"""The user's data: checked against the model and the loss, and sent to the devices in batches."""
 
 import dataclasses
 import hashlib
@@ -94,7 +94,8 @@ class Examples:
         shares = (np.arange(size) < len(rows)).astype(np.float32).reshape(shape) / len(rows)
         rows = np.append(rows, np.full(size - len(rows), rows[-1])).astype(np.uint32).reshape(shape)
         if self.resident is not None:
-            return Batch(*self.resident, *self._split((rows, shares)), {}, resident=True)
+            rows, shares = self._split((rows, shares))
+            return Batch(*self.resident, rows, shares, {}, resident=True)
         x = self.x[rows].astype(self.model.dtype, copy=False)
         rotated = {leaf: inputs[rows] for leaf, inputs in self.rotated.items()}
         return self._split(Batch(x, self.y[rows], rows, shares, rotated))

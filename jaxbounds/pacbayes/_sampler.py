@@ -66,7 +66,7 @@ class TracedModel:
             return trace(self._forward, weights, fixed, example)
 
     @functools.cached_property
-    def dense(self) -> tuple[Trace, dict[int, Dense]]:
+    def _inlined(self) -> tuple[Trace, dict[int, Dense]]:
         """The trace with its calls inlined, and its dense layers by their positions in that."""
         with jax.default_matmul_precision(self.precision):
             return dense_layers(self.trace, len(self.shapes))
@@ -74,7 +74,7 @@ class TracedModel:
     @functools.cached_property
     def footprint(self) -> int:
         """Roughly how many numbers the model holds for one example."""
-        return self.dense[0].footprint
+        return self._inlined[0].footprint
 
     @functools.cached_property
     def for_search(self) -> "TracedModel":
@@ -82,13 +82,17 @@ class TracedModel:
         return dataclasses.replace(self, precision="default")
 
     @property
+    def layers_by_position(self) -> dict[int, Dense]:
+        return self._inlined[1]
+
+    @property
     def layers(self) -> list[Dense]:
         """The dense layers, in the order of use."""
-        return [layer for _, layer in sorted(self.dense[1].items())]
+        return [layer for _, layer in sorted(self.layers_by_position.items())]
 
     def __call__(self, weights: Any, fixed: Any, x: Any, override: Callable | None = None) -> Any:
         """`override(position, operands)` gives an equation's results, or None to run it."""
-        inlined, layers = self.dense
+        inlined, layers = self._inlined
         if not layers:
             # That includes a trace whose form is not understood, and which may not replay.
             return self._forward(weights, fixed, x)
@@ -132,7 +136,7 @@ class Sampler:
         careful: bool = True,
     ):
         self.model, self._careful = model, careful
-        found = {at: layer for at, layer in model.dense[1].items() if _fits(layer, law)}
+        found = {at: x for at, x in model.layers_by_position.items() if _fits(x, law)}
         if careful and not is_traced(law.log_stds):
             uneven = tuple(layer.weight for layer in found.values() if _is_uneven(layer, law))
         self.uneven = uneven

@@ -1,8 +1,8 @@
 """The search for a posterior: a prior's structure, a learnt prior, and then the posterior.
 
 Each stage is one descent, for which the host makes the batches, finds new axes and sees Ctrl-C.
-The search only proposes posteriors, so nothing in it bears on whether a certificate is true, except
-which rows a prior is shown.
+The posterior may be anything. A certificate rests on two things here: the prior's mean is learnt on
+held-out rows only, and every other choice of the prior is one that `Priors` counts.
 """
 
 import dataclasses
