@@ -107,4 +107,4 @@ from ._rows import (
 )
 from ._scope import PROGRESS, STOP, check_interrupt, one_trace, progress_bar, shared
 from .storage import Foreign, storable
-from .tracing import LOOP_TRIPS, compiled, compiled_for_loops
+from .tracing import LOOP_TRIPS, compiled, compiled_for_loops, compiled_fully

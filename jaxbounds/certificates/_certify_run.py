@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array
 
 from .._core import (
-    compiled_for_loops,
+    compiled_fully,
     generator_for,
     is_traced,
     one_trace,
@@ -221,7 +221,7 @@ def run_objective(
         share = unchecked_kl_inverse(jnp.clip(shares.mean(), 0, 1), nats / m)
         return or_inf(valid & (learner._step_noise[-1] > 0), low + (high - low) * share)
 
-    return compiled_for_loops(value)(learner, rows, seeds, order)
+    return compiled_fully(value)(learner, rows, seeds, order)
 
 
 def _read_loss(loss: Any, loss_range: Any) -> tuple[float, float]:

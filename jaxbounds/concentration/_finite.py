@@ -24,7 +24,7 @@ from .._core import (
     check_distances,
     check_shape,
     compiled,
-    compiled_for_loops,
+    compiled_fully,
     differences,
     eps,
     float64,
@@ -251,7 +251,7 @@ def _in_pairs(metric: Metric, rows: Array, others: Array) -> Array:
     return jax.vmap(partial(call_for_number, metric, "metric"))(rows, others)
 
 
-@compiled_for_loops
+@compiled_fully
 def _enclose(atoms: Array, log_weights: Array, p: Array | int) -> Array:
     return enclose_scale(atoms, log_weights, p, symmetric=True)
 

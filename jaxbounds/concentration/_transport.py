@@ -21,7 +21,7 @@ from .._core import (
     check_distances,
     check_law,
     check_shape,
-    compiled_for_loops,
+    compiled_fully,
     eps,
     float64,
     is_traced,
@@ -95,7 +95,7 @@ def transport_distance(law: ArrayLike, other: ArrayLike, distances: ArrayLike) -
         valid &= require(obeys_triangle(matrix, 1e-3, -(-len(p) // _MAX_POINTS)), _NO_METRIC)
     if is_traced(p, q, matrix):
         p, q, matrix = cast_sizes((p, q, matrix), dtype)
-        return or_inf(valid, compiled_for_loops(_transport)(p, q, matrix, max(error, eps(p))))
+        return or_inf(valid, compiled_fully(_transport)(p, q, matrix, max(error, eps(p))))
     p, q, matrix = (x.astype(np.float64) for x in (p, q, matrix))
     value = _transport(p, q, matrix, error)
     if len(p) <= _MAX_POINTS and not obeys_triangle(matrix):
@@ -178,7 +178,7 @@ def _numpy_plan(sent: np.ndarray, received: np.ndarray, cost: np.ndarray, pairs:
         solved = _linear_program(*masses, cost[moving]) if plan[moving].size <= pairs else None
         if solved is None:
             with float64(), eval_context():
-                solved = np.asarray(compiled_for_loops(_sinkhorn_plan)(*masses, cost[moving]))
+                solved = np.asarray(compiled_fully(_sinkhorn_plan)(*masses, cost[moving]))
         plan[moving] = solved
     return plan
 

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 from .._core import (
     Values,
     check_shape,
-    compiled_for_loops,
+    compiled_fully,
     matmul,
     or_inf,
     read,
@@ -95,7 +95,7 @@ def round_plan(plan: ArrayLike, source: ArrayLike, target: ArrayLike) -> Float[A
     return or_inf(valid & also_valid, _round_batch(*to_jax(masses, rows, columns)))
 
 
-@compiled_for_loops
+@compiled_fully
 def _round_batch(plans: Array, sources: Array, targets: Array) -> Array:
     each = jnp.vectorize(round_to_marginals, signature="(u,v),(u),(v)->(u,v)")
     return each(plans, sources, targets)

@@ -17,7 +17,7 @@ from .._core import (
     Flag,
     bisect,
     check_shape,
-    compiled_for_loops,
+    compiled_fully,
     eps,
     matmul,
     or_inf,
@@ -212,7 +212,7 @@ def kl_inverse(q: ArrayLike, budget: ArrayLike) -> Array:
     return or_inf(in_range & nonnegative, unchecked_kl_inverse(*to_jax(mean, nats)))
 
 
-@compiled_for_loops
+@compiled_fully
 def unchecked_kl_inverse(q: Array, budget: Array) -> Array:
     """`kl_inverse` for arrays of one dtype that are known to be in range. NaN stays NaN."""
     return _inverse(*jnp.broadcast_arrays(q, budget))

@@ -14,7 +14,7 @@ from .._core import (
     check_finite,
     check_nonnegative,
     check_shape,
-    compiled_for_loops,
+    compiled_fully,
     implicit_root,
     or_inf,
     read,
@@ -94,7 +94,7 @@ def orlicz_norm(values: ArrayLike, weights: ArrayLike, p: ArrayLike = 2.0) -> Fl
     return or_inf(valid, _orlicz_norm(points, law, jnp.asarray(order, law.dtype)))
 
 
-@compiled_for_loops
+@compiled_fully
 def _orlicz_norm(values: Array, weights: Array, p: Array) -> Array:
     sizes = jnp.where(weights > 0, jnp.abs(values), 0)
     unit = jax.lax.stop_gradient(sizes.max(-1, keepdims=True))

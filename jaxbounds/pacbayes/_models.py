@@ -1,7 +1,6 @@
 """Models: a way to draw first weights, and a function of the weights and one example."""
 
 import dataclasses
-import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -13,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from .._core import (
-    compiled,
+    compiled_fully,
     is_floating,
     is_torch_module,
     read_count,
@@ -31,9 +30,6 @@ _WINDOWS = 6
 _LONG = 16
 # The size of the random part of a first filter, beside an edge detector of size 1.
 _JITTER = 0.05
-
-# A key gives the same first weights to the last bit, which another level of optimization would not.
-_compiled_fully = functools.partial(compiled, runs=math.inf)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,7 +107,7 @@ class MLP:
         return hidden
 
 
-@_compiled_fully
+@compiled_fully
 def _init_mlp(sizes: tuple[int, ...], key: PRNGKeyArray) -> list[dict[str, Array]]:
     weights = _normal_weights(list(itertools.pairwise(sizes)), key)
     return [{"weight": weight, "bias": jnp.zeros(weight.shape[1])} for weight in weights]
@@ -235,7 +231,7 @@ def _shapes(model: ConvNet) -> list[tuple[int, ...]]:
     return [first, *rest, (windows[0] * channels[-1] + windows[1] * colours, model.outputs)]
 
 
-@_compiled_fully
+@compiled_fully
 def _init_convnet(model: ConvNet, key: PRNGKeyArray) -> dict[str, Any]:
     shapes = _shapes(model)
     first, *rest, weight = _normal_weights(shapes, key)

@@ -17,6 +17,7 @@ from .._core import (
     Values,
     block_size,
     compiled,
+    compiled_fully,
     float64,
     is_traced,
     outside_mesh,
@@ -356,7 +357,7 @@ class SampledProblem(MonteCarloProblem):
         return fields | {"mesh": None}
 
 
-@compiled
+@compiled_fully
 def take(source: Draws, role: Array, key: Array, numbers: Array, mesh: Mesh | None) -> Any:
     """The numbered draws of a role, and their losses. One compilation serves all roles."""
     return source.take(role, key, numbers if mesh is None else place(numbers, mesh, True))

@@ -8,6 +8,7 @@ from ._compiled import (
     PROGRAMS,
     compiled,
     compiled_for_loops,
+    compiled_fully,
     compiler_options,
     with_settings,
 )

@@ -16,6 +16,7 @@ import dataclasses
 import enum
 import functools
 import inspect
+import math
 import operator
 import threading
 from collections.abc import Callable, Hashable
@@ -160,6 +161,15 @@ def compiled(
 def compiled_for_loops(function: Callable[_Args, _Out]) -> Callable[_Args, _Out]:
     """`compiled`, for the core of a pure public function, which users may call many times."""
     return compiled(function, runs=_MANY_RUNS)
+
+
+def compiled_fully(function: Callable[_Args, _Out]) -> Callable[_Args, _Out]:
+    """`compiled` with all of XLA's optimizations, whatever the work.
+
+    It suits a short program that is called again and again, or one whose last bits must not depend
+    on its size.
+    """
+    return compiled(function, runs=math.inf)
 
 
 @jax.tree_util.register_static
