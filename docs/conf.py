@@ -4,7 +4,9 @@ exclude_patterns = ["_build"]
 myst_enable_extensions = ["dollarmath"]
 myst_heading_anchors = 3
 default_role = "code"
-autodoc_default_options = {"members": True}
+# A class shows what it has from private bases, such as a certificate's `save`, but not from these.
+_documented_elsewhere = "Bound,Problem,Module,Mapping,tuple,BaseException"
+autodoc_default_options = {"members": True, "inherited-members": _documented_elsewhere}
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"
 napoleon_use_ivar = True
