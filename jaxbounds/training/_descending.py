@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from .._core import Flag, check_nonnegative, check_positive, check_shape, replace
-from ..descent import Run, RunState, Steering, SteeringKind, StepRecord, dry_run
+from ..descent import Run, RunState, StepRecord, dry_run
 from ..measures import safe_sqrt
 from ..montecarlo import Law, density_terms, excess, one_number
 from ._setup import Setup, Sizes, Trial, TrialResult, loss_checks
@@ -183,6 +183,3 @@ class DescentSetup(Setup):
             if (value := getattr(self.learner, name)) is not None:
                 valid &= check_positive(value, name)
         return valid
-
-    def steering(self, kind: SteeringKind) -> Steering:
-        return Steering(self.learner, kind)

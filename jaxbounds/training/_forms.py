@@ -32,7 +32,7 @@ from ..bounds import (
     check_shapes,
     form_of,
 )
-from ..descent import Steering, is_stepwise
+from ..descent import GradientDescent, Steering, is_stepwise
 from ..measures import safe_sqrt
 from ..montecarlo import EPSILONS, MeanForm, Report, remembered
 from ._bounds import (
@@ -93,14 +93,17 @@ class PairedForm(MeanForm[Bound, TrainingProblem]):
             raise ValueError("this bound needs a loss that is bounded below: see loss_range")
         if self.steering:
             self.steering.check_noise()
+        elif isinstance(self.bound, WholePath | GradientVariance):
+            raise ValueError("this bound follows a path, so the learner must be GradientDescent")
 
     @property
     def steering(self) -> Steering | None:
         """What gives the twins their gains, if the learner is gradient descent."""
-        setup = self.problem._setup
+        if not isinstance(learner := self.problem.learner, GradientDescent):
+            return None
         if isinstance(self.bound, WholePath | GradientVariance):
-            return setup.steering("whole path")
-        return setup.steering("none" if isinstance(self.bound, Coupling) else "learnt")
+            return Steering(learner, "whole path")
+        return Steering(learner, "none" if isinstance(self.bound, Coupling) else "learnt")
 
     @property
     def width(self) -> float:

@@ -221,8 +221,8 @@ class TrainingProblem(MonteCarloProblem):
         """
         self._valid()
         job, gains = self._on(mesh)._job, None
-        if steering := job.setup.steering("learnt"):
-            steering.check_gains(gains := self.gains(params))
+        if isinstance(self.learner, GradientDescent):
+            Steering(self.learner).check_gains(gains := self.gains(params))
             if gains[-1] != 1:
                 raise ValueError("params is a result of Coupling(), which has no divergence")
         trial, seed = job.setup.paired_trial(False), seed_for(key, "divergence")

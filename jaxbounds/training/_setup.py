@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from .._core import Flag, float64, is_traced, namespace
-from ..descent import RUN_FAULTS, STEERING_FAULTS, Steering, SteeringKind
+from ..descent import RUN_FAULTS, STEERING_FAULTS
 from ..montecarlo import (
     LOSS_SLACK,
     OUTPUT_FAULTS,
@@ -110,11 +110,6 @@ class Setup(eqx.Module):
         """Checks the learner's leaves again, as `Problem._valid` does."""
         return True
 
-    def steering(self, kind: SteeringKind) -> Steering | None:
-        """What gives its twins their gains, or None if it has no steps to steer."""
-        if kind == "whole path":
-            raise ValueError("this bound follows a path, so the learner must be GradientDescent")
-
 
 class Trial:
     """One independent run. It is built under a trace, and its number gives all its randomness.
@@ -139,7 +134,8 @@ class Trial:
         # The numbers of a run's words are 4 i for seeds, 4 i + 1 for the sample, 4 i + 2 for the
         # other examples, and 4 i + 3 for the swaps' places. Saved results rely on them.
         swaps = jnp.concatenate([swaps[:1], swaps])
-        own, others = jnp.arange(law.words_for(n, setup.replace)), jnp.arange(self.tests(setup))
+        tests = self.tests(setup) if law.sampler else min(self.tests(setup), len(law))
+        own, others = jnp.arange(law.words_for(n, setup.replace)), jnp.arange(tests)
         parts = [4 * jnp.arange(4), 4 * own + 1, 4 * swaps + 2, 4 * others + 2, 4 * swaps + 3]
         bits = words(seed, number, jnp.concatenate(parts))
         seeds, sample, swapped, unseen, places = jax.lax.split(bits, [len(x) for x in parts])

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.scipy.special import erf
+from scipy import special
 from scipy.special import dawsn, softmax
 
 import jaxbounds as jb
@@ -207,13 +208,13 @@ class Training(Kind):
     name, has_units = "training", False
     # The learner runs in float32.
     step, descent = 1e-3, 5
-    NOISES = (0.3, 1.0)
+    NOISES, RUNS, SWAPS = (0.3, 1.0), 4000, 7
 
     def pair(self, unit, offset):
         learner = jb.learners.GradientDescent(
             lambda key: jnp.zeros(()), lambda w, z: -w * z, optimizer=optax.sgd(0.5), steps=2
         )
-        options = {"loss_range": (0, 1), "runs": 400, "swaps": 4, "replace": True}
+        options = {"loss_range": (0, 1), "runs": self.RUNS, "swaps": self.SWAPS, "replace": True}
         problem = jb.TrainingProblem([-1.0, 1.0], learner, 3, loss=self.loss, **options)
         return [eqx.tree_at(lambda x: x.learner.noise, problem, np.full(2, x)) for x in self.NOISES]
 
@@ -222,11 +223,26 @@ class Training(Kind):
         return (1 - erf(weights * sign)) / 2
 
     def plain_truths(self, bound):
-        """Less a tenth, since the values are means over 400 runs, and some are nearly exact."""
-        means, noises = np.array([1, 1 / 3]), np.array(self.NOISES)[:, None]
-        return (
-            0.9 * (means * np.vectorize(math.erf)(means / np.sqrt(1 + 4 * noises**2))) @ [1, 3] / 8
-        )
+        """The gap, less three standard errors of Coupling's estimate, whose mean is the gap itself.
+
+        The values are means over runs. Both moments are exact, by quadrature over the noise.
+        """
+        normal, weights = np.polynomial.hermite_e.hermegauss(60)
+        ones = np.arange(4)[:, None]
+        chances = np.array([1, 3, 3, 1])[:, None] / 8 * weights / weights.sum()
+
+        def truth(noise):
+            output = (2 * ones - 3) / 3 + 2**0.5 * noise * normal
+            # A fresh sign z that replaces the other sign moves the output by 2 z / 3.
+            drops = [
+                (special.erf(z * output + 2 / 3) - special.erf(z * output)) / 2 for z in (1, -1)
+            ]
+            mean, square = ((drops[0] ** k * (3 - ones) + drops[1] ** k * ones) / 6 for k in (1, 2))
+            gap = np.sum(chances * mean)
+            variance = np.sum(chances * ((mean - gap) ** 2 + (square - mean**2) / self.SWAPS))
+            return gap - 3 * math.sqrt(variance / self.RUNS)
+
+        return [*map(truth, self.NOISES)]
 
 
 KINDS = FINITE, GAUSSIAN, CIRCLE, OBSERVED, SPACE, SAMPLED, TRAINING = [
