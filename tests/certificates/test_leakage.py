@@ -10,6 +10,7 @@ import pytest
 from scipy import stats
 
 import jaxbounds as jb
+from jaxbounds.descent import _driver
 from tests.training.cases import descent
 
 ROWS = np.r_[np.linspace(-0.5, 0.5, 9), 6.0]
@@ -29,6 +30,15 @@ def test_it_is_the_closed_form_where_the_output_is_gaussian():
     assert leak.to_pandas().index.tolist() == ["j", "a"] and leak.rows.tolist() == [9, 0]
     assert leak.accountant is None and "not differential privacy" in repr(leak)
     assert [x.get_text() for x in jb.plot.leakage(leak).get_xticklabels()] == ["j", "a"]
+
+
+def test_blocks_of_runs_and_of_rows_change_nothing(monkeypatch):
+    def estimate():
+        return jb.leakage(descent(steps=3, batch_size=4), ROWS, rows=[9, 0, 4], runs=4).estimate
+
+    whole = estimate()
+    monkeypatch.setattr(_driver, "block_size", lambda *_, **options: 2)
+    np.testing.assert_allclose(estimate(), whole, rtol=1e-4)
 
 
 def shadow_runs(rows, runs=40_000):
@@ -57,6 +67,7 @@ def test_a_likelihood_ratio_attack_with_shadow_runs_does_not_beat_it():
     assert 0.1 < advantage < leak.advantage[9] == leak.twin_advantage[9] < 2.2 * advantage
     assert np.mean(members > np.quantile(others, 0.99)) < leak.true_positive_rate[9]
     assert leak.advantage.argmax() == 9 and leak.advantage[9] < leak.accountant.advantage
+    assert "the number of rows is taken to be public" in leak.neighbour
 
 
 def test_before_adam_it_is_the_whole_path_and_the_smaller_of_two_figures():

@@ -160,6 +160,20 @@ def test_a_learner_that_memorizes_coin_labels_is_not_certified_under_a_half():
     assert certs[0].divergence == pytest.approx((10 + 190 / 19**2) * pushes @ pushes / 2, rel=1e-4)
 
 
+def test_the_checks_before_training_trace_init_twice():
+    calls = []
+
+    def init(key):
+        calls.append(key)
+        return jnp.zeros(3)
+
+    # Every learner is checked before the first is trained, so the second's fault stops this call.
+    first = GradientDescent(init, objective, optimizer=optax.sgd(0.5), steps=30, noise=0.05)
+    with pytest.raises(ValueError, match="batch_size must be at most"):
+        certify([first, linear(batch_size=601)], pretrained=True)
+    assert len(calls) == 2
+
+
 def test_learnt_gains_cost_less_and_leave_the_weights_alone(cert):
     learnt = certify(linear(), gain_steps=8)
     np.testing.assert_array_equal(learnt.weights, cert.weights)

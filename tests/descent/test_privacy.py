@@ -73,6 +73,7 @@ def test_a_difference_under_the_weights_rounding_is_paid_for():
     )
     leak = jb.leakage(learner, [0.0, 0.0, 1.0], rows=[2], runs=400)
     assert leak.estimate[0] == pytest.approx(2 * stats.norm.cdf(1) - 1, abs=0.06)
+    assert "the number of rows is taken to be public" in leak.neighbour
 
 
 @one_trace()
@@ -167,13 +168,6 @@ def test_a_short_last_batch_that_gives_a_row_away_is_counted():
     leak = jb.leakage(learner, np.zeros(3), rows=[0], runs=2000)
     assert leak.advantage[0] > 2 * stats.norm.cdf(1 / 0.5 / 2**0.5 / 2) - 1
     assert "public" not in repr(leak)
-
-
-def test_the_result_says_where_n_is_public():
-    options = {"noise": 0, "clip": 1.0, "noise_multiplier": 1.0, "steps": 1}
-    for more in ({}, {"sampling": "poisson", "batch_size": 2}):
-        leak = jb.leakage(descent(**options, **more), np.arange(4.0), runs=2)
-        assert "the number of rows is taken to be public" in leak.neighbour
 
 
 @one_trace()

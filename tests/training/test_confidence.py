@@ -150,25 +150,25 @@ def test_a_search_is_shared_across_calls(monkeypatch):
     np.testing.assert_array_equal(again.params["factors"], factors)
 
 
-@pytest.mark.parametrize("bound", FORMS, ids=lambda bound: type(bound).__name__)
 @one_trace()
-def test_another_machines_rounding_verifies_and_an_edit_does_not(bound, tmp_path):
+def test_another_machines_rounding_verifies_and_an_edit_does_not(tmp_path):
     problem, drifted = signs(), signs(0.5003, 0.006)
-    result = jb.tighten(bound, problem, steps=0)
-    result.save(tmp_path / "result.npz")
-    # These runs differ by 6e-4 of their weights, and a few of their losses flip.
-    elsewhere = jb.load(tmp_path / "result.npz", like=drifted)
-    assert jb.tighten(bound, drifted, steps=0).value != result.value
-    assert elsewhere.verify() == result.value
-    edits = [
-        {"value": 0.9999 * result.value},
-        {"delta": 0.1},
-        {"_terms": 0.9 * result._terms, "value": 0.9 * result.value},
-        {"_terms": None},
-        {"_key": jax.random.key(7)},
-        {"problem": replace(problem, runs=199)},
-        {"problem": replace(problem, delta=0.1), "delta": 0.1},
-    ]
-    for edit in edits:
-        with pytest.raises(ValueError, match=r"witness|from 200 runs"):
-            dataclasses.replace(result, **edit).verify()
+    for bound in FORMS:
+        result = jb.tighten(bound, problem, steps=0)
+        result.save(tmp_path / "result.npz")
+        # These runs differ by 6e-4 of their weights, and a few of their losses flip.
+        elsewhere = jb.load(tmp_path / "result.npz", like=drifted)
+        assert jb.tighten(bound, drifted, steps=0).value != result.value
+        assert elsewhere.verify() == result.value
+        edits = [
+            {"value": 0.9999 * result.value},
+            {"delta": 0.1},
+            {"_terms": 0.9 * result._terms, "value": 0.9 * result.value},
+            {"_terms": None},
+            {"_key": jax.random.key(7)},
+            {"problem": replace(problem, runs=199)},
+            {"problem": replace(problem, delta=0.1), "delta": 0.1},
+        ]
+        for edit in edits:
+            with pytest.raises(ValueError, match=r"witness|from 200 runs"):
+                dataclasses.replace(result, **edit).verify()

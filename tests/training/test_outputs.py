@@ -1,6 +1,7 @@
 """Learners that give their output in one call, against enumeration and closed forms."""
 
 import dataclasses
+import functools
 import itertools
 
 import jax
@@ -33,14 +34,19 @@ def inverted(training, divergence):
     return (1 if excess(1) <= 0 else optimize.brentq(excess, training, 1, xtol=1e-15)) - training
 
 
-def all_swaps(learner):
+def each_swap(learner):
     for *sample, fresh, place in itertools.product(*[range(4)] * 4, range(3)):
         swapped = [fresh if i == place else z for i, z in enumerate(sample)]
         yield learner(TABLE[sample]), learner(TABLE[swapped]), TABLE[fresh]
 
 
+@functools.cache
+def all_swaps(learner):
+    return np.array(list(each_swap(learner)))
+
+
 def hockey_stick(learner, epsilon):
-    p, q, loss = np.array(list(all_swaps(learner))).swapaxes(0, 1)
+    p, q, loss = all_swaps(learner).swapaxes(0, 1)
     return (np.expm1(epsilon) * q * loss + np.maximum(p - np.exp(epsilon) * q, 0)).sum(1).mean()
 
 
@@ -84,15 +90,16 @@ def test_every_form_matches_enumeration(learner, same):
     assert stick.value < 1.02 * min(hockey_stick(same, x) for x in np.linspace(0, 1, 11))
 
 
-@pytest.mark.parametrize(
-    ("offset", "unit", "dtype"), [(1e6, 1, np.float32), (1e12, 1, float), (0, 1e-30, float)]
-)
-def test_offsets_and_units_move_neither_ties_nor_values(offset, unit, dtype):
-    plain = on_table(learner=jb.learners.ERM())
-    moved = on_table((offset + unit * TABLE).astype(dtype), jb.learners.ERM())
-    for bound in BOUNDS:
-        expected = jb.tighten(bound, plain).value
-        assert jb.tighten(bound, moved).value / unit == pytest.approx(expected, rel=1e-9)
+@one_trace()
+def test_offsets_and_units_move_neither_ties_nor_values():
+    def values(table):
+        problem = on_table(table, jb.learners.ERM())
+        return np.array([jb.tighten(bound, problem).value for bound in BOUNDS])
+
+    expected = values(TABLE)
+    for offset, unit, dtype in [(1e6, 1, np.float32), (1e12, 1, float), (0, 1e-30, float)]:
+        moved = values((offset + unit * TABLE).astype(dtype))
+        np.testing.assert_allclose(moved / unit, expected, rtol=1e-9)
 
 
 def test_an_offset_survives_jit_in_float32_and_gradients_reach_beta():
