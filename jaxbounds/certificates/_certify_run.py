@@ -124,8 +124,10 @@ def certify_run(
     sets = _certified_sets(key, _read_sizes(certified, n := len(kept)), n)
 
     def steering_of(learner: GradientDescent) -> list[SteeringKind]:
-        others: list = ["none"] if learner.whole_path else ["whole path", "none"]
-        return ["learnt"] * len(sets) + (others if comparisons else [])
+        learnt: list[SteeringKind] = ["learnt"] * len(sets)
+        if not comparisons:
+            return learnt
+        return [*learnt, "none"] if learner.whole_path else [*learnt, "whole path", "none"]
 
     def certify(setting: int) -> RunCertificate:
         learner, steering = learners[setting], steering_of(learners[setting])

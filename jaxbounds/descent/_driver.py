@@ -56,7 +56,7 @@ class TwinRuns(NamedTuple):
 
     log_ratio: np.ndarray
     divergence: np.ndarray
-    gains: np.ndarray | None
+    gains: np.ndarray
     model: Any = None
     unsteered_model: Any = None
 
@@ -81,14 +81,15 @@ def run_with_twins(
         twins: the rows that each twin leaves out. With None the run is alone.
         key: it fixes the first weights, the batches and the noise.
         steering: how the twins are steered: an entry for each, or one whose gains they all share.
-        runs: a number of independent runs. By default there is the one run that `train` makes.
+        runs: a number of independent runs, whose twins must share their gains. By default there is
+            the one run that `train` makes.
         gain_steps: the steps of the search for learnt gains, on noise that no run uses.
         progress: whether to show progress bars.
     """
     with outside_mesh():
         runner = _Runner(learner, rows)
         seeds = _training_seeds(learner, key) if runs is None else seeds_of(key, "leakage", runs)
-        gains, label = None, "training"
+        gains, label = np.zeros((0, learner.steps)), "training"
         if twins is not None:
             # The gains may see the data, the first weights and the batches, but not the noise.
             search_seeds = seeds_of(key, "gains")[0]
@@ -97,16 +98,19 @@ def run_with_twins(
             gains = runner.gains(search_seeds, twins, steering, gain_steps, progress)
             label = f"training, with {len(twins)} twins"
             if runs is not None:
-                return TwinRuns(*runner.in_blocks(seeds, twins, gains, progress), gains)
+                log_ratio, divergence = runner.in_blocks(seeds, twins, gains, progress)
+                return TwinRuns(log_ratio, divergence, gains)
         with progress_bar(learner.steps, label, progress) as bar:
-            weights, twin_weights, terms = runner.one_block(seeds, twins, gains, bar)
+            weights, twin_weights, (log_ratio, divergence) = runner.one_block(
+                seeds, twins, gains, bar
+            )
 
         def model(weights: Any, *index: int) -> Any:
             chosen = jax.tree.map(lambda x: x[index], weights)
             return compiled(model_of)(learner, seeds[0, 0], chosen)
 
         unsteered = model(twin_weights, 0, steering.index("none")) if "none" in steering else None
-        return TwinRuns(*terms, gains, model(weights, 0), unsteered)
+        return TwinRuns(log_ratio, divergence, gains, model(weights, 0), unsteered)
 
 
 def check_run(
@@ -123,7 +127,7 @@ def check_run(
             check_first_weights(learner)
 
 
-def model_of(learner: LearnerFields, seed: Words, weights: Any = None) -> Any:
+def model_of(learner: LearnerFields, seed: Any, weights: Any = None) -> Any:
     """The model that `init` makes from a seed, in inference mode, with `weights` if given."""
     model = Model(learner._code.init(as_key(seed)))
     return model.inference_mode(model.weights if weights is None else weights)
@@ -211,7 +215,7 @@ class _Runner:
         fitting = block_size(3 * self.word * cost.weights * len(seeds), on_cpu=_RECORD_BYTES)
         length = min(steps, fitting, max(1, _PIECE // (cost.work * len(seeds))))
         length, branching = (1, False) if is_stepwise(cost.convolves) else (length, len(seeds) == 1)
-        meets = count > 0 and gains[:, -1] == 1
+        meets = gains[:, -1] == 1
         learner, seeds, twins, gains = jax.device_put((self.learner, seeds, twins, gains))
 
         def call(part: Callable, trips: float, *arguments: Any) -> Any:
@@ -299,7 +303,7 @@ def _advance_twins(
 
 
 def _faults(run: Run, rows: Any, states: tuple, meets: Array, steps: Array) -> dict[str, Array]:
-    return run.faults(*states, meets, rows, steps)
+    return run.faults(states[0], states[1], meets, rows, steps)
 
 
 def _scan(step: Callable, carry: Any, span: Array, length: int) -> tuple[Any, Any]:

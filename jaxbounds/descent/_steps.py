@@ -287,9 +287,8 @@ class GradientStep:
         # On a CPU a convolution is slow inside a loop.
         if traits.convolves and self._clip is not None:
             return count
-        return even_part(
-            count, block_size(4 * entries(self._model.weights), on_cpu=_GRADIENT_BYTES)
-        )
+        fitting = block_size(4 * entries(self._model.weights), on_cpu=_GRADIENT_BYTES)
+        return even_part(count, fitting)
 
     def gradient(self, weights: Any, batch: Batch) -> tuple[Array, Any]:
         """The objective's mean and its gradient. The mean is NaN if clipping would hide one.
@@ -300,9 +299,8 @@ class GradientStep:
         def summed(batch: Batch) -> tuple[Array, Any]:
             if not self.gradients_held(batch):
                 return jax.value_and_grad(self.total)(weights, batch)
-            return jax.tree.map(
-                lambda *x: sum(x), *(self._by_example(weights, x) for x in batch.parts)
-            )
+            parts = [self._by_example(weights, part) for part in batch.parts]
+            return jax.tree.map(lambda *x: sum(x), *parts)
 
         if self._typical_slots in (None, len(batch.counted)):
             value, grad = summed(batch)

@@ -228,7 +228,8 @@ def differentiable_run(
 
 
 def _mean_root_divergence(given: tuple, factors: Array, key: None) -> Array:
-    return safe_sqrt(differentiable_run(*given, factors)[1]).mean()
+    learner, rows, seeds, twins = given
+    return safe_sqrt(differentiable_run(learner, rows, seeds, twins, factors)[1]).mean()
 
 
 def fit_gains(

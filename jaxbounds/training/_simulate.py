@@ -241,7 +241,7 @@ def _blocks(
     calls = len(range(0, swaps, size.swaps)) * len(pieces)
     passes = _USES * calls * most / size.runs
     if stepwise:
-        advance = functools.partial(_loop_in_python, passes)
+        advance: Any = functools.partial(_loop_in_python, passes)
     else:
         trips = max(1, min(setup.steps, size.steps) / LOOP_TRIPS)
         advance = functools.partial(compiled(_for_runs, runs=passes * trips), _loop)
