@@ -12,7 +12,7 @@ import pytest
 
 from jaxbounds._core.tracing import PROGRAMS
 from tests.bounds.kinds import CHANGES
-from tests.shared.programs import quick_jit, stack
+from tests.shared.batches import stack
 
 
 def cases(*kinds, keep=lambda bound: True):
@@ -33,10 +33,8 @@ class Case:
         self.kind, self.bound, self.problems = kind, bound, kind.problems
         self.batch, self.start = stack(self.problems), stack([*map(bound.init, self.problems)])
         self.has_params = any(leaf.size for leaf in jax.tree.leaves(self.start))
-        # These solve each transport by thousands of steps, so running costs more than compiling.
-        jit = jax.jit if bound in kind.iterated else quick_jit
-        self._wide = jit(jax.vmap(jax.value_and_grad(bound, (0, 1))))
-        self._narrow = quick_jit(jax.vmap(jax.value_and_grad(bound, 1)))
+        self._wide = jax.jit(jax.vmap(jax.value_and_grad(bound, (0, 1))))
+        self._narrow = jax.jit(jax.vmap(jax.value_and_grad(bound, 1)))
 
     def wide(self, batch, params):
         """Values and gradients in float64. It runs on two problems at a time."""

@@ -28,7 +28,7 @@ class Kind:
     descent = 30
     # That of a finite difference.
     step = 1e-7
-    may_be_infinite = iterated = ()
+    may_be_infinite = ()
 
     def pair(self, unit, offset):
         """An ordinary problem, and one with zero mass or ties."""
@@ -57,7 +57,6 @@ class Kind:
 
 class Finite(Kind):
     name, descent = "finite", 150
-    iterated = (jb.Wasserstein(),)
 
     def pair(self, unit, offset):
         return [

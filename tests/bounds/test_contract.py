@@ -10,7 +10,6 @@ import jaxbounds as jb
 from jaxbounds.report._catalogue import CATALOGUE
 from tests.bounds.kinds import KINDS
 from tests.shared.finite import ordinary
-from tests.shared.programs import quick_jit
 
 
 def test_every_row_is_covered():
@@ -28,7 +27,7 @@ def test_gradients_reach_the_learner_and_the_law(bound, x64):
         made = jb.FiniteProblem.from_learner(problem.loss, p_z, 3, jb.learners.Gibbs(beta))
         return bound(made, params)
 
-    function = quick_jit(jax.value_and_grad(value, (0, 1)))
+    function = jax.jit(jax.value_and_grad(value, (0, 1)))
     slopes = [(function(6 + a, b)[0] - function(6 - a, -b)[0]) / 2e-3 for a, b in 1e-3 * np.eye(2)]
     np.testing.assert_allclose(function(np.float64(6), np.float64(0))[1], slopes, rtol=2e-3)
 

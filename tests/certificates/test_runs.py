@@ -14,7 +14,6 @@ from scipy import optimize, special
 
 import jaxbounds as jb
 from jaxbounds._core import one_trace
-from jaxbounds._core.tracing import compiler_options
 from jaxbounds.learners import GradientDescent
 from jaxbounds.pacbayes import certify_run, run_objective
 
@@ -190,7 +189,7 @@ def test_the_smooth_part_has_its_value_and_its_slopes():
         return run_objective(learner, (X, Y), loss=soft, loss_range=(0, 1), key=key)
 
     # The key is traced, and gives the run that `certify` makes.
-    jitted = jax.jit(jax.value_and_grad(value), compiler_options=compiler_options(0))
+    jitted = jax.jit(jax.value_and_grad(value))
     both, point = (lambda x: jitted(x, 1)), np.float32([0.5, 0.05])
     found, grad = both(point)
     cert = certify(linear(), certified=75)

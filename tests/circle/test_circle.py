@@ -10,7 +10,6 @@ from scipy import special
 
 import jaxbounds as jb
 from jaxbounds.circle import DyadicArcs, RandomArcs
-from tests.shared.programs import quick_jit
 
 ARCS = 64
 LEAST = np.pi / np.sqrt(3)
@@ -118,7 +117,7 @@ def test_a_process_with_these_increments_attains_the_flow_bound():
 
 def test_the_chain_is_true_at_the_ends_and_inf_past_them():
     epsilons = np.array([0, 1e-20, 0.5, 1, 1.1, np.nan], np.float32)
-    values = quick_jit(jax.vmap(lambda e: jb.Chain(levels=1)(jb.examples.circle(e))))(epsilons)
+    values = jax.jit(jax.vmap(lambda e: jb.Chain(levels=1)(jb.examples.circle(e))))(epsilons)
     assert 0 <= values[0] < 1e-30
     assert (LEAST * epsilons[1:4] < values[1:4]).all()
     # At epsilon = 1 no uniform mass hides the maximizer, and the one level reveals its arc.

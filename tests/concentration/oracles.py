@@ -1,17 +1,9 @@
 """The definitions again, in NumPy and SciPy, and random small spaces to try them on."""
 
-import jax
 import numpy as np
 from scipy.optimize import minimize_scalar
 from scipy.spatial.distance import cdist
 from scipy.special import log_softmax, logsumexp
-
-from jaxbounds._core.tracing import compiler_options
-
-
-def quick_jit(function):
-    """jax.jit for a function that runs too little to be worth optimizing."""
-    return jax.jit(function, compiler_options=compiler_options(0))
 
 
 def log_cosh(lam, distances, log_weights):

@@ -1,5 +1,6 @@
 import functools
 
+import jax
 import numpy as np
 import ot
 import pytest
@@ -10,7 +11,6 @@ from tests.concentration.oracles import (
     diameter,
     exact_tails,
     lipschitz_function,
-    quick_jit,
     random_space,
 )
 
@@ -179,7 +179,7 @@ def test_transport_distance_and_total_variation_against_pot():
             assert variation <= float(transport(p, q, DISCRETE)) <= variation + 1e-5
 
 
-traced_transport = quick_jit(c.transport_distance)
+traced_transport = jax.jit(c.transport_distance)
 
 
 @pytest.mark.parametrize("far", [1e6, 1e12])

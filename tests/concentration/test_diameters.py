@@ -4,7 +4,7 @@ import pytest
 from scipy.special import log_softmax, softmax
 
 from jaxbounds import concentration as c
-from tests.concentration.oracles import diameter, least, log_cosh, quick_jit, random_space
+from tests.concentration.oracles import diameter, least, log_cosh, random_space
 
 POINTS = 10
 
@@ -104,7 +104,7 @@ def test_gradients_match_the_envelope_formulas_and_bad_traced_input_gives_infini
     plain = [(0 * distances, logs), (distances, np.append(logs[1:], -np.inf))]
     bad = [(-distances, logs), (np.triu(distances), logs), (distances * np.nan, logs)]
     bad += [(distances, logs * np.nan), (distances, logs - np.inf)]
-    run = quick_jit(jax.vmap(jax.value_and_grad(c.subgaussian_diameter, (0, 1))))
+    run = jax.jit(jax.vmap(jax.value_and_grad(c.subgaussian_diameter, (0, 1))))
     values, slopes = jax.device_get(run(*map(np.stack, zip(*good, *plain, *bad, strict=True))))
     assert np.all(values[6:] == np.inf)
     assert all(np.isfinite(slope[:6]).all() for slope in slopes)

@@ -7,7 +7,6 @@ import pytest
 from scipy import special, stats
 
 from jaxbounds import concentration as c
-from tests.concentration.oracles import quick_jit
 
 
 def law_of(source):
@@ -72,18 +71,18 @@ def test_a_constant_that_underflows_still_counts_beside_huge_sizes():
             c.radius(c.Product(narrow, large), delta=0.05, method="minimum"),
         ]
 
-    traced = np.array(quick_jit(bounds)(1e-33, 1e30))
+    traced = np.array(jax.jit(bounds)(1e-33, 1e30))
     # Each is at least the mean distance of a Gaussian, times 1e-39.
     assert np.all((traced >= 2e-9 / np.sqrt(np.pi)) & (traced < 10))
     assert np.all(traced[[0, 1, 2, 4, 5]] < 1e-6)
 
 
 def test_other_numbers_that_float32_loses():
-    gap = quick_jit(c.Stability.expected_gap)(c.Stability.total(1e-50, n=1), c.Gaussian(1e30))
+    gap = jax.jit(c.Stability.expected_gap)(c.Stability.total(1e-50, n=1), c.Gaussian(1e30))
     assert gap >= 1e-20
     assert c.radius(c.Gaussian(1e30), n=1e40, delta=0.05) >= 1.96e10
     explosive = c.GaussianAR1(2, 0, initial_scale=1e-50)
-    assert quick_jit(lambda x: c.radius(x, n=120, delta=0.05))(explosive) >= 1e-50 * 2**113
-    rare = quick_jit(lambda p: c.subgaussian_diameter(c.Bernoulli(p)))(1e-40)
+    assert jax.jit(lambda x: c.radius(x, n=120, delta=0.05))(explosive) >= 1e-50 * 2**113
+    rare = jax.jit(lambda p: c.subgaussian_diameter(c.Bernoulli(p)))(1e-40)
     with jax.enable_x64(True):
         assert float(rare) >= c.subgaussian_diameter(c.Bernoulli(1e-40))

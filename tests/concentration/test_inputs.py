@@ -4,7 +4,6 @@ import pandas as pd
 import pytest
 
 from jaxbounds import concentration as c
-from tests.concentration.oracles import quick_jit
 
 PAIR, FLIP, LAW = [[0, 1], [1, 0]], [[0.75, 0.25], [0.25, 0.75]], [0.5, 0.5]
 STABLE = c.Stability.sample_mean(n=10)
@@ -78,7 +77,7 @@ def test_bad_delta_raises(call, delta):
         (lambda: c.radius(c.Gaussian(), delta=[0.1, 0.2], n=[1, 2, 3]), "broadcast"),
         (lambda: c.tail_probability(c.Gaussian(), -1), "deviation"),
         (lambda: c.best_bound(c.Gaussian(), n=10), "two of"),
-        (lambda: quick_jit(lambda d: c.best_bound(c.Gaussian(), delta=d))(0.1), "use radius"),
+        (lambda: jax.jit(lambda d: c.best_bound(c.Gaussian(), delta=d))(0.1), "use radius"),
         (lambda: c.diameter_confidence_bound([0, 3], metric_diameter=1, delta=0.1), "apart"),
         (lambda: c.plug_in_diameter(np.ma.masked_less([0, 1], 1)), "masked"),
         (lambda: c.plug_in_diameter(pd.to_datetime(["2020", None])), "NaT"),
@@ -106,7 +105,7 @@ def test_bad_traced_options_give_infinity():
         return c.radius(c.Gaussian(), delta=delta, n=n, lipschitz=lipschitz, method="minimum")
 
     cases = np.array([[0.1, 5, 1], [0, 5, 1], [1, 5, 1], [np.nan, 5, 1], [0.1, 0, 1], [0.1, 5, -1]])
-    radii = np.asarray(quick_jit(jax.vmap(radius))(*cases.T))
+    radii = np.asarray(jax.jit(jax.vmap(radius))(*cases.T))
     assert np.isfinite(radii[0]) and np.all(radii[1:] == np.inf)
 
 
@@ -171,18 +170,18 @@ def test_an_offset_under_a_trace_is_kept_refused_or_gives_infinity():
         return c.radius(space, delta=2 * np.exp(-2), method="mcdiarmid")
 
     times, ids = 1.7e9 + STEPS, 2_000_000_001 + STEPS
-    assert quick_jit(lambda: diameter(times, manhattan))() == pytest.approx(60, 1e-4)
-    assert quick_jit(diameter)(ids) == pytest.approx(60, 1e-4)
-    assert quick_jit(lambda x: diameter(x, lambda a, b: a != b))(ids) == np.inf
-    slope = quick_jit(jax.grad(lambda w, x: diameter(x, lambda a, b: w * abs(a - b))))(2.0, STEPS)
+    assert jax.jit(lambda: diameter(times, manhattan))() == pytest.approx(60, 1e-4)
+    assert jax.jit(diameter)(ids) == pytest.approx(60, 1e-4)
+    assert jax.jit(lambda x: diameter(x, lambda a, b: a != b))(ids) == np.inf
+    slope = jax.jit(jax.grad(lambda w, x: diameter(x, lambda a, b: w * abs(a - b))))(2.0, STEPS)
     assert slope == pytest.approx(60, 1e-4)
     with pytest.raises(ValueError, match="lose their differences in float32"):
-        quick_jit(lambda w: diameter(times, lambda a, b: w * abs(a - b)))(2.0)
+        jax.jit(lambda w: diameter(times, lambda a, b: w * abs(a - b)))(2.0)
     with pytest.raises(ValueError, match="lose their differences in float64"):
         diameter([0, 2**60, 2**60 + 1], manhattan)
     assert c.Uniform(2**60, 2**60 + 30).width == 30
-    assert quick_jit(lambda low: c.Uniform(low, 1.7e9 + 30).width)(1.7e9) == 30
-    assert quick_jit(lambda x: c.Uniform(x[0], x[1]).width)(ids) == 30
+    assert jax.jit(lambda low: c.Uniform(low, 1.7e9 + 30).width)(1.7e9) == 30
+    assert jax.jit(lambda x: c.Uniform(x[0], x[1]).width)(ids) == 30
 
 
 def test_a_metric_that_reads_a_global_is_never_stale():
@@ -203,11 +202,11 @@ def test_no_bound_underflows_in_float32():
         chance = c.tail_probability(space, scale * lipschitz, lipschitz=lipschitz)
         return radius, stability.expected_gap(space), c.subgaussian_diameter(space), chance
 
-    for run in (bounds, quick_jit(bounds)):
+    for run in (bounds, jax.jit(bounds)):
         for unit, lipschitz in [(1e-25, 1e-25), (1e-40, 1.0), (1e-50, 1.0), (1e20, 1e-40)]:
             radius, gap, diameter, chance = map(float, run(unit, lipschitz))
             assert min(radius, gap) >= unit * lipschitz and diameter >= unit and chance > 0.3
-    diameter = quick_jit(lambda x: c.subgaussian_diameter(c.Gaussian(covariance=x)))
+    diameter = jax.jit(lambda x: c.subgaussian_diameter(c.Gaussian(covariance=x)))
     assert diameter(1e-40 * np.eye(2)) >= 2e-20
 
 

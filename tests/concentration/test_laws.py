@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 
 from jaxbounds import concentration as c
-from tests.concentration.oracles import diameter, least, log_cosh, quick_jit
+from tests.concentration.oracles import diameter, least, log_cosh
 
 LINE = (-np.inf, np.inf)
 N, DELTA = np.array([1, 40, 1e4, 1e8]), np.array([1e-9, 0.02, 0.5, 0.05])
@@ -204,7 +204,7 @@ def test_a_cgf_in_float64_with_a_support_and_a_global_that_changes():
 
 
 def test_a_cgf_is_differentiable_in_its_parameters():
-    @quick_jit
+    @jax.jit
     @jax.value_and_grad
     def radius(parameters):
         shape, scale = parameters

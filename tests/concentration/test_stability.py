@@ -7,7 +7,7 @@ from scipy import stats
 from scipy.special import expit
 
 from jaxbounds import concentration as c
-from tests.concentration.oracles import diameter, least, log_cosh, quick_jit, random_space
+from tests.concentration.oracles import diameter, least, log_cosh, random_space
 
 POINTS, GAPS = 3, 12
 MOVES = list(itertools.permutations(range(POINTS), 2))
@@ -192,7 +192,7 @@ def test_the_bound_is_differentiable_in_the_penalty(x64):
         )
         return stability.radius(c.Laplace(), delta=0.05)
 
-    run = quick_jit(jax.value_and_grad(radius))
+    run = jax.jit(jax.value_and_grad(radius))
     # Every constant is in inverse proportion to the penalty, and so the bound is.
     value, slope = map(float, run(0.5))
     assert 0 < value < np.inf and slope == pytest.approx(-value / 0.5, rel=1e-6)

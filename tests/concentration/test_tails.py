@@ -16,7 +16,6 @@ from tests.concentration.oracles import (
     least,
     lipschitz_function,
     log_cosh,
-    quick_jit,
     random_space,
 )
 
@@ -139,7 +138,7 @@ def test_gaussian_concentration_takes_the_widest_axis():
         assert widest * stats.norm.isf(0.025) / 10 < radius(widest) <= best.value
     assert "gaussian" not in c.best_bound(c.Laplace(), n=100, delta=0.05).by_method
 
-    run = quick_jit(
+    run = jax.jit(
         jax.value_and_grad(lambda x: c.radius(c.Gaussian(covariance=x), n=100, delta=0.05))
     )
     value, slope = run(np.diag([1.0, 1, 4]))
@@ -234,7 +233,7 @@ def test_an_ignored_coordinate_costs_nothing_and_gradients_flow():
         product = c.Product([c.Gaussian(scale), c.Laplace(), c.Uniform()], constants)
         return c.radius(product, delta=0.05, method="minimum")
 
-    run = quick_jit(jax.value_and_grad(radius, (0, 1)))
+    run = jax.jit(jax.value_and_grad(radius, (0, 1)))
     value, (by_scale, by_constants) = jax.device_get(run(2.0, np.array([0.5, 0, 3])))
     variance = 2 * (0.5 * 2) ** 2 + 3**2 / 6
     assert value == pytest.approx(np.sqrt(2 * variance * np.log(40)), rel=1e-4)

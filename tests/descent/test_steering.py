@@ -11,7 +11,6 @@ from scipy import stats
 
 import jaxbounds as jb
 from jaxbounds._core import STOP, one_trace
-from jaxbounds._core.tracing import _compiled
 from jaxbounds.descent import _run
 from jaxbounds.montecarlo import _running
 from jaxbounds.training import _descending, _setup, _simulate, over_time
@@ -263,8 +262,7 @@ def tuned(settings, steps=STEPS, size=()):
 def test_the_smooth_variant_differentiates_in_rate_decay_and_noise():
     # 23 steps do not divide into equal segments.
     point = np.float32([0.2, 0.3, 0.1])
-    options = _compiled.compiler_options(0)
-    function = jax.jit(jax.value_and_grad(lambda x: tuned(x, 23)), compiler_options=options)
+    function = jax.jit(jax.value_and_grad(lambda x: tuned(x, 23)))
     value, grad = function(point)
     for axis, step in enumerate(0.002 * np.eye(3, dtype=np.float32)):
         slope = (function(point + step)[0] - function(point - step)[0]) / 0.004
@@ -277,7 +275,7 @@ def test_the_smooth_variant_differentiates_in_rate_decay_and_noise():
 def test_a_gradients_memory_grows_as_the_root_of_the_steps():
     def memory(steps):
         grad = jax.jit(jax.grad(lambda x: tuned(x, steps, (200,))))
-        program = grad.lower(np.float32([0.2, 0.3, 0.1])).compile(_compiled.compiler_options(0))
+        program = grad.lower(np.float32([0.2, 0.3, 0.1])).compile()
         return program.memory_analysis().temp_size_in_bytes
 
     assert memory(6400) < 9 * memory(100)

@@ -9,7 +9,6 @@ from scipy.special import logsumexp
 
 import jaxbounds as jb
 from tests.shared.finite import ordinary, random_problems
-from tests.shared.programs import quick_jit
 
 SLOPES = np.geomspace(0.02, 20, 500) * np.array([[-1], [1]])
 
@@ -36,7 +35,7 @@ def test_the_process_is_feasible_and_attains_a_value_between_the_truth_and_a_cha
         assert least.value == pytest.approx(attained, rel=1e-6)
         # The true gaps are one such process.
         assert least.value >= 0.999 * abs(problem.true_gap())
-    assert jb.best_possible(ordinary()).value <= quick_jit(jb.Chain(levels=2))(ordinary())
+    assert jb.best_possible(ordinary()).value <= jax.jit(jb.Chain(levels=2))(ordinary())
 
 
 def test_it_matches_a_general_solver():

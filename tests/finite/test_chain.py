@@ -6,11 +6,9 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
-from jaxbounds._core.tracing import compiler_options
 from jaxbounds.finite import _chain_value
 from jaxbounds.finite._chain_value import Moves, Scenarios, chain_value
 from jaxbounds.measures import TILT_LIMIT
-from tests.shared.programs import quick_jit
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -42,17 +40,17 @@ def inputs():
 @pytest.fixture(scope="module")
 def expected():
     with jax.enable_x64(True):
-        return quick_jit(jax.value_and_grad(dense, (0, 1)))(*inputs())
+        return jax.jit(jax.value_and_grad(dense, (0, 1)))(*inputs())
 
 
-@pytest.mark.parametrize("level, in_blocks, held", [(0, True, tuple), (1, False, np.array)])
-def test_the_value_and_every_slope(level, in_blocks, held, expected, monkeypatch):
+@pytest.mark.parametrize("in_blocks, held", [(True, tuple), (False, np.array)])
+def test_the_value_and_every_slope(in_blocks, held, expected, monkeypatch):
     if in_blocks:
         monkeypatch.setattr(_chain_value, "_MAX_UNBLOCKED", 0)
         monkeypatch.setattr(_chain_value, "_BLOCK_TILTS", 0)
     both = jax.value_and_grad(lambda *x: chain_value(*x), (0, 1))
     rows, moves = inputs()
-    run = jax.jit(both, compiler_options=compiler_options(level))
+    run = jax.jit(both)
     value, (by_row, by_move) = run(rows._replace(log_tilts=held(rows.log_tilts)), moves)
     found = value, (by_row.stacked(), by_move)
     assert found[0] >= expected[0]
@@ -70,6 +68,6 @@ def test_second_derivatives_at_fixed_parameters():
                 moves._replace(kernels=moves.kernels[:1]),
             )
 
-        return quick_jit(jax.hessian(along))(1.0)
+        return jax.jit(jax.hessian(along))(1.0)
 
     assert curvature(chain_value) == pytest.approx(float(curvature(dense)), rel=1e-8)

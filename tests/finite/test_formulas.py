@@ -3,6 +3,7 @@
 import functools
 import itertools
 
+import jax
 import numpy as np
 import ot
 import pytest
@@ -11,7 +12,6 @@ from scipy.special import rel_entr, softmax
 
 import jaxbounds as jb
 from tests.shared.finite import N, ordinary, with_zeros
-from tests.shared.programs import quick_jit
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -212,7 +212,7 @@ def test_corollary_5_with_optimal_couplings():
     problem = ordinary()
     marginal = mean(problem, problem.posterior)
     plans = np.array([[ot.emd(row, marginal, problem.metric**2) for row in problem.posterior]])
-    value = quick_jit(jb.GeodesicChain(entropic=False))(problem)
+    value = jax.jit(jb.GeodesicChain(entropic=False))(problem)
     assert value == pytest.approx(corollary_5(problem, plans, True), rel=5e-3)
 
 
@@ -311,6 +311,6 @@ def test_the_partition_chain_steps_to_the_likelier_of_two_nearest_points(noise):
 def test_the_textbook_bounds_on_named_problems(name, whole, per_sample, wasserstein):
     problem = jb.examples.finite(name)
     view, bound = problem.per_sample(), jb.MutualInformation()
-    run = quick_jit(lambda problem, view: [bound(problem), bound(view), jb.Wasserstein()(view)])
+    run = jax.jit(lambda problem, view: [bound(problem), bound(view), jb.Wasserstein()(view)])
     ratios = np.array(run(problem, view)) / problem.true_gap()
     np.testing.assert_allclose(ratios, [whole, per_sample, wasserstein], atol=1e-3)

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 import jaxbounds as jb
-from tests.shared.programs import quick_jit
 
 # [hypothesis, sample]. ERM on two tosses has a gap of 0.0075, and never picks the last hypothesis.
 COIN = 0.03 * np.array([[0, 1], [1, 0], [0.75, 1]])
@@ -22,7 +21,7 @@ def view(table, learner=None):
     ids=lambda bound: type(bound).__name__,
 )
 def test_a_per_sample_view_taken_under_jit_ignores_an_offset(bound):
-    run = quick_jit(lambda problem: (bound(problem.per_sample()), problem.per_sample().true_gap()))
+    run = jax.jit(lambda problem: (bound(problem.per_sample()), problem.per_sample().true_gap()))
     (clean, _), (shifted, gap) = (run(view(offset + COIN)) for offset in (0, 1e6))
     assert gap == pytest.approx(0.0075, rel=1e-5)
     assert 0.0075 <= shifted == pytest.approx(float(clean), rel=1e-4) and clean < 0.2
@@ -33,7 +32,7 @@ def test_a_problem_built_under_a_transform_from_a_concrete_table_ignores_an_offs
         problem = view(offset + COIN, jb.learners.Gibbs(beta)).per_sample()
         return jb.ConditionalMutualInformation()(problem)
 
-    both = quick_jit(lambda beta: [jax.value_and_grad(value)(beta, x) for x in (0, 1e6)])
+    both = jax.jit(lambda beta: [jax.value_and_grad(value)(beta, x) for x in (0, 1e6)])
     clean, shifted = both(50.0)
     assert 0 < min(clean) <= max(clean) < 0.2
     np.testing.assert_allclose(shifted, clean, rtol=1e-4)
@@ -43,5 +42,5 @@ def test_a_saved_problem_ignores_an_offset(tmp_path):
     bound = jb.ConditionalMutualInformation()
     clean = jb.tighten(bound, view(COIN).per_sample()).value
     jb.tighten(bound, view(1e6 + COIN).per_sample()).save(tmp_path / "result.npz")
-    found = quick_jit(bound)(jb.load(tmp_path / "result.npz").problem)
+    found = jax.jit(bound)(jb.load(tmp_path / "result.npz").problem)
     assert 0.0075 <= found == pytest.approx(clean, rel=1e-3) and clean < 0.03

@@ -11,7 +11,6 @@ from scipy.special import softmax
 import jaxbounds as jb
 from jaxbounds.bounds import bind
 from tests.shared.finite import ordinary
-from tests.shared.programs import quick_jit
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -31,7 +30,7 @@ DIRECT = [jb.Decorrelation(), jb.Decorrelation(relaxed=True), jb.ConditionalDeco
 
 @pytest.mark.parametrize("bound", COUPLED, ids=lambda bound: type(bound).__name__)
 def test_a_chain_ends_at_a_fixed_prior_even_one_with_a_zero(bound):
-    @quick_jit
+    @jax.jit
     def run(law, problem):
         form = bind(bound.with_prior(law), problem)
         params = form.init()

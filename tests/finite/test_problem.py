@@ -13,7 +13,6 @@ import jaxbounds as jb
 from jaxbounds._core.tracing import PROGRAMS
 from jaxbounds.finite._enumeration import enumerate_types, type_index
 from tests.shared.finite import N, ordinary, with_zeros
-from tests.shared.programs import quick_jit
 
 LOSS, P_Z = ordinary().loss, ordinary().p_z
 
@@ -165,7 +164,7 @@ def test_erm_keeps_exact_differences_beside_an_offset():
         table = np.float32(np.add(offset, 1 - np.eye(2)))
         assert gap(table) == pytest.approx(exact, rel=1e-9)
     assert gap(1e15 + 1 - np.eye(2)) == pytest.approx(exact, rel=1e-9)
-    assert quick_jit(gap)(np.float32(1e6 + 1 - np.eye(2))) == pytest.approx(exact, rel=1e-5)
+    assert jax.jit(gap)(np.float32(1e6 + 1 - np.eye(2))) == pytest.approx(exact, rel=1e-5)
 
 
 @pytest.mark.parametrize("offset", [1e9, [1e9, 0, -1e7]], ids=["shared", "for each symbol"])
@@ -175,7 +174,7 @@ def test_a_concrete_table_keeps_its_digits_when_the_rest_is_traced(offset):
         return jb.FiniteProblem.from_learner(LOSS + offset, p_z, N, learner, half_range=True)
 
     clean = build(half_range=True)
-    both, one = quick_jit(lambda beta, p_z: (made(beta, p_z), made(beta, P_Z)))(6.0, P_Z)
+    both, one = jax.jit(lambda beta, p_z: (made(beta, p_z), made(beta, P_Z)))(6.0, P_Z)
     for problem in (both, one):
         assert problem.loss.dtype == np.float32
         np.testing.assert_allclose(problem.posterior, clean.posterior, rtol=1e-4)

@@ -1,5 +1,6 @@
 """Each bound on a Gaussian problem against its definition, from covariances or by quadrature."""
 
+import jax
 import numpy as np
 import pytest
 from scipy import integrate, linalg, special, stats
@@ -7,7 +8,6 @@ from scipy import integrate, linalg, special, stats
 import jaxbounds as jb
 from jaxbounds.gaussian import LowerTailInformation
 from jaxbounds.gaussian._form import mean_root
-from tests.shared.programs import quick_jit
 
 Gaussian = jb.GaussianProblem
 ORLICZ = np.sqrt(8 / 3)
@@ -174,7 +174,7 @@ def test_corollary_5_is_infinite_as_printed_and_finite_with_entropic_couplings()
 
 def test_the_mean_root_is_enclosed_closely(x64):
     variances = np.array([[1, 0, 0], [2, 2, 2], [5, 1e-6, 0]], float)
-    mean, excess = quick_jit(mean_root)(variances)
+    mean, excess = jax.jit(mean_root)(variances)
     ellipse = np.sqrt(10 / np.pi) * special.ellipe(1 - 2e-7)
     exact = np.array([np.sqrt(2 / np.pi), np.sqrt(2) * stats.chi(3).mean(), ellipse])
     assert (exact < mean).all()

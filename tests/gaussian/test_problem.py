@@ -7,7 +7,6 @@ import pandas as pd
 import pytest
 
 import jaxbounds as jb
-from tests.shared.programs import quick_jit
 
 Gaussian = jb.GaussianProblem
 RANDOM = np.random.default_rng(0)
@@ -130,7 +129,7 @@ def test_gradients_pass_through_the_axes(x64):
     def value(gain, covariance):
         return jb.Coupling()(Gaussian(gain, covariance, METRIC))
 
-    slope = quick_jit(jax.grad(value))
+    slope = jax.jit(jax.grad(value))
     change = (value(GAIN + 1e-5 * STRETCH, NOISE) - value(GAIN - 1e-5 * STRETCH, NOISE)) / 2e-5
     assert jnp.vdot(slope(GAIN, NOISE), STRETCH) == pytest.approx(float(change), rel=1e-5)
     assert np.isfinite(slope(np.eye(3), np.eye(3))).all()
@@ -140,7 +139,7 @@ def test_traced_input_matches_concrete_input_or_gives_inf():
     def value(ridge):
         return jb.Coupling()(Gaussian.linear_regression(DESIGN, ridge=ridge, beta=5.0))
 
-    good, negative, missing = quick_jit(jax.vmap(value))(jnp.array([0.3, -0.1, np.nan]))
+    good, negative, missing = jax.jit(jax.vmap(value))(jnp.array([0.3, -0.1, np.nan]))
     assert good == pytest.approx(float(value(0.3)), rel=1e-4)
     assert negative == missing == np.inf
 
@@ -163,7 +162,7 @@ def test_a_bound_under_the_gap_that_was_given_is_refused():
 
 
 def test_the_lower_scale_keeps_small_units_and_a_small_ridge_in_float32():
-    scale = quick_jit(lambda v, m, r: Gaussian.mean_estimation(v, 1, mean=m, ridge=r).lower_scale)
+    scale = jax.jit(lambda v, m, r: Gaussian.mean_estimation(v, 1, mean=m, ridge=r).lower_scale)
     # W - Z is N(-bias, 2 variance), whose square has the variance 8 variance (variance + bias^2).
     assert scale(1e-25, 0.0, 0.0) == pytest.approx(np.sqrt(8) * 1e-25, rel=1e-5, abs=0)
     assert scale(1.0, 1e12, 1e-9) == pytest.approx(np.sqrt(8) * 1e3, rel=1e-5)
@@ -199,5 +198,5 @@ def test_traced_products_that_underflow_give_no_false_bound():
         tiny_gain = jb.GaussianProblem(unit * 1e-10 * jnp.ones((1, 1)), 0.0, 1e30)
         return jb.Coupling()(regression), jb.Coupling()(tiny_gain)
 
-    regression, tiny_gain = quick_jit(values)(1e-15)
+    regression, tiny_gain = jax.jit(values)(1e-15)
     assert 2 * 1e-6 * 2 / 1000 <= regression < 1e-7 and tiny_gain >= 1e-10

@@ -2,10 +2,10 @@
 
 from fractions import Fraction
 
+import jax
 import numpy as np
 
 import jaxbounds as jb
-from tests.shared.programs import quick_jit
 
 
 def test_weak_convergence_of_the_kernels_is_not_enough():
@@ -33,4 +33,4 @@ def test_weak_convergence_of_the_kernels_is_not_enough():
 
     # On any grid the chain here starts at W itself, and so includes the last step.
     problem = jb.FiniteProblem.from_learner(1 - np.eye(8), np.full(8, 1 / 8), 1, jb.learners.ERM())
-    assert problem.true_gap() == 7 / 8 < quick_jit(jb.StochasticChain(relaxed=True))(problem)
+    assert problem.true_gap() == 7 / 8 < jax.jit(jb.StochasticChain(relaxed=True))(problem)

@@ -7,7 +7,6 @@ from scipy import stats
 from scipy.special import rel_entr
 
 from jaxbounds import measures
-from tests.shared.programs import quick_jit
 
 
 def test_divergences_match_scipy_and_the_golden_formulas(x64):
@@ -34,7 +33,7 @@ def test_divergences_match_scipy_and_the_golden_formulas(x64):
             conditional + joint.sum(1) @ stats.entropy(given, q, axis=1),
         ),
     ]
-    found = quick_jit(lambda: [function(*arguments) for function, arguments, _ in cases])()
+    found = jax.jit(lambda: [function(*arguments) for function, arguments, _ in cases])()
     for value, (_, _, expected) in zip(found, cases, strict=True):
         np.testing.assert_allclose(value, expected)
 
@@ -44,20 +43,20 @@ def test_divergences_match_scipy_and_the_golden_formulas(x64):
 )
 def test_zero_mass_has_a_finite_value_and_gradient(function, dtype):
     law = jnp.array([0, 0.4, 0.6, 0])
-    value, gradient = quick_jit(jax.value_and_grad(function))(law)
+    value, gradient = jax.jit(jax.value_and_grad(function))(law)
     assert value == pytest.approx(
-        float(quick_jit(lambda: function([0.0, 0.4, 0.6, 0.0]))()), rel=1e-6
+        float(jax.jit(lambda: function([0.0, 0.4, 0.6, 0.0]))()), rel=1e-6
     )
     assert np.isfinite(gradient).all()
-    from_logits = quick_jit(jax.grad(lambda logits: function(jax.nn.softmax(logits))))
+    from_logits = jax.jit(jax.grad(lambda logits: function(jax.nn.softmax(logits))))
     assert np.isfinite(from_logits(jnp.log(law))).all()
 
 
 def test_a_reference_that_misses_mass_gives_infinity():
     even, point = np.array([0.5, 0.5]), np.array([1.0, 0])
-    assert quick_jit(measures.kl_divergence)(even, point) == np.inf
-    assert quick_jit(measures.psi_divergence)(even, point) == np.inf
-    assert quick_jit(measures.conditional_divergence)(point, np.eye(2), point) == 0
+    assert jax.jit(measures.kl_divergence)(even, point) == np.inf
+    assert jax.jit(measures.psi_divergence)(even, point) == np.inf
+    assert jax.jit(measures.conditional_divergence)(point, np.eye(2), point) == 0
 
 
 def test_nearly_equal_laws_keep_their_divergence_in_float32():
@@ -70,4 +69,4 @@ def test_nearly_equal_laws_keep_their_divergence_in_float32():
 def test_a_bad_law_raises_or_is_infinite_under_a_trace(law):
     with pytest.raises(ValueError, match="law"):
         measures.kl_divergence(law, [0.5, 0.5])
-    assert quick_jit(measures.kl_divergence)(np.array(law), np.full(2, 0.5)) == np.inf
+    assert jax.jit(measures.kl_divergence)(np.array(law), np.full(2, 0.5)) == np.inf

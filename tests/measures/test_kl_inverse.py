@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 from jaxbounds.pacbayes import kl_inverse
-from tests.shared.programs import quick_jit
 
 
 def exact_kl(q, p):
@@ -45,7 +44,7 @@ def test_edges(dtype):
 def test_bad_input_raises_or_is_infinite(q, budget):
     with pytest.raises(ValueError, match="must"):
         kl_inverse(q, budget)
-    both = quick_jit(kl_inverse)(jnp.array([q, 0.1]), jnp.array([budget, 0.1]))
+    both = jax.jit(kl_inverse)(jnp.array([q, 0.1]), jnp.array([budget, 0.1]))
     assert both[0] == np.inf and both[1] < 1
 
 
@@ -53,7 +52,7 @@ def test_derivatives_match_differences(x64):
     def value(point):
         return kl_inverse(point[0], point[1])
 
-    slope, curvature = quick_jit(jax.grad(value)), quick_jit(jax.hessian(value))
+    slope, curvature = jax.jit(jax.grad(value)), jax.jit(jax.hessian(value))
     for point in np.array([[0.1, 0.05], [0.001, 0.002], [0.7, 0.5]]):
         steps = 1e-7 * np.eye(2)
         for f, derivative in [(value, slope), (slope, curvature)]:
@@ -63,5 +62,5 @@ def test_derivatives_match_differences(x64):
 
 def test_gradients_are_finite_at_the_edges(dtype):
     q, budget = np.meshgrid([0, 1e-30, 0.5, 1], [0, 1e-30, 0.1, 1e6, np.inf])
-    for slope in quick_jit(jax.grad(lambda *x: kl_inverse(*x).sum(), (0, 1)))(q, budget):
+    for slope in jax.jit(jax.grad(lambda *x: kl_inverse(*x).sum(), (0, 1)))(q, budget):
         assert np.all(np.isfinite(slope)) and np.all(slope >= 0)

@@ -7,7 +7,6 @@ from scipy.special import logsumexp
 from scipy.stats import binom
 
 from jaxbounds.measures import enclose_mgf_scale, mgf_scale
-from tests.shared.programs import quick_jit
 
 ROWS, SYMBOLS = 24, 6
 
@@ -76,7 +75,7 @@ def test_gradients_match_differences_and_are_finite_at_constants_and_zero_weight
     weights = np.array([0.2, 0.2, 0.3, 0.299, 0.001, 0])
     towards = rng.normal(size=values.shape), weights * rng.normal(size=SYMBOLS)
     towards[0][0] = 0
-    total = quick_jit(jax.value_and_grad(lambda *law: enclose_mgf_scale(*law).sum(), (0, 1)))
+    total = jax.jit(jax.value_and_grad(lambda *law: enclose_mgf_scale(*law).sum(), (0, 1)))
     gradients = total(values, weights)[1]
     assert all(np.isfinite(gradient).all() for gradient in gradients)
     for keep in np.eye(2):
@@ -102,7 +101,7 @@ def test_bad_input_raises(values, weights, cause):
 
 
 def test_bad_traced_input_gives_infinity():
-    scale = quick_jit(mgf_scale)
+    scale = jax.jit(mgf_scale)
     assert scale(jnp.array([0, jnp.nan]), jnp.array([0.5, 0.5])) == np.inf
     assert scale(jnp.array([0, 1.0]), jnp.array([0.5, 0.6])) == np.inf
 

@@ -5,11 +5,10 @@ from scipy.optimize import brentq
 from scipy.special import rel_entr
 
 from jaxbounds import measures
-from tests.shared.programs import quick_jit
 
 pytestmark = pytest.mark.usefixtures("x64")
 orders = pytest.mark.parametrize("p", [1.0, 1.5, 2.0, 4.0])
-psi_divergence = quick_jit(measures.psi_divergence)
+psi_divergence = jax.jit(measures.psi_divergence)
 
 
 def instances(count=400):
@@ -65,7 +64,7 @@ def test_proposition_1(p):
     np.testing.assert_allclose(same, np.log(2) ** (1 / p), rtol=1e-6)
 
 
-@quick_jit
+@jax.jit
 def lemma(*arguments):
     return [
         jax.vmap(lambda *x, form=form, s=s: form(*x, arguments[4], sharp=s))(*arguments[:4])
@@ -99,7 +98,7 @@ def test_the_orlicz_norm_is_the_root_from_above(p):
 
 def test_the_orlicz_norm_is_differentiable_and_zero_at_zero():
     values, weights = np.array([1.0, -2, 5]), np.array([0.5, 0.5, 0])
-    run = quick_jit(jax.value_and_grad(measures.orlicz_norm))
+    run = jax.jit(jax.value_and_grad(measures.orlicz_norm))
     norm, gradient = run(values, weights)
     assert gradient @ values == pytest.approx(float(norm))
     assert run(0 * values, weights)[0] == 0

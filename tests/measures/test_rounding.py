@@ -1,11 +1,11 @@
 from fractions import Fraction
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
 
 import jaxbounds as jb
-from tests.shared.programs import quick_jit
 
 
 def test_plans_are_rounded_to_couplings_along_any_leading_axes(dtype):
@@ -25,7 +25,7 @@ def test_a_plan_with_bad_marginals_is_refused_or_infinite():
         jb.measures.round_plan(np.eye(2), [0.5, 0.5], [0.5, 0.6])
     with pytest.raises(ValueError, match="plan must have shape"):
         jb.measures.round_plan(np.eye(3), [0.5, 0.5], [0.5, 0.5])
-    traced = quick_jit(jb.measures.round_plan)(np.eye(2), np.full(2, 0.5), np.full(2, 0.6))
+    traced = jax.jit(jb.measures.round_plan)(np.eye(2), np.full(2, 0.5), np.full(2, 0.6))
     assert np.isposinf(traced).all()
 
 

@@ -9,8 +9,8 @@ import jaxbounds as jb
 from jaxbounds._core import _devices
 from jaxbounds.optimize import _loop, _optimizers, _tighten
 from tests.optimize.cases import CHAIN, Bowl, Tilted, interrupt_at
+from tests.shared.batches import stack
 from tests.shared.finite import ordinary, random_problems
-from tests.shared.programs import stack
 
 
 @pytest.mark.parametrize(

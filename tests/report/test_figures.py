@@ -124,9 +124,7 @@ def test_the_bounds_of_one_kind_of_problem_differ_in_colour():
 
 
 def test_the_leakage_plot_draws_the_lesser_of_the_two_bounds():
-    twins, accountant = np.array([0.1, 0.6, 0.3]), Accountant(0.4, 0.1)
-    figures = twins, twins, 0.8 * twins, accountant
-    leak = Leakage(np.arange(3), None, *figures, 0.01, 0.05, 100, "", False, True, None)
+    twins, saved = np.array([0.1, 0.6, 0.3]), jb.load(SAVED / "leakage.npz")
     lines = {x.get_label(): list(x.get_ydata()) for x in drawn(jb.plot.leakage, leak).lines}
     assert lines["confidence bound"] == [0.4, 0.3, 0.1]
     assert lines["twins' bound"] == [0.6, 0.3, 0.1] and lines["accountant"] == [0.4, 0.4]

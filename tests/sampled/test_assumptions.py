@@ -13,7 +13,6 @@ from scipy import stats
 import jaxbounds as jb
 from jaxbounds._core import STOP
 from jaxbounds._core.tracing import PROGRAMS
-from tests.shared.programs import quick_jit
 
 N, COIN = 12, 1 - np.eye(2)
 BOUND = jb.MutualInformation()
@@ -180,7 +179,7 @@ def test_gaussian_means_keep_their_differences_in_float32(offset):
     assert report(problem).prior[0] - offset == pytest.approx(fitting.mean(), abs=2e-3)
 
 
-_jitted = quick_jit(BOUND)
+_jitted = jax.jit(BOUND)
 
 
 def test_labels_are_matched():

@@ -10,7 +10,6 @@ import jaxbounds as jb
 from jaxbounds._core._precision import cast
 from jaxbounds.bounds import bind
 from jaxbounds.measures._couplings import log_kernels
-from tests.shared.programs import quick_jit
 
 pytestmark = pytest.mark.usefixtures("x64")
 ORLICZ = np.sqrt(8 / 3)
@@ -25,7 +24,7 @@ def random_params(form):
     return jax.tree.map(lambda x: 0.5 * rng.normal(size=x.shape), shapes)
 
 
-@quick_jit
+@jax.jit
 def totals_and_ceiling(form, params, posteriors):
     return form.terms(params, posteriors).sum(1), form.ceiling(params)[0]
 
@@ -76,7 +75,7 @@ def test_the_information_bounds_at_their_best_parameters(exact, sampled):
 def test_the_stochastic_chain_at_its_best_slopes(exact, sampled, sharp, relaxed):
     form = form_for(jb.StochasticChain(levels=2, sharp=sharp, relaxed=relaxed), sampled)
     params = random_params(form)
-    kernels = quick_jit(lambda p: jax.nn.softmax(log_kernels(p, exact.metric)))(params)
+    kernels = jax.jit(lambda p: jax.nn.softmax(log_kernels(p, exact.metric)))(params)
     kernel = np.asarray(kernels)[0]
     steps = [
         (exact.posterior, kernel),
@@ -109,7 +108,7 @@ def test_the_partition_chain_is_the_finite_one(exact, sampled):
     bound = jb.PartitionChain(levels=3)
     form = form_for(bound, sampled)
     params = {"reference_logits": np.log(exact.weights @ exact.posterior)}
-    divergences = quick_jit(type(form)._levels)(form, params, exact.posterior)[1]
+    divergences = jax.jit(type(form)._levels)(form, params, exact.posterior)[1]
     params["log_slopes"] = np.log(2 * exact.weights @ np.asarray(divergences)) / 2
     assert mean_term(form, params, exact) == pytest.approx(float(bound(exact)), rel=1e-6)
 
@@ -119,7 +118,7 @@ def test_a_rules_couplings_are_exact_and_give_its_terms(exact, sampled, bound):
     form = form_for(bound, sampled)
     params = random_params(form)
 
-    @quick_jit
+    @jax.jit
     def run(form, params, posteriors):
         plans, terms = form.plans(params, posteriors), form.terms(params, posteriors)
         return plans, form.references(params), form.prior(params), terms, form.ceiling(params)[0]

@@ -12,10 +12,9 @@ import jaxbounds as jb
 from jaxbounds._core._precision import cast, replace
 from jaxbounds.bounds import bind
 from jaxbounds.montecarlo import _running
-from tests.shared.programs import quick_jit
 
 
-@quick_jit
+@jax.jit
 def _pieces(form, params, posteriors):
     levels, closing = form._levels(params)
     level = jax.tree.map(lambda x: x[0], levels)

@@ -10,7 +10,6 @@ from scipy import optimize
 import jaxbounds as jb
 from jaxbounds._core._precision import cast
 from jaxbounds.bounds import bind
-from tests.shared.programs import quick_jit
 
 METRIC = np.array([[1.0, 0.5], [0.0, 2.0], [-0.3, 0.1]])
 RNG = np.random.default_rng(0)
@@ -24,7 +23,7 @@ def kl(mean, covariance, other_mean, other):
     return (quadratic - len(mean) - np.linalg.slogdet(ratio)[1]) / 2
 
 
-@quick_jit
+@jax.jit
 def pieces(form, params, posteriors):
     return form.terms(params, posteriors), form.frame(params), form.ceiling(params)[0]
 

@@ -9,7 +9,6 @@ import pandas as pd
 import pytest
 
 import jaxbounds as jb
-from tests.shared.programs import quick_jit
 
 ROWS = np.random.default_rng(0).dirichlet([1, 1, 1], 40)
 MEANS = np.zeros((16, 2))
@@ -109,7 +108,7 @@ def test_transforms_take_a_problem_and_bad_traced_rows_give_inf():
         return jb.MutualInformation()(problem, params)
 
     rows = np.float32([np.eye(3)[np.arange(16) % 3], ROWS[:16] * 2, ROWS[:16] * np.nan])
-    values, slopes = quick_jit(jax.vmap(jax.value_and_grad(bound), (None, 0)))(2.0, rows)
+    values, slopes = jax.jit(jax.vmap(jax.value_and_grad(bound), (None, 0)))(2.0, rows)
     np.testing.assert_allclose(values, [np.log(3) + 0.5, np.inf, np.inf], rtol=1e-4)
     assert slopes[0] == pytest.approx(values[0] / 2)
 
@@ -121,7 +120,7 @@ def test_gradients_reach_a_learner_that_is_built_under_a_trace():
         )
         return jb.MutualInformation()(problem, {"prior_logits": np.zeros(3), "log_slopes": 0.0})
 
-    run = quick_jit(jax.value_and_grad(bound))
+    run = jax.jit(jax.value_and_grad(bound))
     assert run(2.0)[1] == pytest.approx(float(run(2.05)[0] - run(1.95)[0]) / 0.1, rel=1e-2)
 
 

@@ -9,7 +9,6 @@ from scipy import integrate, stats
 
 import jaxbounds as jb
 from jaxbounds.suprema import MetricChain, MetricSpace, Union, expected_supremum, monte_carlo
-from tests.shared.programs import quick_jit
 
 T = np.arange(64)
 # The points, the reference E sup, and the ratio to reach.
@@ -56,7 +55,7 @@ def test_a_single_point():
 
 
 def test_every_bound_is_zero_on_a_single_point():
-    values = quick_jit(lambda space: [row.bound(space) for row in jb.suprema.ROWS])
+    values = jax.jit(lambda space: [row.bound(space) for row in jb.suprema.ROWS])
     assert not np.any(values(MetricSpace([[0]])))
 
 

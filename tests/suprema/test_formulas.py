@@ -3,6 +3,7 @@
 import itertools
 import math
 
+import jax
 import numpy as np
 import pytest
 from scipy import integrate, optimize, special, stats
@@ -10,7 +11,6 @@ from scipy import integrate, optimize, special, stats
 import jaxbounds as jb
 from jaxbounds.suprema import BallChain, Dudley, MajorizingMeasure, MetricChain, MetricSpace, Union
 from jaxbounds.suprema._chain import excess_of
-from tests.shared.programs import quick_jit
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -154,7 +154,7 @@ KINDS = [(None, False), (None, True), (1.5, False)]
 @pytest.mark.parametrize(("p", "gaussian"), KINDS)
 def test_the_gain_on_an_event_is_enclosed_from_above(p, gaussian):
     chances = np.array([0, 1e-9, 1e-3, 0.1, 0.3, 0.5, 0.77, 0.999])
-    found = np.asarray(quick_jit(excess_of(p, gaussian).on_events)(chances))
+    found = np.asarray(jax.jit(excess_of(p, gaussian).on_events)(chances))
     exact = np.array([gain(q, p, gaussian) for q in chances])
     assert (found >= exact * (1 - 1e-9)).all()
     np.testing.assert_allclose(found, exact, rtol=1e-3, atol=1e-15)
@@ -196,6 +196,6 @@ def test_the_supremum_takes_the_worst_law():
         return law @ shifts + scales @ [gain(q, None, True) for q in law]
 
     worst = optimize.minimize(lambda x: -mean(x), np.zeros(6))
-    value, law = quick_jit(excess_of(None, True).maximum)(shifts, scales, np.ones(6, bool))
+    value, law = jax.jit(excess_of(None, True).maximum)(shifts, scales, np.ones(6, bool))
     assert -worst.fun <= value <= -worst.fun * (1 + 1e-5)
     np.testing.assert_allclose(law, special.softmax(worst.x), atol=2e-3)

@@ -9,7 +9,6 @@ from scipy import optimize
 
 import jaxbounds as jb
 from jaxbounds.suprema import BallChain, Dudley, MajorizingMeasure, MetricChain, MetricSpace, Union
-from tests.shared.programs import quick_jit
 
 CASES, SIZE = 24, 5
 
@@ -60,7 +59,7 @@ def test_no_bound_is_below_the_truth(p, selected):
 
     # The last cases are bad input, and a space of one repeated point.
     metrics = np.concatenate([metrics, [-metrics[0], np.nan * metrics[0], 0 * metrics[0]]])
-    found = np.array(quick_jit(jax.vmap(values))(metrics, np.concatenate([laws, laws[:3]])))
+    found = np.array(jax.jit(jax.vmap(values))(metrics, np.concatenate([laws, laws[:3]])))
     ratios = found[:, :CASES] / (means if selected else suprema)
     assert np.isfinite(ratios).all() and ratios.min() >= 1
     assert ratios[0].min() < (2.5 if selected else 1.01)
@@ -89,7 +88,7 @@ def test_the_gradient_in_the_points(x64):
         "law_logits": rng.normal(size=SIZE),
     }
 
-    @quick_jit
+    @jax.jit
     @jax.value_and_grad
     def value(points):
         return bound(MetricSpace.from_points(points, gaussian=True), params)

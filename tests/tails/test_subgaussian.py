@@ -9,7 +9,6 @@ from scipy.stats import binom, entropy
 
 import jaxbounds as jb
 from jaxbounds.tails import Decorrelation, ObservedProblem, RelativeEntropy, SingleDraw
-from tests.shared.programs import quick_jit
 
 POSTERIOR, PRIOR = np.array([0.7, 0.29, 0.01]), np.array([0.2, 0.3, 0.5])
 RATIO, N, SCALE, DELTA = POSTERIOR / PRIOR, 50, 1.5, 0.02
@@ -99,7 +98,7 @@ def test_a_tail_scale_is_not_enough_for_the_single_draw_bound():
     assert log_failure(deviation) < log_delta
 
 
-@quick_jit
+@jax.jit
 def values_on_every_sample(bound, posteriors, scale):
     def value(posterior, draw):
         return bound(ObservedProblem(posterior, n=40, scale=scale, draw=draw))
@@ -157,5 +156,5 @@ def test_bad_traced_arguments_give_inf():
         return SingleDraw(delta=delta, theta=theta, prior=prior)(observed())
 
     cases = [(0.1, 0.5, PRIOR), (1.5, 0.5, PRIOR), (0.1, -0.5, PRIOR), (0.1, 0.5, 2 * PRIOR)]
-    values = quick_jit(jax.vmap(value))(*map(np.array, zip(*cases, strict=True)))
+    values = jax.jit(jax.vmap(value))(*map(np.array, zip(*cases, strict=True)))
     assert np.isfinite(values[0]) and np.isposinf(values[1:]).all()

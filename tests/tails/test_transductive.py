@@ -10,7 +10,6 @@ from scipy.stats import multinomial
 
 import jaxbounds as jb
 from jaxbounds.tails import AudibertBousquet, ObservedProblem, Transductive
-from tests.shared.programs import quick_jit
 
 RNG = np.random.default_rng(0)
 N, DELTA, WEIGHTS = 20, 0.1, np.array([0.3, 0.7])
@@ -142,7 +141,7 @@ def test_tighten_finds_the_best_coupling(tmp_path):
     assert result.value == pytest.approx(best.fun, rel=1e-3)
 
 
-@quick_jit
+@jax.jit
 def on_every_supersample(bound, posteriors, losses, ghost_losses, end):
     def both_sides(posterior, losses, ghost):
         problem = ObservedProblem(posterior, losses, ghost_losses=ghost)
@@ -219,7 +218,7 @@ def test_an_offset_survives_the_boundary_of_a_jit(offset):
 _TREE_BOUND = AudibertBousquet(representatives=TREE, reference=PRIOR, theta=0.75, **FIXED)
 
 
-@quick_jit
+@jax.jit
 def _at_the_boundary(problem):
     free = sharp_bound()(problem, {"couplings": CHAIN})
     return free, _TREE_BOUND(problem), problem.transductive_gap(PRIOR), problem

@@ -106,9 +106,7 @@ def test_an_offset_survives_jit_in_float32_and_gradients_reach_beta():
     def value(problem):
         return jb.Chain()(problem)
 
-    function = jax.jit(
-        jax.value_and_grad(value), compiler_options=jb._core.tracing.compiler_options(0)
-    )
+    function = jax.jit(jax.value_and_grad(value))
     problem = on_table(1e9 + TABLE)
     found, grad = function(problem)
     gibbs = (lambda rows, b=b: special.softmax(-b * rows.mean(0)) for b in (4, 4.01))

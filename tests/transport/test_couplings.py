@@ -6,7 +6,6 @@ import pytest
 
 from jaxbounds.measures import round_to_marginals
 from jaxbounds.transport import entropic_coupling, optimal_coupling, scaled_coupling
-from tests.shared.programs import quick_jit
 
 CASES, ROWS, COLUMNS = 12, 7, 5
 ZERO_MASSES, CONSTANT_COST, POINT_MASSES, TINY_MASSES = range(4)
@@ -37,7 +36,7 @@ def test_rounding_mends_any_plan_and_keeps_a_coupling(dtype):
     source, target, plans = problems(dtype)
     plans[4], plans[5, 0], plans[6, 1, 1], plans[7, 2] = 0, np.nan, np.inf, -1
     plans[8] = source[8, :, None] * target[8]
-    rounded = np.asarray(quick_jit(jax.vmap(round_to_marginals))(plans, source, target))
+    rounded = np.asarray(jax.jit(jax.vmap(round_to_marginals))(plans, source, target))
     assert_couples(rounded, source, target)
     np.testing.assert_allclose(rounded[8], plans[8], atol=4 * np.finfo(dtype).eps)
 
@@ -50,7 +49,7 @@ def test_entropic_plans_and_their_gradients_match_pot(dtype, solve):
         plan = solve(source, target, log_kernel)
         return jnp.sum(plan * cost), plan
 
-    run = quick_jit(jax.vmap(jax.grad(total_cost, (0, 1, 2), has_aux=True)))
+    run = jax.jit(jax.vmap(jax.grad(total_cost, (0, 1, 2), has_aux=True)))
     gradients, plans = jax.device_get(run(source, target, -4 * cost, cost))
     assert_couples(plans, source, target)
     assert all(np.isfinite(gradient).all() for gradient in gradients)
@@ -97,5 +96,5 @@ def test_optimal_coupling_has_finite_gradients_even_in_float32():
     def total_cost(source, target, cost):
         return jnp.sum(optimal_coupling(source, target, cost) * cost)
 
-    gradients = quick_jit(jax.vmap(jax.grad(total_cost, (0, 1, 2))))(*problems("float32"))
+    gradients = jax.jit(jax.vmap(jax.grad(total_cost, (0, 1, 2))))(*problems("float32"))
     assert all(np.isfinite(gradient).all() for gradient in gradients)
