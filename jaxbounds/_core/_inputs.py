@@ -246,7 +246,8 @@ def seed_for(key: Any, purpose: str) -> np.ndarray:
     """Two words of seed. They stay on the host, where every process of a mesh has the same ones.
 
     Hashing also keeps them apart from whatever the user drew with the same key, as they must be
-    when a posterior was trained with the key that then certifies it.
+    when a posterior was trained with the key that then certifies it. `purpose` names the stream, so
+    renaming one changes what a key draws, and saved files then no longer verify.
     """
     if is_traced(key):
         raise ValueError("key must be concrete: this function cannot run under jit or vmap")

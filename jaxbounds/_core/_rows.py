@@ -95,12 +95,14 @@ def as_numpy(values: Any, name: str) -> np.ndarray:
 
 def read_table(values: Any, name: str, dtype: Any = np.float32) -> np.ndarray:
     """Numbers that are finite in `dtype`. Integers stay as they are, to save memory."""
-    array, limits = as_numpy(values, name), np.finfo(dtype)
+    array = as_numpy(values, name)
     if array.dtype.kind in "biu" and array.size > 0:
         return array
     array = read(array, name)
-    if not max(-float(array.min()), float(array.max())) <= float(limits.max):
-        raise ValueError(f"{name} must be finite in {limits.dtype}, but holds NaN or inf")
+    largest = max(-float(array.min()), float(array.max()))
+    if not largest <= float(np.finfo(dtype).max):
+        fault = f"a number too large for {np.dtype(dtype)}" if largest < np.inf else "NaN or inf"
+        raise ValueError(f"{name} must be finite, but holds {fault}")
     return array
 
 
@@ -190,8 +192,8 @@ def _check_lengths(arrays: dict[str, Any]) -> None:
             fault = "empty" if array.shape else "a single value"
             raise ValueError(f"{name} must have a row for each example, but is {fault}")
     if len(set(map(len, arrays.values()))) > 1:
-        listed = ", ".join(f"{name} has {len(array)}" for name, array in arrays.items())
-        raise ValueError(f"the arrays must have the same length, but {listed} rows")
+        listed = " and ".join(f"{name} has {len(array)} rows" for name, array in arrays.items())
+        raise ValueError(f"the arrays must have the same length, but {listed}")
 
 
 def _read_for_jax(values: Any, name: str) -> np.ndarray:

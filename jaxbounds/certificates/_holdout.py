@@ -72,7 +72,7 @@ class HoldOut(RiskRecord):
     def verify(self, losses: Any = None) -> float:
         """The value, computed again from the tally of the losses that the record keeps.
 
-        Given the ``losses``, in any order, it also checks that they are those of the record.
+        Given the ``losses``, in any order, it also checks that they give the record's figures.
 
         Raises:
             ValueError: If the record claims more than its witness shows.

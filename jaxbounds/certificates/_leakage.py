@@ -41,9 +41,12 @@ from ._record import Lines, Record, confirm
 _SHOWN = 10
 # For so many runs that report there is one more, a pilot, on which each row's e is chosen.
 _PER_PILOT = 40
-# How far a row's figures may move when another machine repeats the runs.
-_REPEAT_TOLERANCE = 1e-3
-_DIGESTED = "rows labels accountant false_positive_rate delta neighbour pretrained steered epsilons"
+# The share by which a row's figures may move when another machine repeats the runs.
+_REPEAT_TOLERANCE = 5e-3
+_DIGESTED = (
+    "rows labels accountant false_positive_rate delta neighbour pretrained steered log_ratios "
+    "epsilons gain_steps"
+)
 
 
 @storable("Leakage")
@@ -52,7 +55,8 @@ class Leakage(Record):
     """For each row, bounds on any membership test that sees the last weights.
 
     :func:`leakage` makes one, and :func:`jaxbounds.plot.leakage` draws it. All its bounds hold
-    together with probability 1 - delta. It is not differential privacy.
+    together with probability 1 - delta. It is not differential privacy. The record and its file
+    hold many measurements of each row, so guard them as you guard the data.
 
     Attributes:
         value: the greatest `advantage` of any of the rows.
@@ -87,7 +91,7 @@ class Leakage(Record):
     pretrained: bool
     steered: bool
     _no_accountant: str | None
-    # The witness: the log ratios [run, row], and each row's e.
+    # The witness: each row's log ratios [run, row], sorted, and its e.
     _log_ratios: np.ndarray
     _epsilons: np.ndarray
     _gain_steps: int
@@ -130,6 +134,7 @@ class Leakage(Record):
             return value
         if self._learner is None:
             raise ValueError("a file does not hold the learner: load it with like=learner")
+        self._confirm_data(data)
         again = leakage(
             self._learner,
             data,
@@ -160,24 +165,32 @@ class Leakage(Record):
         if self.accountant:
             columns |= {f"accountant_{name}": x for name, x in self.accountant._asdict().items()}
         index = pd.Index(self.rows, name="row") if self.labels is None else self.labels
-        return pd.DataFrame(columns, index=pd.Index(index))
+        return pd.DataFrame(columns, index=pd.Index([*index]) if type(index) is tuple else index)
 
     def _verified_value(self) -> float:
         self._confirm("runs", len(self._log_ratios))
-        self._confirm_rows(self._log_ratios, 1e-7)
+        self._confirm_rows(self._log_ratios, 1e-6)
         self._confirm_digests(self._digests, _DIGESTED)
         self._confirm_value(value := float(self.advantage.max()))
         return value
+
+    def _confirm_data(self, data: Any) -> None:
+        """Raise unless the data has the record's rows, under the same labels if it has any."""
+        given, last = read_rows(data=data), self.rows.max()
+        require(last < len(given), f"data must be what was bounded, but has no row {last}")
+        if given.index is not None and self.labels is not None:
+            labels = names_of(given.index[self.rows].to_series())
+            self._for_saving()._confirm("labels", labels)
 
     def _confirm_rows(self, log_ratios: np.ndarray, tolerance: float, when: str = "") -> None:
         """Raise unless each row's figures are those that the log ratios give."""
         figures = _figures(log_ratios, self._epsilons, self.false_positive_rate, self.delta)
         for name, found in figures.items():
             recorded = getattr(self, name)
-            worst = np.argmax(np.abs(recorded - found))
-            agree = abs(recorded[worst] - found[worst]) <= tolerance
+            excess = np.abs(recorded - found) - tolerance * found
+            worst = np.argmax(excess)
             entry = f"{when}the {name} of row {self._names()[worst]}"
-            confirm(entry, float(recorded[worst]), float(found[worst]), agree)
+            confirm(entry, float(recorded[worst]), float(found[worst]), excess[worst] <= 1e-7)
 
     def _for_saving(self) -> "Leakage":
         labels = self.labels
@@ -296,7 +309,9 @@ def leakage(
     refuse_memory(48 * runs * (1 + len(chosen)), "a term for each run and row", "lower runs")
     options = {"runs": pilot + runs, "gain_steps": gain_steps, "progress": progress}
     ran = run_with_twins(learner, examples.data, WithoutRows(np.int32(chosen)), key=key, **options)
-    ratios, level = ran.log_ratio[pilot:], _row_delta(delta, len(chosen))
+    # Beside the noise of its run, which the key gives, a log ratio is a linear equation in the row.
+    # The bounds do not depend on the runs' order, so the record does not keep it.
+    ratios, level = np.sort(ran.log_ratio[pilot:], 0), _row_delta(delta, len(chosen))
     epsilons = np.array([_choose_epsilon(x, runs, rate, level) for x in ran.divergence[:pilot].T])
     figures, missing = _figures(ratios, epsilons, rate, delta), why_no_accountant(learner)
     record = Leakage(

@@ -26,6 +26,7 @@ from .._core import (
     one_trace,
     or_inf,
     read,
+    require,
     round_up,
     storable,
     storage,
@@ -205,10 +206,12 @@ class TailBound:
             best_bound, source, lipschitz=self._lipschitz, two_sided=self.two_sided, p=self._p
         )
         given: dict[str, Any] = {"n": self.n, "delta": self.delta, "deviation": self.deviation}
+        require(self.quantity in given, f"quantity must be one of {[*given]}")
         stated = given.pop(self.quantity)
         found = again(**given)
         claims = [("value", self.value, found.value), (self.quantity, stated, found.value)]
-        claims += [(k, x, found.by_method.get(k, np.inf)) for k, x in self.by_method.items()]
+        methods = [*self.by_method.items(), (self.method, self.value)]
+        claims += [(name, x, found.by_method.get(name, np.inf)) for name, x in methods]
         if self.quantity == "n" and stated > found.value:
             # A chain's bound need not fall with n, so a larger n is a claim of its own.
             claims.append(("delta", self.delta, again(n=stated, deviation=self.deviation).value))
@@ -220,7 +223,10 @@ class TailBound:
         return found.value
 
     def save(self, path: str | os.PathLike) -> None:
-        """Write the bound and its source to one .npz, which :func:`jaxbounds.load` opens."""
+        """Write the bound and its source to one .npz, which :func:`jaxbounds.load` opens.
+
+        The source of a finite space is all its distances, so the file is as large as they are.
+        """
         storage.write(path, self)
 
     @staticmethod
@@ -230,7 +236,7 @@ class TailBound:
             raise ValueError("the file is damaged: its value is not that of its method")
         if fields["quantity"] == "deviation" and fields["kind"] != "confidence bound":
             raise ValueError("the file is damaged: a deviation holds only with its confidence")
-        return fields
+        return fields if like is None else fields | {"_source": _read_any_source(like)}
 
     def _lines(self) -> tuple[str, list[tuple[str, str]]]:
         """The statement, and a row for each method."""

@@ -29,10 +29,10 @@ from .._core import (
     shared,
     to_numpy,
 )
-from ..montecarlo import Words, even_part
+from ..montecarlo import Words, even_part, example_of
 from ._checks import Cost, check_first_weights, dry_run, is_stepwise
 from ._run import RUN_FAULTS, STEERING_FAULTS, LearnerFields, Run, map_runs
-from ._steps import Model, example_of
+from ._steps import Model
 from ._twins import Steering, SteeringKind, Twins, advance_twins, fit_gains
 
 # On a CPU, the bytes of the steps' records and of a block of twins.
@@ -82,7 +82,7 @@ def run_with_twins(
         key: it fixes the first weights, the batches and the noise.
         steering: how the twins are steered: an entry for each, or one whose gains they all share.
         runs: a number of independent runs, whose twins must share their gains. By default there is
-            the one run that `train` makes.
+            the one run that `train` makes. Several are for `leakage`, and have its random stream.
         gain_steps: the steps of the search for learnt gains, on noise that no run uses.
         progress: whether to show progress bars.
     """

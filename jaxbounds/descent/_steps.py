@@ -22,7 +22,7 @@ from .._core import (
     with_keys,
 )
 from .._core.tracing import trace
-from ..montecarlo import Words, entries, even_part, one_number, take, zero_if_finite
+from ..montecarlo import Words, entries, even_part, example_of, one_number, take, zero_if_finite
 from ._batches import Batch
 
 # The bytes of the examples' gradients that a CPU holds at one time.
@@ -206,11 +206,6 @@ def widened(tree: Any) -> Any:
 
 def all_finite(tree: Any) -> Array:
     return ~jnp.isnan(zero_if_finite(tree))
-
-
-def example_of(rows: Any) -> Any:
-    """The shapes and dtypes of one row."""
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), rows)
 
 
 def _squared_norm(grad: Any) -> Any:

@@ -2,7 +2,7 @@
 
 from ._confidence import Estimate, estimate_of, upper_mean, upper_mean_anytime
 from ._form import MeanForm, MonteCarloProblem, Report
-from ._law import Law, Words, below, shuffle, take, with_example, words
+from ._law import Law, Words, below, example_of, shuffle, take, with_example, words
 from ._outputs import EPSILONS, GAUSSIAN_DRAWS, OUTPUTS, Probabilities, density_terms
 from ._running import (
     ASYMMETRY,

@@ -76,7 +76,7 @@ class Law(eqx.Module):
         if rows is None:
             bits = np.zeros((1, 2), np.uint32)
             rows = trace(self.draw, bits, name=_SAMPLER).output
-        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), rows)
+        return example_of(rows)
 
 
 class Fresh(NamedTuple):
@@ -97,6 +97,11 @@ class Fresh(NamedTuple):
         if (self.size or math.inf) > len(bits):
             return self.draw(bits)
         return take(self.law.rows, self.place(jnp.arange(self.size, dtype=jnp.int32)))
+
+
+def example_of(rows: Any) -> Any:
+    """The shapes and dtypes of one row."""
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), rows)
 
 
 def take(rows: Any, places: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The one optax loop.
+"""The optax loop of `tighten` and `minimize`, whose step `certify` also takes on its batches.
 
 `begin` and `advance` are pure. A `Minimizer` calls them from the host, a block of steps at a time,
 so that it can show progress and be interrupted.
@@ -256,8 +256,8 @@ def advance(state: _State, loop: Loop, data: Any, key: Any, until: Any) -> _Stat
     """The state at step `until`, or at the search's end if that comes first."""
     rule, split = loop.rule(state.point), loop.layout.join(state.point)[1]
     dtype, noisy = state.best.value.dtype, loop.settings.stochastic
-    own, stride = loop.optimizer is None, loop.history_stride
-    jump = loop.steps // 5 if own else loop.steps
+    is_default, stride = loop.optimizer is None, loop.history_stride
+    jump = loop.steps // 5 if is_default else loop.steps
 
     def step(state: _State) -> _State:
         def objective(point: Any) -> tuple[Array, None]:
@@ -265,7 +265,7 @@ def advance(state: _State, loop: Loop, data: Any, key: Any, until: Any) -> _Stat
             params = eqx.combine(split(point), loop.layout.rest)
             return jnp.asarray(loop.objective(data, params, drawn), dtype), None
 
-        progress = state.spent.astype(dtype) / (loop.steps + 1) if own else None
+        progress = state.spent.astype(dtype) / (loop.steps + 1) if is_default else None
         value, _, grad, updates, optimizer = optax_step(
             rule, objective, state.point, state.optimizer, progress=progress, finite_gradient=True
         )
@@ -375,7 +375,10 @@ class Minimizer:
 def minimize(
     objective: Objective, data: Any, start: Params, optimizer: Any, steps: int, bar: Any
 ) -> Params:
-    """The best point, in NumPy, of a search whose steps are slow. Ctrl-C is raised after any."""
+    """The best point, in NumPy, of a search of at most so many slow steps.
+
+    Ctrl-C is checked after each step, and raises KeyboardInterrupt.
+    """
     minimizer = Minimizer(objective, data, Settings(block_length=1), optimizer, None, False)
     minimizer._descend(lambda: start, steps, (steps + 1) / LOOP_TRIPS, bar)
     return minimizer._outcome().found[0]

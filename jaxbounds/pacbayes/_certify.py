@@ -219,7 +219,7 @@ def _finish(
     if others:
         # They are compared on a few draws of their own, which the certificate will not use.
         seed = seed_for(search.key, "choosing")
-        first = evaluated(best, seed, draws=draws, most_draws=4)
+        first = evaluated(best, seed, draws=draws, draws_cap=4)
         values = [first.value, *(evaluated(x, seed, draws=first.draws).value for x in others)]
         best = candidates[int(np.argmin(values))]
     check_comparable(best.posterior, priors.at(best.indices))
@@ -241,14 +241,14 @@ def _evaluate(
     *,
     delta: float,
     draws: int | None,
-    most_draws: int | None = None,
+    draws_cap: int | None = None,
     **options: Any,
 ) -> Certificate:
     """The certificate of exactly these parameters on exactly the rows that `evaluation` names."""
     rows, kl = evaluation.rows, exact_kl(posterior, prior)
     nats = kl + fixed_nats(len(rows), candidates, delta)
     plan = _monte_carlo.plan_draws(examples.model, posterior, len(rows), nats, delta, draws)
-    plan = plan._replace(each=min(plan.each, most_draws or plan.each))
+    plan = plan._replace(each=min(plan.each, draws_cap or plan.each))
     risk = _monte_carlo.mean_loss(posterior, examples, rows, evaluation.seed, draws=plan, **options)
     return issue(
         empirical_risk=risk,

@@ -76,7 +76,7 @@ class Axes(eqx.Module):
         matrix = self.as_matrix(weights)
         moved, inside = matrix if self.origin is None else matrix - self.origin, xp.asarray(True)
         if self.subspace is not None:
-            # Each row is judged in its own unit.
+            # Each row is measured in its own unit.
             units = _row_norms(self.subspace)
             solver = np.linalg.pinv(self.subspace / units) / units.T
             found = _sandwich(solver, moved, None, xp)

@@ -209,6 +209,7 @@ def train(
     search: Search, plan: Plan, certified: np.ndarray, correlated: bool
 ) -> tuple[Priors, list[Candidate]]:
     """The priors, and the posteriors that are worth evaluating."""
+    # The pilot is the posterior of the short descent that chooses a prior's structure.
     priors, first, pilot = plan.priors, plan.first, None
     rows, held_out = np.flatnonzero(certified), np.flatnonzero(~certified)
     informed = priors.supplied or len(held_out) > 0

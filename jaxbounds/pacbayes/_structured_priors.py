@@ -239,7 +239,7 @@ class SmoothPrior(StructuredPrior):
 
     def _spectrum(self, leaf: int) -> Spectrum:
         _, radians, cycles = self._cosines()
-        # One pixel, or as much more as lets the gains die out within the cosines that are kept.
+        # One pixel, or as much more as lets the spectrum die out within the cosines that are kept.
         length = max(1.0, 2 / radians.max()) if len(radians) < self._inputs() else 1.0
         return Spectrum(leaf, float(length), radians.astype(np.float32), cycles.astype(np.float32))
 

@@ -79,5 +79,6 @@ def compare_certificates(
         raise ValueError("certificates must be a list of certificates, or a dict of them by label")
     for label, cert in labelled.items():
         if not isinstance(cert, RiskRecord):
-            raise ValueError(f"certificates[{label}] is a {type(cert).__name__}, no certificate")
+            kind = type(cert).__name__
+            raise ValueError(f"certificates[{label}] is a {kind}, not a certificate of a risk")
     return CertificateTable(labelled)

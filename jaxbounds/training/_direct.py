@@ -116,7 +116,7 @@ def _member(outputs: Any, index: Any) -> Any:
 
 
 class TableSetup(DirectSetup):
-    """An example is a row of losses, in the three parts that `read_table` gives."""
+    """An example is a row of losses, in the three parts that `read_loss_rows` gives."""
 
     def checked(self, law: Law, returns: str | None) -> Setup:
         count, prior = law.example()[0].shape[0], getattr(self.learner, "prior", None)
@@ -162,7 +162,7 @@ def table_range(table: Any, stated: Range | None) -> Range | None:
     return low, high
 
 
-def read_table(data: Any, stated: Range | None) -> tuple[Law, Range | None]:
+def read_loss_rows(data: Any, stated: Range | None) -> tuple[Law, Range | None]:
     """The law of a row of losses, and their range.
 
     A row is kept in three parts: the losses less what they share, their rounding errors, and the

@@ -44,7 +44,7 @@ from ..montecarlo import (
 )
 from ..optimize import Result
 from ._descending import DescentSetup
-from ._direct import FunctionSetup, TableSetup, read_table, table_range
+from ._direct import FunctionSetup, TableSetup, read_loss_rows, table_range
 from ._setup import Setup, Sizes
 from ._simulate import Job, bytes_for, simulate
 
@@ -161,7 +161,7 @@ class TrainingProblem(MonteCarloProblem):
         if isinstance(learner, RiskLearner):
             if loss is not None:
                 raise ValueError("Gibbs and ERM read their losses from data: leave loss out")
-            law, self.loss_range = read_table(data, self.loss_range)
+            law, self.loss_range = read_loss_rows(data, self.loss_range)
             self.learner = learner._in_order_of(names_of(data, axis=1), "the columns of data")
         else:
             law = Law.of(data)

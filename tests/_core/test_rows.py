@@ -37,7 +37,7 @@ def test_parts_are_matched_by_index_and_taken_together(read):
 @pytest.mark.parametrize(
     ("x", "y", "cause"),
     [
-        (X, Y[1:], "same length, but .* has 4, .* has 3"),
+        (X, Y[1:], "same length, but .* has 4 rows and .* has 3"),
         (X, Y.to_numpy()[1:], "same length"),
         (X, Y.set_axis(list("abce")), "do not match"),
         (X.mask(X > 6), Y, "must be finite"),

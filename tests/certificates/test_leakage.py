@@ -95,7 +95,12 @@ def test_it_saves_whole_and_verifies_with_its_data(tmp_path):
     for other, its_key in [(data, 0), (data.clip(upper=0.1), key)]:
         with pytest.raises(ValueError, match="with this data and key"):
             loaded.verify(other, key=its_key)
+    with pytest.raises(ValueError, match="labels is"):
+        loaded.verify(data.set_axis(data.index[::-1]), key=key)
+    with pytest.raises(ValueError, match="has no row 9"):
+        loaded.verify(data[:5], key=key)
     for edit in [
+        {"_gain_steps": 3},
         {"value": 0.99 * leak.value},
         {"delta": 0.01},
         {"runs": 400},
@@ -109,6 +114,24 @@ def test_it_saves_whole_and_verifies_with_its_data(tmp_path):
     ]:
         with pytest.raises(ValueError, match="witness"):
             dataclasses.replace(bare, **edit).verify()
+
+
+def test_a_small_bound_does_not_verify_on_data_that_leaks_ten_times_as_much():
+    learner, rows = descent(optimizer=optax.sgd(1.0), steps=1, noise=0.5), np.zeros(10)
+    leak = jb.leakage(learner, rows, rows=[0], runs=50_000)
+    assert leak.verify(rows) == leak.value < 1e-4
+    with pytest.raises(ValueError, match="with this data and key"):
+        leak.verify(np.r_[0.009, rows[1:]])
+
+
+def test_a_multi_index_is_kept_and_a_file_does_not_match_runs_with_their_noise(tmp_path):
+    index = pd.MultiIndex.from_product([["x", "y"], range(5)], names=["group", "member"])
+    leak = jb.leakage(descent(steps=3, batch_size=4), pd.Series(ROWS, index), runs=4)
+    pd.testing.assert_index_equal(leak.to_pandas().index, index)
+    leak.save(path := tmp_path / "leak.npz")
+    loaded = jb.load(path)
+    pd.testing.assert_index_equal(loaded.to_pandas().index, index, check_names=False)
+    assert (np.diff(loaded._log_ratios, axis=0) >= 0).all()
 
 
 def test_bad_input_is_refused():

@@ -201,6 +201,8 @@ def test_a_source_that_a_file_cannot_hold_is_passed_again(tmp_path):
         loaded.verify()
     with pytest.raises(ValueError, match="witness gives"):
         loaded.verify(stats.gamma(3))
+    best.save(path := tmp_path / "gamma.npz")
+    assert jb.load(path, like=stats.gamma(2)).verify() == best.value
 
 
 @pytest.mark.parametrize("quantity", ["deviation", "delta", "n"])
@@ -209,7 +211,7 @@ def test_a_record_that_claims_more_does_not_verify(quantity):
     del given[quantity]
     best = c.best_bound(c.Laplace(), **given)
     edits = [{name: getattr(best, name) / 2} for name in ("value", "deviation", "delta")]
-    edits += [{"n": best.n // 2}]
+    edits += [{"n": best.n // 2}, {"method": "subgaussian"}]
     edits += [{"by_method": best.by_method | {"minimum": best.value}}, {"kind": "estimate"}]
     for edit in edits:
         with pytest.raises(ValueError, match="witness gives"):

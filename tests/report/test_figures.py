@@ -12,8 +12,8 @@ from matplotlib.figure import Figure as Canvas
 import jaxbounds as jb
 from jaxbounds._core import Figure
 from jaxbounds.certificates._accountant import Accountant
-from jaxbounds.certificates._leakage import Leakage
 from jaxbounds.report import _catalogue, _formats
+from tests.training.cases import descent
 
 SAVED = Path(__file__).parents[1] / "_core" / "saved" / "d2d832f"
 SIZES = [6, 12]
@@ -124,7 +124,13 @@ def test_the_bounds_of_one_kind_of_problem_differ_in_colour():
 
 
 def test_the_leakage_plot_draws_the_lesser_of_the_two_bounds():
-    twins, saved = np.array([0.1, 0.6, 0.3]), jb.load(SAVED / "leakage.npz")
+    twins = np.array([0.1, 0.6, 0.3])
+    leak = dataclasses.replace(
+        jb.leakage(descent(steps=1), [0.0, 1.0, 2.0], runs=4),
+        twin_advantage=twins,
+        estimate=0.8 * twins,
+        accountant=Accountant(0.4, 0.1),
+    )
     lines = {x.get_label(): list(x.get_ydata()) for x in drawn(jb.plot.leakage, leak).lines}
     assert lines["confidence bound"] == [0.4, 0.3, 0.1]
     assert lines["twins' bound"] == [0.6, 0.3, 0.1] and lines["accountant"] == [0.4, 0.4]

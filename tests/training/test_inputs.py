@@ -44,7 +44,7 @@ def test_lists_and_pandas_are_read_as_the_same_rows():
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        ((X, Y[:-1]), r"same length, but data\[0\] has 12, data\[1\] has 11"),
+        ((X, Y[:-1]), r"same length, but data\[0\] has 12 rows and data\[1\] has 11"),
         (([[1.0, 2.0], [3.0]], [0, 1]), "rows of data.0. must all have the same length"),
         ((np.where(X > 1, np.nan, X), Y), "NaN"),
         ((np.ma.masked_greater(X, 1), Y), "masked"),

@@ -251,7 +251,7 @@ def judge(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Which of the rows, taken in this order, are wrong, and their margins."""
     try:
-        judged = [predictor.judge(rows.take(block), every) for block in _blocks(order)]
+        outcomes = [predictor.judge(rows.take(block), every) for block in _blocks(order)]
     except Exception as error:
         if not lacks_rows(error):
             raise
@@ -260,7 +260,7 @@ def judge(
             "the predictor must score rows that it was not fitted on (for scikit-learn's "
             f'encoders, pass handle_unknown="ignore"), but raised: {error}'
         ) from error
-    wrong, margins = map(np.concatenate, zip(*judged, strict=True))
+    wrong, margins = map(np.concatenate, zip(*outcomes, strict=True))
     return wrong, margins
 
 

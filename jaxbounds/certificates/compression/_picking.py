@@ -134,8 +134,8 @@ class Picker:
         training = self.training_rows(picked)
         predictor = self.learner.fit(training, check_held)
         if not isinstance(predictor, Unfitted):
-            judged = judge(predictor, self.rows, self.positions, every)
-            return Round(order, sizes, picked, predictor, *judged)
+            outcomes = judge(predictor, self.rows, self.positions, every)
+            return Round(order, sizes, picked, predictor, *outcomes)
         # A learner often needs a few rows of each class, so the rarest among the picked go first.
         margins = np.zeros(len(self))
         if self.learner.tolerance is None:
