@@ -46,6 +46,20 @@ def dtype(request):
         yield request.param
 
 
+@pytest.fixture
+def compilations():
+    """The names of the programs that JAX compiles during the test, or reads from its disk cache."""
+    names = []
+
+    def listen(event, seconds, **details):
+        if event.endswith("backend_compile_duration"):
+            names.append(details["fun_name"])
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
 @pytest.fixture(scope="session")
 def inverse():
     """The kl inverse, by SciPy."""

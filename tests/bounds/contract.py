@@ -10,7 +10,6 @@ import jax
 import numpy as np
 import pytest
 
-from jaxbounds._core.tracing import PROGRAMS
 from tests.bounds.kinds import CHANGES
 from tests.shared.batches import stack
 
@@ -119,12 +118,12 @@ class Contract:
         found = jax.eval_shape(jax.vmap(case.bound.init), case.batch)
         assert jax.tree.map(np.shape, found) == jax.tree.map(np.shape, case.start)
 
-    def test_new_values_compile_nothing(self, case):
+    def test_new_values_compile_nothing(self, case, compilations):
         case.bound(case.problems[0])
-        made = PROGRAMS.made
+        compilations.clear()
         for problem in case.problems[1:4]:
             case.bound(problem)
-        assert made == PROGRAMS.made
+        assert not compilations
 
     @pytest.mark.parametrize("fault", [lambda x: x * np.nan, lambda x: -1 - x], ids=["nan", "sign"])
     def test_bad_input_raises_or_is_infinite_under_a_trace(self, case, fault):

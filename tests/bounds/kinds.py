@@ -4,6 +4,7 @@ import functools
 import math
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -12,9 +13,8 @@ from scipy import special
 from scipy.special import dawsn, softmax
 
 import jaxbounds as jb
-from jaxbounds._core import cast
 from jaxbounds.bounds import bind
-from jaxbounds.report._catalogue import listed_for
+from jaxbounds.report import listed_for
 from tests.shared.finite import OPPOSITES, N, ordinary, random_problems, truths
 
 # A unit and an offset for the loss, or for the points of a space.
@@ -156,7 +156,8 @@ class Observed(Kind):
         gaps = abs(self.table @ self.law - losses.mean(-1))
         if bound.target == "transductive gap":
             first = self._made(0)
-            prior = cast(bind(bound, first), np.float32).prior(bound.init(first))
+            narrow = jax.tree.map(jnp.asarray, bind(bound, first))
+            prior = narrow.prior(bound.init(first))
             return np.sum((posteriors - np.asarray(prior)) * (ghost - losses).mean(-1), -1)
         if bound.target == "|gen| of one draw":
             return [gaps[which, int(self._made(which).draw)] for which in range(40)]

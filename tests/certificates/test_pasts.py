@@ -20,7 +20,6 @@ from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardSc
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 import jaxbounds as jb
-from jaxbounds.descent._checks import check_first_weights
 from jaxbounds.pacbayes import certify_compression, certify_run
 
 RNG = np.random.default_rng(0)
@@ -196,7 +195,8 @@ FRESH = {
 
 @pytest.mark.parametrize("init", FRESH.values(), ids=FRESH)
 def test_fresh_first_weights_pass(init):
-    check_first_weights(learner(init))
+    # With no weights of its own, a learner has nothing to vouch for.
+    assert not any("earlier training" in line for line in run(init).assumptions)
 
 
 def test_vouched_first_weights_are_certified_and_listed():

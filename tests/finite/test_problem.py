@@ -10,7 +10,6 @@ import pytest
 from scipy.special import logsumexp, softmax
 
 import jaxbounds as jb
-from jaxbounds._core.tracing import PROGRAMS
 from jaxbounds.finite._enumeration import enumerate_types, type_index
 from tests.shared.finite import N, ordinary, with_zeros
 
@@ -245,11 +244,11 @@ def test_what_cannot_fit_in_memory_is_refused_at_once(monkeypatch):
         build(n=2000)
 
 
-def test_building_a_problem_for_a_new_n_compiles_nothing():
+def test_building_a_problem_for_a_new_n_compiles_nothing(compilations):
     build()
-    made = PROGRAMS.made
+    compilations.clear()
     build(n=17).per_sample()
-    assert made == PROGRAMS.made
+    assert not compilations
 
 
 @pytest.mark.parametrize("n", [3, 400], ids=["by MGF scales", "by deviations"])

@@ -1,3 +1,4 @@
+import dataclasses
 import math
 
 import jax
@@ -10,7 +11,7 @@ import scipy.stats
 
 import jaxbounds as jb
 from jaxbounds import pacbayes
-from jaxbounds._core import one_trace, replace
+from jaxbounds._core import one_trace
 from jaxbounds.pacbayes import _eigenbasis, _step
 from jaxbounds.pacbayes._gaussian import coordinates_of, law_of
 
@@ -228,7 +229,7 @@ def test_one_network_has_the_stated_bound(smooth, digits, dense, inverse, tmp_pa
     moved = tuple(x + np.float32(1e-3) for x in one._weights)
     for change in ({"value": 0.1}, {"delta": 1e-9}, {"log_ratio": 0.0}, {"_weights": moved}):
         with pytest.raises(ValueError, match=r"witness|drawn"):
-            replace(one, **change).verify()
+            dataclasses.replace(one, **change).verify()
     with pytest.raises(ValueError, match="data of this certificate"):
         smooth.draw(digits[0][::-1], digits[1][::-1], key=3)
 

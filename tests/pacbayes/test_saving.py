@@ -8,7 +8,6 @@ import pytest
 
 import jaxbounds as jb
 from jaxbounds import pacbayes
-from jaxbounds._core import replace
 
 KEY = jax.random.key(0)
 
@@ -101,10 +100,9 @@ def test_verify_raises_on_an_edited_record(data_free, name, change):
         dataclasses.replace(data_free, **{name: change(data_free)}).verify()
 
 
-def test_verify_checks_the_kind_the_hold_out_bound_and_the_draws(learnt, digits):
+def test_verify_checks_the_hold_out_bound_and_the_draws(learnt, digits):
     holdout = dataclasses.replace(learnt.holdout, value=0.01)
-    assert replace(learnt, kind="bound").kind == "confidence bound"
     with pytest.raises(ValueError, match="witness"):
-        replace(learnt, holdout=holdout).verify()
+        dataclasses.replace(learnt, holdout=holdout).verify()
     with pytest.raises(ValueError, match="empirical_risk"):
-        replace(learnt, empirical_risk=learnt.empirical_risk - 0.002).verify(*digits)
+        dataclasses.replace(learnt, empirical_risk=learnt.empirical_risk - 0.002).verify(*digits)

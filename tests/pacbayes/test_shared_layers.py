@@ -11,7 +11,7 @@ import scipy.stats
 
 import jaxbounds as jb
 from jaxbounds import pacbayes
-from jaxbounds._core import one_trace, replace
+from jaxbounds._core import one_trace
 from jaxbounds.pacbayes import _monte_carlo
 
 CONVNET = pacbayes.ConvNet((8, 8, 1), 10)
@@ -118,6 +118,6 @@ def test_groups_share_a_draw_and_count_once(monkeypatch, inverse, tmp_path):
     cert.save(tmp_path / "cert.npz")
     monkeypatch.undo()
     assert jb.load(tmp_path / "cert.npz", like=model).verify(x, np.ones(100)) == cert.value
-    for edited in (replace(cert, group_size=1), dataclasses.replace(cert, independent_draws=3500)):
+    for edit in ({"group_size": 1}, {"independent_draws": 3500}):
         with pytest.raises(ValueError, match="independent_draws"):
-            edited.verify()
+            dataclasses.replace(cert, **edit).verify()

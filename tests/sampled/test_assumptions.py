@@ -12,7 +12,6 @@ from scipy import stats
 
 import jaxbounds as jb
 from jaxbounds._core import STOP
-from jaxbounds._core.tracing import PROGRAMS
 
 N, COIN = 12, 1 - np.eye(2)
 BOUND = jb.MutualInformation()
@@ -74,7 +73,7 @@ def test_gaps_that_do_not_fit_in_the_range_are_refused():
         jb.SampledProblem.from_posteriors(np.eye(16), 4, loss_range=(0, 1), gaps=np.arange(16))
 
 
-def test_a_problem_sees_changed_code(dtype):
+def test_a_problem_sees_changed_code(dtype, compilations):
     settings = {"beta": 0.0, "columns": 2}
 
     def learner(losses):
@@ -84,9 +83,10 @@ def test_a_problem_sees_changed_code(dtype):
     with jax.enable_x64(False):
         params = {"prior_logits": np.zeros(2), "log_slopes": np.zeros(())}
         assert BOUND(problem, params) == pytest.approx(0.25 / np.sqrt(N), rel=1e-4)
-        settings["beta"], made = 50.0, PROGRAMS.made
-        assert BOUND(problem, params) > 0.5 / np.sqrt(N)
-        assert PROGRAMS.made == made
+        settings["beta"] = 50.0
+        compilations.clear()
+        assert float(BOUND(problem, params)) > 0.5 / np.sqrt(N)
+        assert not compilations
         settings["columns"] = 1
         with pytest.raises(ValueError, match="changed its shape"):
             BOUND(problem, params)
@@ -104,11 +104,11 @@ def test_a_sample_size_that_a_loop_has_changed_is_refused():
         report(problems[0])
 
 
-def test_a_problem_that_is_built_again_compiles_nothing():
+def test_a_problem_that_is_built_again_compiles_nothing(compilations):
     first = report(coin_problem(np.float32(COIN), jb.learners.Gibbs(6), loss_range=(0, 1)))
-    made = PROGRAMS.made
+    compilations.clear()
     second = report(coin_problem(np.float32(3 * COIN), jb.learners.Gibbs(2), loss_range=(0, 3)))
-    assert PROGRAMS.made == made and second.value == pytest.approx(3 * first.value)
+    assert not compilations and second.value == pytest.approx(3 * first.value)
 
 
 def test_a_changed_derivative_rule_makes_another_program():

@@ -7,7 +7,6 @@ import pytest
 from scipy import special
 
 import jaxbounds as jb
-from jaxbounds._core._precision import cast
 from jaxbounds.bounds import bind
 from jaxbounds.measures._couplings import log_kernels
 
@@ -16,7 +15,7 @@ ORLICZ = np.sqrt(8 / 3)
 
 
 def form_for(bound, sampled):
-    return cast(bind(bound, sampled), np.float64)
+    return bind(bound, sampled)
 
 
 def random_params(form):

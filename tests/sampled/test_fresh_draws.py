@@ -9,7 +9,7 @@ import pytest
 from scipy import special, stats
 
 import jaxbounds as jb
-from jaxbounds._core._precision import cast, replace
+from jaxbounds._core import replace
 from jaxbounds.bounds import bind
 from jaxbounds.montecarlo import _running
 
@@ -28,7 +28,7 @@ def enumerate_chain(exact, sampled):
 
     def run(result):
         with jax.enable_x64(True):
-            form, params = cast((bind(result.bound, sampled), result.params), np.float64)
+            form, params = bind(result.bound, sampled), result.params
             pieces = jax.tree.map(np.asarray, _pieces(form, params, exact.posterior))
         level, closing, tilt, found, cut = pieces
         moves = level.kernel * np.exp(tilt)[:, None]

@@ -8,7 +8,6 @@ import pytest
 from scipy import optimize
 
 import jaxbounds as jb
-from jaxbounds._core._precision import cast
 from jaxbounds.bounds import bind
 
 METRIC = np.array([[1.0, 0.5], [0.0, 2.0], [-0.3, 0.1]])
@@ -29,7 +28,7 @@ def pieces(form, params, posteriors):
 
 
 def at_random_params(bound, problem):
-    form = cast(bind(bound, problem), np.float64)
+    form = bind(bound, problem)
     rng, shapes = np.random.default_rng(1), eqx.filter_eval_shape(type(form).init, form)
     params = jax.tree.map(lambda x: 0.5 * rng.normal(size=x.shape), shapes)
     terms, (centre, root), ceiling = jax.tree.map(

@@ -1,3 +1,6 @@
+import dataclasses
+
+import equinox as eqx
 import jax
 import numpy as np
 import pandas as pd
@@ -5,7 +8,6 @@ import pytest
 
 import jaxbounds as jb
 from jaxbounds import tails
-from jaxbounds._core import replace
 from jaxbounds.tails import AudibertBousquet, ObservedProblem, RelativeEntropy, Transductive
 
 LAW, LOSSES = [0.75, 0.25], [[0, 0, 1], [1, 0, 1]]
@@ -99,12 +101,18 @@ def test_labels_are_matched(x64, tmp_path):
 
 def test_an_edited_record_does_not_verify():
     result = jb.tighten(RelativeEntropy(), FULL)
-    larger = replace(result.problem, n=np.array(300.0))
+    larger = eqx.tree_at(lambda problem: problem.n, result.problem, np.array(300.0))
     with pytest.raises(ValueError, match="n exceeds"):
-        replace(result, problem=larger, value=result.value / 5).verify()
-    rootless = replace(AudibertBousquet(1), representatives=np.array([[0, 1]], np.int32))
+        dataclasses.replace(result, problem=larger, value=result.value / 5).verify()
+    two_roots = np.array([[0, 1]], np.int32)
+    rootless = eqx.tree_at(
+        lambda bound: bound.representatives,
+        AudibertBousquet(1),
+        two_roots,
+        is_leaf=lambda x: x is None,
+    )
     with pytest.raises(ValueError, match="one root"):
-        replace(result, bound=rootless, target=rootless.target).verify()
+        dataclasses.replace(result, bound=rootless, target=rootless.target).verify()
 
 
 def test_losses_that_contradict_their_scale_are_refused():

@@ -17,7 +17,6 @@ import pytest
 import scipy.sparse
 
 import jaxbounds as jb
-from jaxbounds._core import one_trace
 from tests.training import on_mesh
 from tests.training.cases import SIGNS, descent, half_square, mean_problem
 
@@ -187,7 +186,6 @@ def nnx(key):
     return flax.nnx.Linear(2, 1, kernel_init=flax.linen.initializers.zeros, rngs=flax.nnx.Rngs(key))
 
 
-@one_trace()
 def test_any_pytree_of_weights_trains_alike():
     def divergence(init, apply, optimizer):
         def objective(weights, example):

@@ -5,7 +5,6 @@ from jax.extend.random import threefry2x32_p
 
 from ._compiled import (
     LOOP_TRIPS,
-    PROGRAMS,
     compiled,
     compiled_for_loops,
     compiled_fully,

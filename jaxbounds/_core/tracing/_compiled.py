@@ -94,7 +94,6 @@ class _Programs:
     def __init__(self) -> None:
         self._kept = cachetools.LRUCache(MAX_EQUATIONS, operator.attrgetter("size"))
         self._lock = threading.Lock()
-        self.made = 0
 
     def get(self, key: Hashable, make: Callable[[], _Jitted]) -> _Jitted:
         with self._lock:
@@ -102,11 +101,10 @@ class _Programs:
                 return self._kept[key]
         made = make()
         with self._lock:
-            self.made += 1
             return self._kept.setdefault(key, made)
 
 
-PROGRAMS = _Programs()
+_PROGRAMS = _Programs()
 
 
 def compiled(
@@ -144,7 +142,7 @@ def compiled(
         # Only the outermost jit takes compiler options.
         expected = None if under_trace(arrays) else runs
         if _is_library((function, args, kwargs)):
-            jitted = PROGRAMS.get(key, lambda: _by_arguments(flat, arrays, donated))
+            jitted = _PROGRAMS.get(key, lambda: _by_arguments(flat, arrays, donated))
             program = jitted.for_runs(expected)
         elif is_traced(arrays):
             # A caller's transform may use derivative rules, which are not part of a program's key.
@@ -212,7 +210,7 @@ def _by_content(flat: Callable, arrays: list, donated: int) -> Callable:
     key = None if traced.closes_over_tracers else Fingerprint().add(jaxpr).key
     make = functools.partial(_Jitted, run, jaxpr, range(1, 1 + donated))
     interface = len(constants), donated, _settings()
-    program = make() if key is None else PROGRAMS.get((key, *interface), make)
+    program = make() if key is None else _PROGRAMS.get((key, *interface), make)
 
     def for_runs(runs: float | None) -> Callable:
         chosen = program.for_runs(None if is_traced(constants) else runs)

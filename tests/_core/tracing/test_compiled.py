@@ -39,14 +39,15 @@ def test_a_changed_callback_is_seen():
     assert [apply(through_host(k), jnp.float32(1)) for k in (2, 3)] == [2, 3]
 
 
-def test_new_functions_with_the_same_program_share_its_code():
+def test_new_functions_with_the_same_program_share_its_code(compilations):
     def scaled(table):
         return lambda x: x * table
 
     apply(scaled(np.ones(3)), np.ones(3))
-    made = _compiled.PROGRAMS.made
+    assert compilations
+    compilations.clear()
     assert apply(scaled(np.arange(3.0)), np.ones(3)).tolist() == [0, 1, 2]
-    assert _compiled.PROGRAMS.made == made
+    assert not compilations
 
 
 def test_a_public_call_traces_a_users_function_once():
@@ -73,9 +74,8 @@ def test_a_callers_gradient_uses_the_users_rule():
 def test_the_programs_used_least_recently_are_dropped(monkeypatch):
     monkeypatch.setattr(_compiled, "MAX_EQUATIONS", 250)
     programs = _compiled._Programs()
-    for key in "abacad":
-        programs.get(key, lambda: SimpleNamespace(size=100))
-    assert programs.made == 4
+    found = [programs.get(key, lambda: SimpleNamespace(size=100)) for key in "abacad"]
+    assert len(set(map(id, found))) == 4
     programs.get("a", pytest.fail)
     again = SimpleNamespace(size=100)
     assert programs.get("b", lambda: again) is again
