@@ -94,8 +94,11 @@ class Record(abc.ABC):
 
     def __repr__(self) -> str:
         headline, lines = self._shown()
+        # A name may hold a row's label, which can have any length.
+        width = max([16, *(len(name) for name, _ in lines if len(name) <= 32)])
+        under = " " * (width + 3)
         filled = (
-            textwrap.fill(text, 92, initial_indent=f"  {name:<16} ", subsequent_indent=" " * 19)
+            textwrap.fill(text, 92, initial_indent=f"  {name:<{width}} ", subsequent_indent=under)
             for name, text in lines
         )
         return "\n".join([headline, *filled])

@@ -134,6 +134,13 @@ def test_a_multi_index_is_kept_and_a_file_does_not_match_runs_with_their_noise(t
     assert (np.diff(loaded._log_ratios, axis=0) >= 0).all()
 
 
+def test_rows_with_long_labels_print_in_one_column():
+    data = pd.Series(ROWS, index=[f"patient number {10**i}" for i in range(10)])
+    lines = repr(jb.leakage(descent(steps=3, batch_size=4), data, runs=4)).splitlines()[1:]
+    starts = [line.index("advantage <=") for line in lines if "advantage <=" in line]
+    assert len(starts) > 2 and len(set(starts)) == 1
+
+
 def test_bad_input_is_refused():
     named = pd.Series(ROWS, index=np.arange(10) + 100)
     for message, learner, options in [
