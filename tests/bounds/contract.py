@@ -10,6 +10,8 @@ import jax
 import numpy as np
 import pytest
 
+from jaxbounds.bounds import bind
+from jaxbounds.finite._dense import DenseForm
 from tests.bounds.kinds import CHANGES
 from tests.shared.batches import stack
 
@@ -45,6 +47,27 @@ class Case:
     def narrow(self, params):
         """Values and gradients in the parameters. jit narrows the problems, as it does a user's."""
         return jax.tree.map(np.asarray, self._narrow(self.batch, cast(params, np.float32)))
+
+    @functools.cached_property
+    def wide_at_narrow_plans(self):
+        """The first problem's float64 value at the plans that float32 makes from the parameters.
+
+        Sinkhorn's kernel has a floor that depends on the dtype, so the same parameters can give
+        two different chains. It is None for a bound that does not run Sinkhorn.
+        """
+        problem = self.problems[0]
+        if not isinstance(bind(self.bound, problem), DenseForm):
+            return None
+        plans = jax.jit(lambda problem, params: bind(self.bound, problem).couplings(params))
+
+        def value(params):
+            first = cast(rows(params, 0), np.float32)
+            kept = {name: first[name] for name in first.keys() & {"log_reference"}}
+            given = kept | {"couplings": plans(problem, first)}
+            with jax.enable_x64(True):
+                return float(self.bound(problem, cast(given)))
+
+        return value
 
     @functools.cached_property
     def wide_at_start(self):
@@ -162,7 +185,9 @@ class Contract:
             wide, narrow = case.wide(case.batch, point)[0], case.narrow(point)[0]
             case.assert_true(wide)
             case.assert_true(narrow)
-            if size < 1:
+            if size < 1 and case.wide_at_narrow_plans:
+                assert narrow[0] == pytest.approx(case.wide_at_narrow_plans(point), rel=1e-3)
+            elif size < 1:
                 assert narrow[0] == pytest.approx(wide[0], rel=1e-2)
 
     def test_a_unit_scales_the_bound_and_an_offset_leaves_it(self, case):
