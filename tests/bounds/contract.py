@@ -48,26 +48,18 @@ class Case:
         """Values and gradients in the parameters. jit narrows the problems, as it does a user's."""
         return jax.tree.map(np.asarray, self._narrow(self.batch, cast(params, np.float32)))
 
-    @functools.cached_property
-    def wide_at_narrow_plans(self):
+    def wide_at_narrow_plans(self, params):
         """The first problem's float64 value at the plans that float32 makes from the parameters.
 
         Sinkhorn's kernel has a floor that depends on the dtype, so the same parameters can give
-        two different chains. It is None for a bound that does not run Sinkhorn.
+        two different chains.
         """
-        problem = self.problems[0]
-        if not isinstance(bind(self.bound, problem), DenseForm):
-            return None
-        plans = jax.jit(lambda problem, params: bind(self.bound, problem).couplings(params))
-
-        def value(params):
-            first = cast(rows(params, 0), np.float32)
-            kept = {name: first[name] for name in first.keys() & {"log_reference"}}
-            given = kept | {"couplings": plans(problem, first)}
-            with jax.enable_x64(True):
-                return float(self.bound(problem, cast(given)))
-
-        return value
+        problem, first = self.problems[0], cast(rows(params, 0), np.float32)
+        given = {"couplings": couplings(self.bound, problem, first)}
+        if "log_reference" in first:
+            given["log_reference"] = first["log_reference"]
+        with jax.enable_x64(True):
+            return float(self.bound(problem, cast(given)))
 
     @functools.cached_property
     def wide_at_start(self):
@@ -88,6 +80,11 @@ class Case:
     def assert_true(self, values, which=slice(None)):
         below = ~(np.asarray(values, np.float64) >= self.truths[which])
         assert below.mean() <= getattr(self.bound, "delta", 0), np.flatnonzero(below)
+
+
+@jax.jit
+def couplings(bound, problem, params):
+    return bind(bound, problem).couplings(params)
 
 
 def rows(tree, which):
@@ -180,12 +177,13 @@ class Contract:
             case.assert_true(values)
             signs = jax.tree.map(lambda g: np.sign(np.nan_to_num(g)), gradients)
             params = moved(params, signs, -0.3 * 0.05 ** (step / steps))
+        dense = isinstance(bind(case.bound, case.problems[0]), DenseForm)
         for size in (0, 0.3, 3, 30):
             point = moved(params, noise(params), size)
             wide, narrow = case.wide(case.batch, point)[0], case.narrow(point)[0]
             case.assert_true(wide)
             case.assert_true(narrow)
-            if size < 1 and case.wide_at_narrow_plans:
+            if size < 1 and dense:
                 assert narrow[0] == pytest.approx(case.wide_at_narrow_plans(point), rel=1e-3)
             elif size < 1:
                 assert narrow[0] == pytest.approx(wide[0], rel=1e-2)
