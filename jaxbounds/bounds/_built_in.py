@@ -37,8 +37,9 @@ class Chain(Levelled):
 
         |E gen|  <=  sum_e m_e metric[u, v] sqrt(2 D_e / n)
 
-    It sharpens Chu and Raginsky (2023), Theorem 5, and is usually the tightest bound here. It needs
-    scales, so it is not their Theorem 4: for that see :class:`SymmetrizedChain`. On a
+    It sharpens Chu and Raginsky (2023), Theorem 5, and is usually the tightest bound that reads
+    only the metric. It needs scales, so it is not their Theorem 4: for that see
+    :class:`SymmetrizedChain`. Where a large loss is rare, try :class:`SelfNormalizedChain`. On a
     :class:`TrainingProblem` it is another, one-sided inequality, E gen <= E <(P - Q)_+, f - low>,
     which that class describes. It says nothing of a negative gap, and `levels` has no effect.
 

@@ -1,4 +1,4 @@
-"""Chains that need no subgaussian scale, by way of a ghost sample."""
+"""Chains that need no subgaussian scale: they read second moments from the loss table."""
 
 import math
 from typing import ClassVar
@@ -80,18 +80,24 @@ class SymmetrizedChain(Levelled):
 class SelfNormalizedChain(Levelled):
     """The bound of :class:`Chain`, with variances in place of subgaussian scales::
 
-        |E gen|  <=  sum_e sqrt(2 m_e D_e E[F_e (V + V_S)] / n)
+        |E gen|  <=  sum_e sqrt(2 m_e D_e E[F_e (2 V + V_S) / 3] / n)
 
-    V and V_S are as in :class:`SymmetrizedChain`. It gains on :class:`Chain` where a large loss
-    is rare, since there the scale is far above the standard deviation.
+    F_e is the mass that the chain gives the edge e = (level, u, v) on the sample S, and m_e and D_e
+    are as in :class:`Chain`. V is the variance of h = loss(u, Z) - loss(v, Z), and V_S the sample's
+    mean of (h - E h)^2.
+
+    Choose it where a large loss is rare, since there the scale is far above the standard deviation.
+    Elsewhere it is usually within a few percent of :class:`Chain`, on either side. It reads the
+    loss table, so it can be under :func:`best_possible`. It forms every coupling, so levels times
+    scenarios times hypotheses squared may be at most 2e7.
 
     Args:
         levels: the number of couplings.
 
     Parameters: those of :class:`OrliczChain` without the reference.
 
-    >>> print(f"{jb.SelfNormalizedChain(levels=1)(jb.examples.finite('mode-erm')):.1f}")
-    0.3
+    >>> print(f"{jb.SelfNormalizedChain(levels=1)(jb.examples.finite('mode-erm')):.2f}")
+    0.23
     """
 
     levels: int = eqx.field(default=3, static=True)
@@ -99,12 +105,13 @@ class SelfNormalizedChain(Levelled):
     assumptions: ClassVar = INDEPENDENT_SAMPLES
 
 
-def _scaled_differences(table: Values) -> tuple[Values, Values]:
+def _scaled_differences(table: Values, p_z: Values) -> tuple[Values, Values]:
     """The largest difference of two rows, and the differences [Z, W, W] over it.
 
-    In that unit their squares cannot all underflow.
+    In that unit their squares cannot all underflow. A symbol that never occurs counts as 0: its
+    losses change no gap, and as the unit they could make every square that matters underflow.
     """
-    differences = row_differences(table)
+    differences = row_differences(table * (p_z > 0))
     unit = or_one(abs(differences).max())
     return unit, differences / unit
 
@@ -117,13 +124,13 @@ class _Moments(DenseForm[B_co]):
     def __init__(self, bound: B_co, problem: FiniteProblem) -> None:
         self.bound, self.problem = bound, problem
         self.refuse_dense(self.levels())
-        contrasts = problem._loss_contrasts()
+        contrasts, p_z = problem._loss_contrasts(), problem._need("p_z")
         if getattr(bound, "sharp", True):
-            mean = matrix_product(contrasts.over_both, normalize(problem._need("p_z")))
+            mean = matrix_product(contrasts.over_both, normalize(p_z))
             table = contrasts.over_both - mean[:, None]
         else:
             table = contrasts.over_hypotheses
-        self.unit, differences = _scaled_differences(table)
+        self.unit, differences = _scaled_differences(table, p_z)
         self.squares = differences**2
 
     def moments(self) -> tuple[Array, Array]:
@@ -152,7 +159,8 @@ class _Chain(_Moments[SymmetrizedChain]):
 class _SelfNormalized(_Moments[SelfNormalizedChain]):
     def level_costs(self, plans: Array, params: Params) -> Array:
         entropy = jax.vmap(mass_and_entropy, (None, 0))(self.laws()[0], plans)[1]
-        spread = self.mean(plans * sum(self.moments()))
+        law, sample = self.moments()
+        spread = self.mean(plans * ((2 * law + sample) / 3))
         roots = safe_sqrt(spread) * safe_sqrt(2 * entropy / self.problem.n)
         return self.unit * roots.sum((1, 2))
 
@@ -177,7 +185,8 @@ class _Coupling(DenseForm[SymmetrizedCoupling]):
         limit, hint = MAX_DENSE // max(size, symbols) ** 2, "SymmetrizedChain needs none"
         what = f"the types of {n} pairs of {symbols} symbols"
         refuse_above(count_types(n, symbols**2), limit, what, hint)
-        self.unit, differences = _scaled_differences(problem._loss_contrasts().over_both)
+        table, p_z = problem._loss_contrasts().over_both, problem._need("p_z")
+        self.unit, differences = _scaled_differences(table, p_z)
         differences = differences.reshape(symbols, -1)
         self.squares = ((differences[:, None] - differences) ** 2).reshape(symbols**2, -1)
         tables = enumerate_types(n, symbols**2).reshape(-1, symbols, symbols)
@@ -186,7 +195,7 @@ class _Coupling(DenseForm[SymmetrizedCoupling]):
         self.pairs = tables.reshape(len(tables), -1).astype(float)
         scenario = type_index(samples, n).astype(np.int32)
         self.pair_weights, sigma = _average_over_ghosts(
-            problem.weights, problem._need("p_z"), self.pairs, self.squares, orderings, scenario
+            problem.weights, p_z, self.pairs, self.squares, orderings, scenario
         )
         self.sigma = sigma.reshape(-1, size, size)
 

@@ -18,8 +18,14 @@ SAID = {
     for name, said in json.loads(path.read_text()).items()
 }
 
-# Their bound, `Wasserstein`, has had a sharper form since, which gives this share of the value.
-SHARPER = {"6ce3878/labelled": 0.98167, "6ce3878/finite_Wasserstein": 0.98167}
+# Their bounds have had a sharper form since, which gives this share of the value.
+SHARPER = {
+    "6ce3878/labelled": 0.98167,
+    "6ce3878/finite_Wasserstein": 0.98167,
+    "6ce3878/finite_SelfNormalizedChain": 0.704082,
+    "d2d832f/finite_SelfNormalizedChain": 0.704082,
+    "1541ec7/finite_SelfNormalizedChain": 0.704082,
+}
 
 
 def open_saved(name, path=None):

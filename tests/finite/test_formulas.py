@@ -8,7 +8,7 @@ import numpy as np
 import ot
 import pytest
 from scipy.optimize import minimize, minimize_scalar
-from scipy.special import rel_entr, softmax
+from scipy.special import logsumexp, rel_entr, softmax
 
 import jaxbounds as jb
 from tests.shared.finite import N, ordinary, with_zeros
@@ -218,13 +218,63 @@ def test_corollary_5_with_optimal_couplings():
 
 def test_the_self_normalized_chain():
     problem, plans = ordinary(), random_chain(2)[0]
-    expected = 0
+    expected, (law, sample) = 0, squares(problem, centred=True)
     for plan in plans:
         mass, divergence = mass_and_divergence(problem, plan)
-        spread = mean(problem, plan * sum(squares(problem, centred=True)))
+        spread = mean(problem, plan * (2 * law + sample) / 3)
         expected += np.sqrt(2 * mass * divergence * spread / N).sum()
     value = jb.SelfNormalizedChain(levels=2)(problem, {"couplings": plans})
     assert value == pytest.approx(expected, rel=1e-8)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("replacement", [True, False])
+@pytest.mark.parametrize(
+    "rows",
+    [[0, 1] * 4, [0, 0.1, 0.3, 0.4, 0.7, 0.8, 1, 50], [0] * 199 + [1000]],
+    ids=["coin", "one large", "one rare and large"],
+)
+def test_the_variance_lemma_by_enumeration(rows, replacement):
+    rows = (np.mean(rows) - rows) / np.std(rows)  # So V is 1.
+    t = np.geomspace(1e-3, 30, 30)
+    t = np.concatenate([-t, t])[:, None]
+
+    def largest_log_mean(n, share):
+        """Over t, when V_S has this share of the variance term and V has the rest."""
+        if replacement:
+            drawn = np.array(list(itertools.product(rows, repeat=n)))
+        else:
+            drawn = np.array(list(itertools.combinations(rows, n)))
+        variance = 1 - share + share * np.mean(drawn**2, 1)
+        exponents = t * drawn.sum(1) - t**2 * n * variance / 2
+        return logsumexp(exponents, 1, b=1 / len(drawn)).max()
+
+    most = 2 if len(rows) > 8 else 4 if replacement else len(rows)
+    assert all(largest_log_mean(n, 1 / 3) <= 1e-12 for n in range(1, most + 1))
+    if np.ptp(abs(rows)) > 1:
+        # On skewed rows the check is sharp enough to refuse either variance alone.
+        assert min(largest_log_mean(1, 0), largest_log_mean(1, 1)) > 1e-3
+
+
+def test_the_self_normalized_chain_is_near_the_truth_on_mean_gibbs():
+    problem = jb.examples.finite("mean-gibbs")
+    assert 1 <= jb.tighten(jb.SelfNormalizedChain(), problem).value / problem.true_gap() <= 1.035
+
+
+@pytest.mark.parametrize(
+    "bound", [jb.SelfNormalizedChain(1), jb.SymmetrizedChain(1), jb.SymmetrizedCoupling()], ids=str
+)
+def test_the_losses_of_a_symbol_that_never_occurs_change_nothing(bound):
+    def learner(counts):
+        return jax.nn.softmax(counts[:2] / 50)
+
+    with jax.enable_x64(False):
+        plain, huge = (
+            jb.FiniteProblem.from_learner([[0, 1, loss], [1, 0, 0]], [0.5, 0.5, 0], N, learner)
+            for loss in (0, 1e25)
+        )
+        value, expected = float(bound(huge)), float(bound(plain))
+    assert abs(huge.true_gap()) <= value == pytest.approx(expected, rel=1e-4)
 
 
 def test_the_coupling_bound():
