@@ -12,6 +12,7 @@ from .bounds import (
     OrliczChain,
     PartitionChain,
     Problem,
+    SelfNormalizedChain,
     StochasticChain,
     Wasserstein,
 )
@@ -22,7 +23,6 @@ from .finite import (
     ConditionalHypothesisInformation,
     ConditionalMutualInformation,
     FiniteProblem,
-    SelfNormalizedChain,
     SymmetrizedChain,
     SymmetrizedCoupling,
     best_possible,
@@ -42,8 +42,10 @@ from .sampled import SampledProblem
 from .training import (
     GradientVariance,
     HockeyStick,
+    MeasuredGap,
     TotalVariation,
     TrainingProblem,
+    WeightInformation,
     WholePath,
 )
 
@@ -65,6 +67,7 @@ __all__ = [
     "HockeyStick",
     "HypothesisInformation",
     "Leakage",
+    "MeasuredGap",
     "MutualInformation",
     "OrliczChain",
     "PartitionChain",
@@ -79,6 +82,7 @@ __all__ = [
     "TotalVariation",
     "TrainingProblem",
     "Wasserstein",
+    "WeightInformation",
     "WholePath",
     "best_possible",
     "compare",

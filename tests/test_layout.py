@@ -11,9 +11,9 @@ import jaxbounds
 ROOT = Path(jaxbounds.__file__).parent
 # Each may import from those before it.
 ORDER = """
-    _core measures transport bounds optimize montecarlo descent finite gaussian circle sampled
-    training tails suprema concentration certificates pacbayes learners report plot examples
-    __main__ __init__
+    _core measures transport bounds optimize montecarlo descent fitting finite gaussian circle
+    sampled training tails suprema concentration certificates pacbayes learners report plot
+    examples __main__ __init__
 """.split()  # noqa: SIM905
 
 

@@ -84,6 +84,7 @@ from ._precision import (
     eps,
     float64,
     has_float64,
+    holds_numbers,
     is_floating,
     is_key,
     matmul,

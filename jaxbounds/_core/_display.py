@@ -40,6 +40,8 @@ class Figure:
     delta: float | None = None
     # If it is from independent runs, the term of each.
     terms: Any = dataclasses.field(default=None, compare=False, repr=False)
+    # What the same runs show of where the value comes from: "shares", and "labels" or "nats".
+    parts: Any = dataclasses.field(default=None, compare=False, repr=False)
 
 
 def number(claim: Claim, digits: int = 6) -> str:

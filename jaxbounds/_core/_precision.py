@@ -93,6 +93,12 @@ def is_key(leaf: Any) -> bool:
     return is_jax and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
+def holds_numbers(leaf: Any) -> bool:
+    """Whether it is an array of real numbers or flags, or the shape and dtype of one."""
+    is_array = isinstance(leaf, jax.Array | jax.ShapeDtypeStruct | np.ndarray | np.generic)
+    return is_array and not is_key(leaf) and not jnp.issubdtype(leaf.dtype, jnp.complexfloating)
+
+
 def cast(tree: Any, dtype: Any) -> Any:
     """The tree with its floating arrays as JAX arrays of `dtype`."""
     return jax.tree.map(lambda x: jnp.asarray(x, dtype=dtype) if is_floating(x) else x, tree)

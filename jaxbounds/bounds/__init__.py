@@ -23,6 +23,7 @@ from ._built_in import (
     OrliczChain,
     PartitionChain,
     Row,
+    SelfNormalizedChain,
     StochasticChain,
     Wasserstein,
 )

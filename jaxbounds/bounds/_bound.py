@@ -21,6 +21,7 @@ from .._core import (
     check_law,
     first_order,
     float64,
+    holds_numbers,
     is_floating,
     is_traced,
     names_of,
@@ -84,8 +85,9 @@ class Bound(Declaration):
             prior: a law over the hypotheses, in their order, which stays fixed. Or a family: a
                 pytree that can be called with no arguments and returns logits, such as an Equinox
                 module or a ``jax.tree_util.Partial``. Its floating arrays are learnt, as
-                ``params["prior"]``. Where the posteriors are Gaussian, the law and what a family
-                returns are a dict with a ``"mean"`` and a ``"covariance"``, or that pair.
+                ``params["prior"]``. Where the posteriors are Gaussian, and on a
+                :class:`TrainingProblem`, the law and what a family returns are a dict with a
+                ``"mean"`` and a ``"covariance"``, or that pair.
 
         >>> bound = jb.Decorrelation().with_prior([0.4, 0.3, 0.2, 0.1])
         >>> jb.tighten(bound, jb.examples.finite("mode-erm")).prior.round(3).tolist()
@@ -296,8 +298,19 @@ def _read_normal(prior: Any) -> Normal | None:
         prior = prior["mean"], prior["covariance"]
     if not (isinstance(prior, tuple) and len(prior) == 2):
         return None
-    mean, covariance = in_one_order(mean=(prior[0], 0), covariance=(prior[1], 0, 1))
+    mean, covariance = in_one_order(mean=(_flat(prior[0]), 0), covariance=(_flat(prior[1]), 0, 1))
     return read64(mean, "the prior's mean"), read64(covariance, "the prior's covariance")
+
+
+def _flat(part: Any) -> Any:
+    """A model's pytree as one vector, in the order of its leaves. Anything else stays as it is."""
+    leaves = jax.tree.leaves(part)
+    arrays = list(filter(holds_numbers, leaves))
+    # A list of numbers is a vector, and one of as many vectors as each has entries is a matrix.
+    shapes = {np.shape(x) for x in leaves} if isinstance(part, list | tuple) else None
+    if not arrays or arrays[0] is part or shapes in ({()}, {(len(leaves),)}):
+        return part
+    return namespace(arrays).concatenate([x.ravel() for x in arrays])
 
 
 def _could_be_law(prior: Any, normal: Normal) -> bool:

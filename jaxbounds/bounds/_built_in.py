@@ -207,6 +207,49 @@ class PartitionChain(Levelled):
     assumptions: ClassVar = SUBGAUSSIAN_INCREMENTS
 
 
+@storable("SelfNormalizedChain")
+class SelfNormalizedChain(Levelled):
+    """The bound of :class:`Chain`, with variances in place of subgaussian scales::
+
+        |E gen|  <=  sum_e sqrt(2 m_e D_e E[F_e (2 V + V_S) / 3] / n)
+
+    F_e is the mass that the chain gives the edge e = (level, u, v) on the sample S, and m_e and D_e
+    are as in :class:`Chain`. V is the variance of h = loss(u, Z) - loss(v, Z), and V_S the sample's
+    mean of (h - E h)^2.
+
+    Choose it where a large loss is rare, since there the scale is far above the standard deviation.
+    Elsewhere it is usually within a few percent of :class:`Chain`, on either side. It reads the
+    loss table, so it can be under :func:`best_possible`. It forms every coupling, so levels times
+    scenarios times hypotheses squared may be at most 2e7.
+
+    On a :class:`TrainingProblem` it is Chu and Raginsky's Theorem 4 on the weights of any JAX
+    learner, from above only. Each level is a network that is built from the weights with noise
+    added, and the noise falls from level to level. With N rows, I_k the nats that level k holds
+    against a Gaussian prior, and h its change in the loss::
+
+        E gen  <=  sum_k sqrt(2 I_k E[2 V + V_S] / (3 n)) / (1 - n / N)  +  R
+
+    R pays for the step from the finest level to the weights, and :func:`tighten` keeps it under 5%
+    of the value. It needs no Lipschitz constant, and no noise in the learner. Up to 2048 weights
+    the prior has a full covariance, and beyond that one factor for each axis of each array.
+
+    Args:
+        levels: the number of couplings, or of noisy networks.
+
+    Parameters on a finite problem: those of :class:`OrliczChain` without the reference. On a
+    training problem: the prior's ``shifts`` and ``log_deviations`` [D] along the axes of a fixed
+    ``frame``; the schedule's ``log_noise``, ``log_spacings`` [K - 1], ``log_attention`` [D] and
+    ``log_gains`` [K]; and ``log_slopes`` [K].
+
+    >>> print(f"{jb.SelfNormalizedChain(levels=1)(jb.examples.finite('mode-erm')):.2f}")
+    0.23
+    """
+
+    levels: int = eqx.field(default=3, static=True)
+
+    assumptions: ClassVar = INDEPENDENT_SAMPLES
+
+
 @storable("MutualInformation")
 class MutualInformation(BuiltIn):
     """The bound of Xu and Raginsky (2017), with sigma the largest scale::
@@ -300,6 +343,12 @@ class Wasserstein(BuiltIn):
     It needs the loss table: under the MGF metric it is false. On ``problem.per_sample()`` it is
     often nearly exact. The distance is the cost of a rounded Sinkhorn plan, so it is never too
     small. It has no parameters.
+
+    On a :class:`TrainingProblem` it is the transport between the law of a run's losses on all the
+    rows and the law of its split, from above only. It takes any learner, and never looks at which
+    rows a run trained on. Part of each run's losses is paid for row by row, and the rest jointly,
+    along the axes in which the losses move together. Its parameters are the centre (``centring``
+    and ``shifts`` [N]) and the joint part's ``log_rows`` [N] and ``sizes``, in a fixed ``frame``.
 
     >>> problem = jb.examples.finite("mode-erm").per_sample()
     >>> print(f"{jb.Wasserstein()(problem) / problem.true_gap():.3f}")

@@ -96,6 +96,10 @@ class Settings(NamedTuple):
     decays: Mapping[str, float] = {}
     # Parameters that are tuples of like arrays, and that `objective` also takes as one array.
     stacked: tuple[str, ...] = ()
+    # Parameters that `init` settles, and that no optimizer sees.
+    fixed: tuple[str, ...] = ()
+    # Whether float64 would gain nothing, as where the objective runs a user's code in float32.
+    narrow: bool = False
 
     # About how many numbers a search holds at once, or 0 if that is unknown.
     memory: int = 0
@@ -157,6 +161,13 @@ class Form(eqx.Module, Generic[B_co, P_co]):
 
     def init(self) -> Params:
         return {}
+
+    def prepared(self, mesh: Any = None, *, pure: bool = False) -> "Form":
+        """This form with the costly tables that only a search needs.
+
+        With `pure` they may be traced. Otherwise the problem is concrete, and a fault raises.
+        """
+        return self
 
     def check(self, params: Params) -> None:
         """Raise unless `params` has the structure and shapes of `init`."""

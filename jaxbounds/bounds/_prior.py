@@ -119,6 +119,15 @@ class _PriorForm(Form[WithPrior, Problem]):
 
 
 class _MonteCarloPriorForm(_PriorForm, MonteCarloForm[WithPrior, Problem]):
+    def prepared(self, mesh: Any = None, *, pure: bool = False) -> Form:
+        inner = self.inner.prepared(mesh, pure=pure)
+        return replace(self, problem=inner.problem, emptied=replace(inner, problem=None))
+
+    def settle(self, params: Params, key: Array) -> Params:
+        form: Any
+        form, own = self._at(params)
+        return params | {k: x for k, x in form.settle(own, key).items() if k != _LOGITS}
+
     def explain(self, params: Params) -> None:
         form: Any = self.inner
         form.explain(self._at(params)[1])

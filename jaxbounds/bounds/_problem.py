@@ -39,6 +39,11 @@ class Problem(eqx.Module):
     # Whether `compare` lists only the rows that name this kind in their `only`.
     _own_rows: ClassVar[bool] = False
 
+    @property
+    def _threaded(self) -> bool:
+        """Whether `compare` may run its rows in threads of its own."""
+        return True
+
     # What `per_sample` advises, for a kind that has no such view.
     _per_sample_hint: ClassVar[str] = ""
 

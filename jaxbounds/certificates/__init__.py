@@ -9,4 +9,3 @@ from ._record import SAMPLE, Lines, RiskRecord, Summary, are_given, confirm
 from ._run_record import RunCertificate
 from .compression._compress import certify_compression
 from .compression._compression import Compression
-from .compression._learner import HeldFits

@@ -1,7 +1,7 @@
 """Problems with finitely many data sets and hypotheses, and the bounds on them."""
 
 # Importing a file registers its forms.
-from ..bounds import Row
+from ..bounds import Row, SelfNormalizedChain
 from . import _chain, _dense, _information
 from ._best_possible import BestPossible, best_possible
 from ._conditional import (
@@ -12,7 +12,7 @@ from ._conditional import (
 from ._form import MAX_DENSE
 from ._learners import ERM, Gibbs, RiskLearner, comparable_losses
 from ._problem import FiniteProblem
-from ._symmetrized import SelfNormalizedChain, SymmetrizedChain, SymmetrizedCoupling
+from ._symmetrized import SymmetrizedChain, SymmetrizedCoupling
 
 ROWS = (
     Row("Self-normalized chain", SelfNormalizedChain(levels=2)),

@@ -11,7 +11,15 @@ from jaxtyping import Array
 from scipy.special import gammaln
 
 from .._core import Values, compiled, matmul, refuse_above, storable, tiny
-from ..bounds import INDEPENDENT_SAMPLES, B_co, BuiltIn, Levelled, Params, form_of
+from ..bounds import (
+    INDEPENDENT_SAMPLES,
+    B_co,
+    BuiltIn,
+    Levelled,
+    Params,
+    SelfNormalizedChain,
+    form_of,
+)
 from ..measures import mass_and_entropy, matrix_product, normalize, or_one, psi_terms, safe_sqrt
 from ._dense import DenseForm
 from ._enumeration import count_types, enumerate_types, type_index
@@ -72,35 +80,6 @@ class SymmetrizedChain(Levelled):
 
     levels: int = eqx.field(default=3, static=True)
     sharp: bool = eqx.field(default=True, static=True, kw_only=True)
-
-    assumptions: ClassVar = INDEPENDENT_SAMPLES
-
-
-@storable("SelfNormalizedChain")
-class SelfNormalizedChain(Levelled):
-    """The bound of :class:`Chain`, with variances in place of subgaussian scales::
-
-        |E gen|  <=  sum_e sqrt(2 m_e D_e E[F_e (2 V + V_S) / 3] / n)
-
-    F_e is the mass that the chain gives the edge e = (level, u, v) on the sample S, and m_e and D_e
-    are as in :class:`Chain`. V is the variance of h = loss(u, Z) - loss(v, Z), and V_S the sample's
-    mean of (h - E h)^2.
-
-    Choose it where a large loss is rare, since there the scale is far above the standard deviation.
-    Elsewhere it is usually within a few percent of :class:`Chain`, on either side. It reads the
-    loss table, so it can be under :func:`best_possible`. It forms every coupling, so levels times
-    scenarios times hypotheses squared may be at most 2e7.
-
-    Args:
-        levels: the number of couplings.
-
-    Parameters: those of :class:`OrliczChain` without the reference.
-
-    >>> print(f"{jb.SelfNormalizedChain(levels=1)(jb.examples.finite('mode-erm')):.2f}")
-    0.23
-    """
-
-    levels: int = eqx.field(default=3, static=True)
 
     assumptions: ClassVar = INDEPENDENT_SAMPLES
 

@@ -53,6 +53,8 @@ class Report(NamedTuple):
     jump: float
     remainder: float = 0.0
     cap: float = math.inf
+    # As in `Figure`.
+    parts: dict | None = None
 
 
 class MeanForm(MonteCarloForm[B_co, P_co]):
@@ -82,12 +84,13 @@ class MeanForm(MonteCarloForm[B_co, P_co]):
         return self.figure(self.report(params, key), None if self.obstacle() else self.delta)
 
     def figure(self, report: Report, delta: float | None) -> Figure:
-        terms, ceiling, _, remainder, cap = report
+        terms, ceiling, _, remainder, cap, parts = report
+        witness = {"terms": terms, "parts": parts}
         if delta is None:
             mean = estimate_of(terms, "", ceiling)
-            return Figure(mean.value + remainder, "estimate", mean.standard_error, terms=terms)
+            return Figure(mean.value + remainder, "estimate", mean.standard_error, **witness)
         upper = min(upper_mean(np.minimum(terms, ceiling), ceiling, delta) + remainder, cap)
-        return Figure(upper, "confidence bound", delta=delta, terms=terms)
+        return Figure(upper, "confidence bound", delta=delta, **witness)
 
     def recheck(self, params: Params, key: Array, claimed: Figure) -> Figure:
         """The figure of the claim's own terms, once the runs have given nearly those again."""
@@ -105,7 +108,7 @@ class MeanForm(MonteCarloForm[B_co, P_co]):
         self, params: Params, key: Array, claimed: Figure, report: Report, delta: float | None
     ) -> Figure:
         """As `recheck`, for a result that holds only its value, and was reported with a pilot."""
-        terms, ceiling, jump, remainder, _ = report
+        terms, ceiling, jump, remainder, *_ = report
         if delta is None:
             found = Figure(terms.mean() + remainder, "estimate", standard_error(terms))
         else:

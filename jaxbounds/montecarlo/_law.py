@@ -63,12 +63,16 @@ class Law(eqx.Module):
         """How many pairs of random words `sample` needs."""
         return n if replace else split_words(n, len(self))
 
-    def sample(self, bits: Words, n: int, replace: bool) -> tuple[Any, "Fresh"]:
-        """n examples, and the law of one more. Only stored rows can go without replacement."""
+    def sample(self, bits: Words, n: int, replace: bool) -> tuple[Any, Array | None, "Fresh"]:
+        """n examples, their places if they are distinct rows, and the law of one more.
+
+        Only stored rows can go without replacement.
+        """
         if replace:
-            return self.draw(bits), Fresh(self, None if self.sampler else len(self), lambda k: k)
+            fresh = Fresh(self, None if self.sampler else len(self), lambda k: k)
+            return self.draw(bits), None, fresh
         chosen, other = split(bits, n, len(self))
-        return take(self.rows, chosen), Fresh(self, len(self) - n, other)
+        return take(self.rows, chosen), chosen, Fresh(self, len(self) - n, other)
 
     def example(self) -> Any:
         """The shapes and dtypes of one example."""

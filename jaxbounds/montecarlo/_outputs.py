@@ -61,6 +61,9 @@ class Probabilities(eqx.Module):
         losses = loss(len(self.law))
         return matmul(self.law, losses), losses
 
+    def draw(self, key: Array) -> None:
+        """The weights whose loss `risk` gives for this key, if there are any."""
+
     def pair(self, twin: Any, loss: Any, key: Array, thorough: bool) -> tuple[Terms, Array | None]:
         """The terms of one swap, the costly ones only if `thorough`, and the losses read."""
         surplus = self.law - twin.law
@@ -114,6 +117,9 @@ class Gaussian(eqx.Module):
         losses = self._losses(loss, jax.random.normal(key, (1, len(self.root))))
         return losses.mean(), losses
 
+    def draw(self, key: Array) -> Any:
+        return _first(self._losses(lambda x: x, jax.random.normal(key, (1, len(self.root)))))
+
     def pair(self, twin: Any, loss: Any, key: Array, thorough: bool) -> tuple[Terms, Array | None]:
         normal = jax.random.normal(key, (GAUSSIAN_DRAWS, len(self.root)))
         apart = ravel_pytree(self.mean)[0] - ravel_pytree(twin.mean)[0]
@@ -141,6 +147,10 @@ class Gaussian(eqx.Module):
         flat, unravel = ravel_pytree(self.mean)
         spread = self.root * normal if self.root.ndim == 1 else matmul(normal, self.root.T)
         return jax.vmap(lambda point: loss(unravel(point)))(flat + spread)
+
+
+def _first(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x[0], tree)
 
 
 def _averaged(terms: Terms) -> Terms:
@@ -173,6 +183,9 @@ class Weights(eqx.Module):
     def risk(self, loss: Callable, key: Array) -> tuple[Array, Array]:
         value = loss(self.weights)
         return value, value
+
+    def draw(self, key: Array) -> Any:
+        return self.weights
 
     def pair(self, twin: Any, loss: Any, key: Array, thorough: bool) -> tuple[Terms, Array | None]:
         arrays = (jax.tree.leaves(eqx.filter(x.weights, eqx.is_array)) for x in (self, twin))

@@ -72,28 +72,38 @@ def _is_large_zero(arrays: tuple) -> bool:
 class _Layout(eqx.Module):
     """Turns parameters into the point that the optimizer moves, and back.
 
-    The point has only the floating arrays. A user's optimizer sees them in their own structure,
+    The point has the floating arrays that are not fixed. A user's optimizer sees their structure,
     on which its masks and norms may depend. For the default one, the tuples that the form names
     are stacked, and few parameters are joined in one vector.
     """
 
-    # The functions, sizes and integer arrays of modules among the parameters.
+    # The fixed parameters, and the functions, sizes and integer arrays of modules among the others.
     rest: Any
+    fixed: tuple[str, ...] = eqx.field(static=True)
     stacked: tuple[str, ...] = eqx.field(static=True)
     # Those of them that are large and start at 0, so that no copy of their start is needed.
     zeros: tuple[str, ...] = eqx.field(static=True)
     joined: bool = eqx.field(static=True)
 
-    def __init__(self, params: Params, stacked: tuple[str, ...], join: bool) -> None:
-        rest = eqx.filter(params, is_floating, inverse=True)
+    def __init__(
+        self, params: Params, stacked: tuple[str, ...], fixed: tuple[str, ...], join: bool
+    ) -> None:
+        self.fixed = tuple(name for name in fixed if name in params)
+        params, rest = self._split(params)
         names = stacked if isinstance(params, dict) else ()
         self.stacked = tuple(name for name in names if len(params.get(name, ())) > 0)
         self.zeros = tuple(name for name in self.stacked if _is_large_zero(params[name]))
         self.rest = rest | dict.fromkeys(self.stacked) if self.stacked else rest
         self.joined = join and count_numbers(params) <= _FEW
 
+    def _split(self, params: Params) -> tuple[Any, Any]:
+        moving, rest = eqx.partition(params, is_floating)
+        if not self.fixed:
+            return moving, rest
+        return moving | dict.fromkeys(self.fixed), rest | {k: params[k] for k in self.fixed}
+
     def point(self, params: Params) -> Any:
-        arrays = eqx.filter(params, is_floating)
+        arrays = self._split(params)[0]
         return arrays | {k: jnp.stack(arrays[k]) for k in self.stacked} if self.stacked else arrays
 
     def params(self, point: Any) -> Params:
@@ -144,7 +154,7 @@ class Loop(eqx.Module):
         self.steps = np.asarray(steps, np.int32)
         self.settings = settings._replace(steps=0, memory=0, block_length=None, padded=None)
         stacked, join = (settings.stacked, join) if optimizer is None else ((), False)
-        self.layout = _Layout(params, stacked, join)
+        self.layout = _Layout(params, stacked, settings.fixed, join)
 
     @property
     def history_stride(self) -> Any:

@@ -18,6 +18,7 @@ from .._core import (
     compiled,
     float64,
     is_floating,
+    names_of,
     number,
     one_trace,
     outside_mesh,
@@ -87,6 +88,8 @@ class Result:
     reads_loss: bool | None = None
     # The term of each of those draws, from which the value follows on any machine.
     _terms: np.ndarray | str | None = None
+    # As in `Figure`.
+    _parts: dict | None = None
 
     @property
     def prior(self) -> Any:
@@ -100,9 +103,28 @@ class Result:
         """
         return self._from_form("couplings")
 
-    def shares(self) -> np.ndarray:
-        """Each level's part of the value, from the posterior to the prior."""
-        return self._from_form("shares")
+    def shares(self) -> Any:
+        """Each level's part of the value, from the posterior to the prior.
+
+        On a :class:`TrainingProblem` they are means over the runs that report, and a confidence
+        bound lies above their sum. A chain's first entry is then the step from the weights to the
+        finest level. :class:`Wasserstein` has a part for each row of the data, in a pandas Series
+        if the rows have labels.
+        """
+        if self._parts is None:
+            return self._from_form("shares")
+        if (labels := self._parts.get("labels")) is None:
+            return self._parts["shares"].copy()
+        import pandas as pd
+
+        index = pd.Index(list(labels)) if isinstance(labels, tuple) else labels
+        return pd.Series(self._parts["shares"], index, name="share", copy=True)
+
+    def nats(self) -> np.ndarray:
+        """The information that each level of a chain on weights holds, from the finest on."""
+        if self._parts is None or "nats" not in self._parts:
+            raise ValueError("only a bound on the weights of a TrainingProblem has nats")
+        return self._parts["nats"].copy()
 
     def verify(self) -> float:
         """The value, computed again from the problem and the witness.
@@ -130,7 +152,7 @@ class Result:
                 figure = certify(False)
         value = math.inf if math.isnan(figure.value) else figure.value
         shown = dataclasses.asdict(figure) | {"value": value} | form.scope()._asdict()
-        del shown["terms"]
+        del shown["terms"], shown["parts"]
         for name in shown:
             if not _follows(
                 name, getattr(self, name), shown[name], drawn=isinstance(form, MonteCarloForm)
@@ -145,9 +167,13 @@ class Result:
         storage.write(path, self._for_saving())
 
     def _for_saving(self) -> "Result":
-        if isinstance(self.bound, Foreign):
-            return self
-        return dataclasses.replace(self, bound=self.bound._for_saving(self.params))
+        parts = self._parts
+        if parts and hasattr(labels := parts.get("labels"), "to_series"):
+            parts = parts | {"labels": names_of(labels.to_series())}
+        bound = (
+            self.bound if isinstance(self.bound, Foreign) else self.bound._for_saving(self.params)
+        )
+        return dataclasses.replace(self, bound=bound, _parts=parts)
 
     @property
     def _from_range(self) -> float:

@@ -52,7 +52,8 @@ def search(
     given = None if start is None else read_params(start)
     dtype = working_dtype((moving, given))
     form, params = jax.tree.map(
-        lambda x: jax.lax.stop_gradient(x) if is_floating(x) else x, cast((moving, given), dtype)
+        lambda x: jax.lax.stop_gradient(x) if is_floating(x) else x,
+        cast((moving.prepared(pure=True), given), dtype),
     )
     complete = start is not None and is_complete(form, params)
     if not complete:

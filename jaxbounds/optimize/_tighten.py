@@ -86,8 +86,8 @@ def tighten(
         key: a JAX random key or a seed, for problems that are sampled.
         mesh: the devices over which to spread the scenarios.
         progress: whether to show a progress bar. By default one appears after five seconds.
-        dtype: float32 or float64, for the search. By default float32 on an accelerator or with
-            over four million parameters.
+        dtype: float32 or float64, for the search. By default float32 on an accelerator, with over
+            four million parameters, or for a chain on weights in float32.
 
     >>> result = jb.tighten(jb.Chain(), jb.examples.finite("mode-erm").per_sample())
     >>> print(f"{result.value:.3f} {result.kind}")
@@ -119,8 +119,8 @@ class Options:
     selection_key: Array
     certify_key: Array
 
-    def dtype_for(self, parameters: int) -> np.dtype:
-        narrow = current_device().platform != "cpu" or parameters > _MANY_PARAMETERS
+    def dtype_for(self, parameters: int, narrow: bool = False) -> np.dtype:
+        narrow |= current_device().platform != "cpu" or parameters > _MANY_PARAMETERS
         return np.dtype(np.float32 if narrow else np.float64) if self.dtype is None else self.dtype
 
     def minimizer(self, objective: Any, data: Any, settings: Settings, mesh: Any) -> Minimizer:
@@ -173,6 +173,7 @@ class Tightening:
             self.form = bind(bound, self.problem)
             self.form.check_report()
             options.refuse_search(self.form.settings().memory, bound._name())
+            self.form = self.form.prepared(options.mesh)
             self._exact = Placement(self.form, options.mesh if self._certifies_on_mesh else None)
             self._complete = start is not None and is_complete(self.form, self._start)
             self.first = (
@@ -239,6 +240,7 @@ class Tightening:
             history=outcome.history,
             _key=key,
             _terms=figure.terms,
+            _parts=figure.parts,
         )
 
     def _refuse_contradicted(self, figure: Figure) -> None:
@@ -261,7 +263,8 @@ class Tightening:
         return params
 
     def _search(self, starts: list[Params], bar: Any) -> Outcome:
-        options, dtype = self.options, self.options.dtype_for(count_numbers(self.first))
+        options = self.options
+        dtype = options.dtype_for(count_numbers(self.first), self.form.settings().narrow)
         with precision(dtype):
             placement = self.placement()
             if placement is self._exact and dtype == np.float64:

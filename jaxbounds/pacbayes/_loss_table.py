@@ -33,7 +33,8 @@ from .._core import (
     refuse_memory,
     require,
 )
-from ..certificates import HeldFits, are_booleans, check_range, stated_range
+from ..certificates import are_booleans, check_range, stated_range
+from ..fitting import HeldFits
 from . import _losses
 from ._losses import BoundedLoss
 

@@ -76,7 +76,7 @@ def compare(
     if len({row.label for row in rows}) < len(rows):
         raise ValueError("two bounds have the same label: pass a dict with a label for each")
     # The hosts of a mesh must keep one order.
-    workers = _Workers(_THREADS if mesh is None else 1)
+    workers = _Workers((_THREADS if mesh is None else 1) if problem._threaded else 0)
     with suitable_device((row.bound for row in rows), [problem], mesh), one_trace():
         with outside_mesh():
             problem, key = problem._for_certificate(), read_key(key)
@@ -148,13 +148,18 @@ def _resolution(problem: Problem) -> float:
 
 
 class _Workers:
-    """Threads that compute with the caller's JAX settings, and are told of its Ctrl-C."""
+    """Threads that compute with the caller's JAX settings, and are told of its Ctrl-C.
+
+    With a count of 0 the caller's own thread does the work.
+    """
 
     def __init__(self, count: int) -> None:
         self.count, self.stop = count, threading.Event()
 
     def map(self, job: Callable, items: list, done: Callable[[], Any] = lambda: None) -> list:
         """`job` of each item, or None for an item that Ctrl-C cut off."""
+        if not self.count:
+            return [self._here(job, item, done) for item in items]
         with ThreadPoolExecutor(self.count) as pool:
             futures = []
             try:
@@ -171,7 +176,16 @@ class _Workers:
         found = [None if future.cancelled() else future.result() for future in futures]
         return found + [None] * (len(items) - len(found))
 
+    def _here(self, job: Callable, item: Any, done: Callable[[], Any]) -> Any:
+        if self.stop.is_set():
+            return None
+        found = with_settings(self._do)(job, item)
+        done()
+        return found
+
     def _do(self, job: Callable, item: Any) -> Any:
         STOP.set(self.stop)
-        with contextlib.suppress(KeyboardInterrupt):
+        try:
             return job(item)
+        except KeyboardInterrupt:
+            self.stop.set()

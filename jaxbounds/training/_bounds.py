@@ -104,3 +104,33 @@ class GradientVariance(BuiltIn):
     """
 
     assumptions: ClassVar = BOUNDED_LOSS
+
+
+@storable("WeightInformation")
+class WeightInformation(BuiltIn):
+    """The mutual information bound of the weights with noise added, for comparison::
+
+        E gen  <=  sqrt(2 I E[V_S + 2 V] / (3 n)) / (1 - n / N)  +  R
+
+    It is :class:`SelfNormalizedChain` on a :class:`TrainingProblem` with one level, and with the
+    variances of the loss itself in place of those of a difference of losses. I is the divergence of
+    the noisy weights from a Gaussian prior, and R pays for the noise. Its parameters, its prior and
+    its limits are those of that chain.
+
+    >>> jb.WeightInformation().target
+    'E gen'
+    """
+
+
+@storable("MeasuredGap")
+class MeasuredGap(BuiltIn):
+    """The plain confidence bound on the mean of the gaps that the runs show.
+
+    Each run of a :class:`TrainingProblem` gives its loss on rows that it did not train on, less its
+    loss on its sample. This is the lowest bound there, and it explains nothing: the others say
+    where the gap comes from. It has no parameters.
+
+    >>> problem = jb.TrainingProblem(1 - np.eye(2), jb.learners.ERM(), 1)
+    >>> print(f"{jb.tighten(jb.MeasuredGap(), problem).value:.1f}")
+    1.0
+    """

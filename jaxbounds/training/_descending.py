@@ -1,16 +1,18 @@
-"""Gradient descent as the learner of a problem: its setup, and its three kinds of trial."""
+"""Gradient descent as the learner of a problem: its setup, and its kinds of trial."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._core import Flag, check_nonnegative, check_positive, check_shape, replace
+from .._core import Flag, check_nonnegative, check_positive, check_shape, key_like, replace
 from ..descent import Run, RunState, StepRecord, dry_run
 from ..measures import safe_sqrt
-from ..montecarlo import Law, density_terms, excess, one_number
-from ._setup import Setup, Sizes, Trial, TrialResult, loss_checks
+from ..montecarlo import Law, density_terms, one_number
+from ._setup import Setup, Sizes, Trial, TrialResult, loss_checks, map_rows
 
 # The reference gradient is exact up to this many rows, or this many batches' worth.
 _REFERENCE_ROWS, _REFERENCE_BATCHES = 2048, 16
@@ -52,8 +54,7 @@ class _DescentTrial(Trial):
         return _Carry(self.run.start(count), self.run.batches.start(), zeros, zeros)
 
     def loss(self, weights: Any, example: Any) -> Array:
-        value = self.setup.loss(self.run.model.inference_mode(weights), example)
-        return excess(one_number(value, "loss"), self.setup.loss_range)
+        return self.setup.loss_of(self.run.model.inference_mode(weights), example)
 
     def losses(self, carry: _Carry, *groups: Any) -> list[Array]:
         """The run's own losses on each group of examples."""
@@ -122,6 +123,13 @@ class SingleRunTrial(_DescentTrial):
         return TrialResult(terms, self.checks(carry, steps, False) | loss_checks(training, test))
 
 
+class TableRunTrial(SingleRunTrial):
+    def finish(self, carry: _Carry, steps: Any) -> TrialResult:
+        setup, model = self.setup, self.run.model.inference_mode(_at(carry.states.weights, 0))
+        losses = map_rows(lambda x: setup.loss_of(model, x), self.law.rows, setup.rows_at_once)
+        return self.table(losses, model, self.checks(carry, steps, False) | loss_checks(losses))
+
+
 class ReferenceTrial(_DescentTrial):
     """A run, beside the step that the unseen examples' gradient would take from each of its points.
 
@@ -160,6 +168,7 @@ class DescentSetup(Setup):
     """Its `learner` is a `GradientDescent`."""
 
     single_trial: ClassVar = SingleRunTrial
+    table_trial: ClassVar = TableRunTrial
 
     def checked(self, law: Law, returns: str | None) -> Setup:
         cost = dry_run(self.learner, self.n, law.example(), self.loss)
@@ -175,6 +184,22 @@ class DescentSetup(Setup):
     @property
     def steps(self) -> int:
         return self.learner.steps
+
+    def model_like(self, law: Law) -> Any:
+        def first(seeds: Array) -> Any:
+            run = Run(self.learner, self.n, seeds)
+            return run.model.inference_mode(run.weights)
+
+        return eqx.filter_eval_shape(first, jnp.zeros((3, 2), jnp.uint32))
+
+    @property
+    def objective_of(self) -> Callable[[Any, Any], Array] | None:
+        code = self.learner._code
+
+        def objective(model: Any, example: Any) -> Array:
+            return one_number(code.function.on_model(model, example, key=key_like()), "objective")
+
+        return None if code.optimizer is None else objective
 
     def valid(self) -> Flag:
         check_shape(self.learner.noise, (self.steps,), "noise", "one for each step")

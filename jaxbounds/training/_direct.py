@@ -42,7 +42,7 @@ from ..montecarlo import (
     with_example,
     words,
 )
-from ._setup import Setup, Sizes, Trial, TrialResult, loss_checks
+from ._setup import Setup, Sizes, Trial, TrialResult, loss_checks, map_rows
 
 # A swap costs far less than a run here.
 _SWAPS, _LEAST_RUNS, _MOST_RUNS = 16, 640, 6000
@@ -97,10 +97,24 @@ class SingleOutputTrial(AllTermsTrial):
     swapped = False
 
 
+class TableOutputTrial(SingleOutputTrial):
+    def finish(self, carry: Any, steps: Any) -> TrialResult:
+        setup, key = self.setup, as_key(self.draw_seed)
+        given = self.sample, self.places[0], _member(self.examples, 0)
+        output, faults = setup.output(as_key(self.learner_seeds[0]), *given)
+        # One key gives one draw for all the rows.
+        losses, read = map_rows(
+            lambda x: output.risk(setup.loss_at(x), key), self.law.rows, setup.rows_at_once
+        )
+        checks = jax.tree.map(jnp.any, faults) | loss_checks(read)
+        return self.table(losses, output.draw(key), checks)
+
+
 class DirectSetup(Setup):
     """A learner that gives its output in one call."""
 
     single_trial: ClassVar = SingleOutputTrial
+    table_trial: ClassVar = TableOutputTrial
 
     @abc.abstractmethod
     def output(self, key: Array, sample: Any, place: Array, example: Any) -> tuple[Any, Faults]:
@@ -221,10 +235,17 @@ class FunctionSetup(DirectSetup):
         if self.loss is None:
             return lambda count: excess(example, self.loss_range)
 
-        def loss(weights: Any) -> Array:
-            return excess(one_number(self.loss(weights, example), "loss"), self.loss_range)
+        return _for_output(self.returns, lambda weights: self.loss_of(weights, example))
 
-        return _for_output(self.returns, loss)
+    def model_like(self, law: Law) -> Any:
+        def draw(key: Array, sample: Any) -> Any:
+            return OUTPUTS[self.returns].read(self.learner.value(key, sample))[0].draw(key)
+
+        return eqx.filter_eval_shape(draw, jax.random.key(0), _sample_like(law, self.n))
+
+
+def _sample_like(law: Law, n: int) -> Any:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct((n, *x.shape), x.dtype), law.example())
 
 
 def _for_output(kind: str, loss: Callable) -> Callable:
@@ -239,7 +260,7 @@ def _read_output(
     if returns not in (None, *OUTPUTS):
         raise ValueError(f"returns must be one of {', '.join(OUTPUTS)}, but is {returns!r:.60}")
     key, example = jax.random.key(0), law.example()
-    sample = jax.tree.map(lambda x: jax.ShapeDtypeStruct((n, *x.shape), x.dtype), example)
+    sample = _sample_like(law, n)
     seen = []
 
     def call(key: Array, sample: Any) -> Any:
@@ -248,6 +269,8 @@ def _read_output(
 
     traced = tracing.trace(call, key, sample, name="learner(key, rows)")
     shapes, computed = traced.output, traced.entries
+    if callable(seen[0]) and not jax.tree.leaves(shapes):
+        raise ValueError("learner(key, rows) returns a function that holds no weights")
     is_vector = len(getattr(shapes, "shape", ())) == 1
     is_pair = type(seen[0]) is tuple and len(seen[0]) == 2
 

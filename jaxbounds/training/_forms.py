@@ -40,16 +40,15 @@ from ._bounds import (
     INDEPENDENT,
     GradientVariance,
     HockeyStick,
+    MeasuredGap,
     TotalVariation,
     WholePath,
 )
 from ._descending import ReferenceTrial
 from ._problem import TrainingProblem, gain_params
-from ._setup import Trial, find_faults
+from ._setup import CALL_SEED, Trial, find_faults
 from ._simulate import PIECE, STEP_OVERHEAD, Job, differentiable, identity, plan, simulate
 
-# The runs of a plain call. A search may see them, so they never report.
-_CALL_SEED = np.array([0x7A11, 0], np.uint32)
 # A step of the search costs about this many plain runs with as many twins.
 _GRADIENT_COST = 5
 # And this many times more if the runs that report are spared a slow compiled loop.
@@ -85,6 +84,9 @@ class PairedForm(MeanForm[Bound, TrainingProblem]):
 
     def __check_init__(self) -> None:
         setup = self.problem._setup
+        self.trial()
+        if "density" in self.needs:
+            self.problem._check_has_law()
         if self.reads_loss and not setup.has_loss:
             raise ValueError("this bound reads the loss, and the problem has none: pass loss=")
         if self.needs_range and not math.isfinite(self.width):
@@ -139,9 +141,7 @@ class PairedForm(MeanForm[Bound, TrainingProblem]):
     def obstacle(self) -> str | None:
         if not self.linear:
             return "no range limits a divergence: HockeyStick() and TotalVariation() have one"
-        if not math.isfinite(self.width):
-            return "the loss has no range: pass loss_range=(least, greatest)"
-        return None
+        return self.problem._range_obstacle
 
     def init(self) -> Params:
         return self.steering.first_params() if self.steering else {}
@@ -156,7 +156,7 @@ class PairedForm(MeanForm[Bound, TrainingProblem]):
 
     def __call__(self, params: Params) -> Array:
         setup, gains = self.problem._setup, self.gains(params)
-        found = differentiable(self.job(), self.trial(), _CALL_SEED, gains)
+        found = differentiable(self.job(), self.trial(), CALL_SEED, gains)
         valid = not self.steering or self.steering.check_gains(gains)
         for wrong in find_faults(setup.loss_range, found.checks, self.needs).values():
             valid &= ~wrong.any()
@@ -165,7 +165,7 @@ class PairedForm(MeanForm[Bound, TrainingProblem]):
 
     def explain(self, params: Params) -> None:
         with float64():
-            self.run(params, _CALL_SEED)
+            self.run(params, CALL_SEED)
 
     def run(self, params: Params, seed: np.ndarray, few: bool = False, steps: Any = None) -> Terms:
         """The terms of all the runs or of a few, which stop after `steps`."""
@@ -262,6 +262,29 @@ class CoupledForm(PairedForm):
     needs_range: ClassVar = False
     all_terms: ClassVar = True
     assumptions: ClassVar = f"{INDEPENDENT}; one-sided, and it reads the loss"
+
+
+@form_of(MeasuredGap, TrainingProblem)
+class MeasuredForm(CoupledForm):
+    reads: ClassVar = ("test", "training")
+
+    def __check_init__(self) -> None:
+        self.problem._check_has_risks()
+
+    @property
+    def steering(self) -> None:
+        return None
+
+    def trial(self) -> type[Trial]:
+        return self.problem._setup.single_trial
+
+    def value(self, terms: Terms, params: Params) -> Any:
+        return terms["test"] - terms["training"]
+
+    def report(self, params: Params, key: Array, pilot: bool = False, steps: Any = None) -> Report:
+        found = self.value(self.run(params, seed_for(key, "report")), params)
+        jump = self.width / min(self.problem.n, 64) if math.isfinite(self.width) else 0.0
+        return Report(found, self.width, jump, cap=self.width)
 
 
 @form_of(HockeyStick, TrainingProblem)

@@ -1,9 +1,11 @@
-"""A real learner on real data, bounded by pairs of runs that differ in one example."""
+"""A real learner on real data, bounded by running it many times."""
 
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
@@ -15,6 +17,9 @@ from .._core import (
     cast,
     flat_mesh,
     float64,
+    holds_numbers,
+    is_pandas,
+    is_torch_module,
     names_of,
     read_count,
     read_delta,
@@ -24,6 +29,7 @@ from .._core import (
     refuse_memory,
     replace,
     seed_for,
+    shared,
     storable,
     to_numpy,
     under_trace,
@@ -31,6 +37,8 @@ from .._core import (
 from ..bounds import Coupling, Params, read_params
 from ..descent import GradientDescent, Steering
 from ..finite import RiskLearner
+from ..fitting import is_estimator
+from ..measures import share_rows
 from ..montecarlo import (
     Estimate,
     Law,
@@ -40,13 +48,14 @@ from ..montecarlo import (
     check_function,
     entries,
     estimate_of,
-    origin_of,
 )
 from ..optimize import Result
 from ._descending import DescentSetup
 from ._direct import FunctionSetup, TableSetup, read_loss_rows, table_range
-from ._setup import Setup, Sizes
+from ._outside import FitSetup, may_be_fit, read_fit, with_origin
+from ._setup import OutsideSetup, Setup, Sizes
 from ._simulate import Job, bytes_for, simulate
+from ._stored import StoredSetup, hashes, read_losses
 
 # The runs of an estimate that is only for comparison, and the most swaps by default.
 _FEW_RUNS, _MOST_SWAPS = 40, 64
@@ -54,14 +63,23 @@ _FEW_RUNS, _MOST_SWAPS = 40, 64
 _LARGEST_N = 2**26
 # What the terms and checks of a finished run take, with their copies.
 _RUN_BYTES = 2**11
+_OUTSIDE = {"predictor": FitSetup, "losses": StoredSetup}
 
 
 @storable("TrainingProblem")
 class TrainingProblem(MonteCarloProblem):
-    """A learner that is run on a sample, and again with one example swapped for a fresh one.
+    """A learner that is run on many random samples of your data.
 
-    The two runs share the learner's own randomness. P and Q are the laws of their outputs, and f
-    is the loss on the fresh example. Then E gen = E <P - Q, f>, which gives five bounds::
+    :func:`tighten` gives a confidence bound on its mean gap, over independent runs. Whatever it
+    fits, it fits on other runs than those that report. These bounds need only the runs::
+
+        MeasuredGap()          any learner    the gaps themselves
+        Wasserstein()          any learner    the law of the losses on all the rows
+        SelfNormalizedChain()  JAX weights    a chain of noisy networks, from a Gaussian prior
+
+    The others also train a *twin*, with the same randomness and one example swapped for a fresh
+    one. P and Q are the laws of the two outputs, and f is the loss on the fresh example. All but
+    the first need a JAX learner::
 
         Coupling()           E gen    <=  E (f(W) - f(V))_+                W ~ P, V ~ Q, same noise
         Chain()              E gen    <=  E <(P - Q)_+, f - low>           the weighted form
@@ -69,36 +87,46 @@ class TrainingProblem(MonteCarloProblem):
         TotalVariation()     |E gen|  <=  (high - low) E TV(P, Q)
         MutualInformation()  kl(E risk, E training risk)  <=  E KL(P, Q)   solved for E risk
 
-    :func:`tighten` gives the first four as confidence bounds over independent runs. For noisy
-    gradient descent a twin is steered into the first run, by gains that it learns on runs that do
-    not report. Finished runs are kept, so a further bound with the same key rarely trains again.
+    For noisy gradient descent the twin is steered into the first run, by gains that are learnt. A
+    JAX learner's finished runs are kept, so a further bound with the same key rarely trains again.
     ``bound(problem, params)`` is an estimate on fixed runs, and can be differentiated in whatever
-    the learner closes over.
+    such a learner closes over. :meth:`from_losses` takes runs that were made elsewhere.
 
     Args:
         data: an array, or a tuple or dict of arrays, with a row for each example; pandas objects
-            are matched by their index. Or a JAX function from a key to one example.
+            are matched by their index. Or a JAX function from a key to one example. For a learner
+            outside JAX it is a pair (x, y), and x may be a data frame.
         learner: :class:`~jaxbounds.learners.GradientDescent`. Or ``Gibbs`` or ``ERM``, and then
             `data` is a table of losses [row, hypothesis]. Or a JAX function ``learner(key, rows)``
             that returns probabilities [W], a Gaussian as a pair (mean, covariance), or weights.
+            Outside JAX: a scikit-learn estimator, which each run clones and seeds where it has no
+            seed, or a function ``fit(x, y)`` of NumPy arrays that returns a predictor. That must be
+            repeatable, and gets each run's seed if it has a parameter named `seed`. joblib runs
+            those fits, as ``joblib.parallel_config`` says.
         n: the sample size. Each run trains on n distinct rows and swaps in rows from the rest, so
             the gap is that over random splits of your rows. It must leave a row out.
         loss: ``loss(weights, example)``, the number whose gap is bounded. With probabilities it
             is given a hypothesis' index; leave it out if each row of `data` is the W losses.
+            Outside JAX it is ``loss(outputs, targets)`` or ``loss(model, x, y)``, which gets many
+            rows and returns a number for each. By default it is then the 0-1 loss, with its range.
         loss_range: the least and the greatest loss. Every loss that is computed is checked against
-            it. By default it is a stored table's own range. For estimates either end may be None;
-            with no range at all the weighted form takes the loss to be nonnegative.
-        runs: the independent samples that a result is reported on. By default 640 for gradient
-            descent, 3200 for a function, and 640 to 6000 for a table.
+            it. For Gibbs and ERM it is by default the table's own range. For estimates either end
+            may be None; with no range at all the weighted form takes the loss to be nonnegative.
+        runs: the independent samples that a result is reported on. By default 640, but 3200 for a
+            JAX function, and 640 to 6000 for a table.
         swaps: the swaps in each run. By default 3, or 16 for a table. If only one of `runs` and
             `swaps` is given, the other keeps about the default cost, with up to 64 swaps.
         delta: each bound holds with probability 1 - delta over the runs. It needs both ends of the
             range. None asks for estimates with standard errors, which can fall under the gap.
         replace: the rows are the law, and examples are drawn with replacement. A fresh example
             may then have been trained on, so this is not the gap on new data.
-        returns: what a function returns: ``"probabilities"``, ``"gaussian"`` or ``"weights"``. By
-            default it is what `loss` accepts. Without a loss, a vector is probabilities and a pair
-            with a constant second entry is a Gaussian. Any doubt is refused.
+        returns: what a function returns: ``"probabilities"``, ``"gaussian"`` or ``"weights"`` in
+            JAX, and ``"predictor"`` outside it. By default it is what `loss` accepts. Without a
+            loss, a vector is probabilities and a pair with a constant second entry is a Gaussian.
+            Any doubt is refused. For an estimator, ``"probabilities"`` gives the loss those of
+            `predict_proba`, with a column for each class of y, and each target's column.
+        pretrained: your word that what a learner outside JAX holds of an earlier training, such as
+            a frozen estimator, was made without these rows. Otherwise such a learner is refused.
 
     >>> table = 1 - np.eye(2)  # Two hypotheses, each wrong on one of two equally likely examples.
     >>> problem = jb.TrainingProblem(table, jb.learners.ERM(), 1, replace=True)
@@ -131,13 +159,15 @@ class TrainingProblem(MonteCarloProblem):
     _sizes: tuple[int, ...] = eqx.field(static=True, repr=False)
     _convolves: bool = eqx.field(static=True, repr=False)
     _mesh: Mesh | None = eqx.field(static=True, repr=False)
+    # The labels of the rows. A result keeps them itself.
+    _index: Opaque | None = eqx.field(static=True, repr=False)
 
     _own_rows: ClassVar = True
 
     def __init__(
         self,
         data: Any,
-        learner: GradientDescent | RiskLearner | Callable[[Array, Any], Any],
+        learner: Any,
         n: int,
         *,
         loss: Callable[[Any, Any], Any] | None = None,
@@ -147,44 +177,132 @@ class TrainingProblem(MonteCarloProblem):
         delta: float | None = 0.05,
         replace: bool = False,
         returns: str | None = None,
+        pretrained: bool = False,
     ) -> None:
-        self.n, self._mesh = read_count(n, "n"), None
-        self.delta = None if delta is None else read_delta(delta)
+        self._begin(n, loss_range, delta)
         if loss is not None:
             check_function(loss, "loss", "loss(weights, example)")
-        self.learner = learner if isinstance(learner, GradientDescent | RiskLearner) else None
-        if self.learner is not None and returns is not None:
-            raise ValueError("returns describes a learner that is a function: leave it out")
-        self._function = Opaque(learner) if self.learner is None else None
         self._loss_function = None if loss is None else Opaque(loss)
-        self.loss_range = None if loss_range is None else read_range(loss_range, bounded=False)
+        self.replace, pretrained = (
+            read_flag(replace, "replace"),
+            read_flag(pretrained, "pretrained"),
+        )
+        if is_estimator(learner) or is_torch_module(learner) or returns == "predictor":
+            self._read_outside(data, learner, returns, pretrained)
+        else:
+            try:
+                self._read_in_jax(data, learner, returns)
+            except ValueError as error:
+                if returns is not None or not may_be_fit(data, learner):
+                    raise
+                try:
+                    self._read_outside(data, learner, returns, pretrained)
+                except Exception as second:
+                    raise ValueError(
+                        f"as a function fit(x, y), the learner fails: {second}\n"
+                        f"As a JAX function: {error}"
+                    ) from second
+        self.runs, self.swaps = _read_counts(runs, swaps, *self._setup.default_runs())
+        refuse_memory(_RUN_BYTES * self.runs, "keeping each run", "lower runs", on_host=True)
+        self._few_runs = _FEW_RUNS if runs is None else None
+
+    def _begin(self, n: Any, loss_range: Any, delta: Any) -> None:
+        """Read what every problem has, and give the other fields their defaults."""
+        self._set(
+            **dict.fromkeys(["learner", "_table", "_source", "_function", "_loss_function"]),
+            **dict.fromkeys(["_mesh", "_index", "_few_runs"]),
+            **dict.fromkeys(["replace", "_rows_are_losses", "_convolves"], False),
+            n=read_count(n, "n"),
+            delta=None if delta is None else read_delta(delta),
+            loss_range=None if loss_range is None else read_range(loss_range, bounded=False),
+            _wide=jnp.result_type(float) == np.float64,
+        )
+
+    def _set(self, **fields: Any) -> None:
+        vars(self).update(fields)
+
+    def _read_in_jax(self, data: Any, learner: Any, returns: str | None) -> None:
+        built_in = isinstance(learner, GradientDescent | RiskLearner)
+        if built_in and returns is not None:
+            raise ValueError("returns describes a learner that is a function: leave it out")
         if isinstance(learner, RiskLearner):
-            if loss is not None:
+            if self._loss_function is not None:
                 raise ValueError("Gibbs and ERM read their losses from data: leave loss out")
-            law, self.loss_range = read_loss_rows(data, self.loss_range)
-            self.learner = learner._in_order_of(names_of(data, axis=1), "the columns of data")
+            law, loss_range = read_loss_rows(data, self.loss_range)
+            learner = learner._in_order_of(names_of(data, axis=1), "the columns of data")
+            self._set(loss_range=loss_range)
         else:
             law = Law.of(data)
-        stored = isinstance(learner, RiskLearner) and law.sampler is None
-        self._table, self._source = (law, None) if stored else (None, Opaque(law))
-        self._wide = stored or jnp.result_type(float) == np.float64
-        self._rows = None if law.sampler else len(law)
-        self.replace = read_flag(replace, "replace") or self._rows is None
+        if isinstance(learner, RiskLearner) and law.sampler is None:
+            self._set(_table=law, _wide=True)
+        else:
+            self._set(_source=Opaque(law))
+        self._set(**{"learner": learner} if built_in else {"_function": Opaque(learner)})
+        self._set(_rows=None if law.sampler else len(law), _index=_index_of(data))
+        self._set(replace=self.replace or self._rows is None, _returns="weights")
+        self._set(_sizes=(0, 0, entries(law.example())))
         self._check_rows()
 
-        self._returns, self._rows_are_losses, self._convolves = "weights", False, False
-        self._sizes = (0, 0, entries(law.example()))
         bytes_for(self._setup, 1)
         refuse_above(self.n, _LARGEST_N, "the examples of a sample", "lower n")
         setup = self._setup.checked(law, returns)
         bytes_for(setup, 2)
-        self._returns, self._rows_are_losses = setup.returns, setup.rows_are_losses
-        self._sizes, self._convolves = tuple(setup.sizes), setup.convolves
+        self._set(_returns=setup.returns, _rows_are_losses=setup.rows_are_losses)
+        self._set(_sizes=tuple(setup.sizes), _convolves=setup.convolves)
         if self._function and self._rows_are_losses and law.rows is not None:
-            self.loss_range = table_range(law.rows, self.loss_range)
-        self.runs, self.swaps = _read_counts(runs, swaps, *setup.default_runs())
-        refuse_memory(_RUN_BYTES * self.runs, "keeping each run", "lower runs", on_host=True)
-        self._few_runs = _FEW_RUNS if runs is None else None
+            self._set(loss_range=table_range(law.rows, self.loss_range))
+
+    def _read_outside(self, data: Any, learner: Any, returns: Any, pretrained: bool) -> None:
+        loss = self._loss_function and self._loss_function.value
+        rows, fit = read_fit(data, learner, loss, returns, pretrained)
+        if self.replace:
+            raise ValueError(
+                "a learner outside JAX trains on distinct rows: leave out replace=True"
+            )
+        self._set(_source=Opaque(rows), _rows=len(rows), _index=_index_of(data))
+        self._set(_returns="predictor", _sizes=(0, 0, math.prod(rows.x.shape[1:])))
+        self._set(loss_range=self.loss_range or (None if loss else (0.0, 1.0)))
+        self._check_rows()
+        self._set(_function=Opaque(with_origin(fit, rows, self.n, self.loss_range)))
+
+    @classmethod
+    def from_losses(
+        cls,
+        table: Any,
+        n: int,
+        *,
+        loss_range: tuple[float | None, float | None] | None = None,
+        trained: Any = None,
+        delta: float | None = 0.05,
+    ) -> Self:
+        """A problem from runs that any software has made, for :class:`Wasserstein`.
+
+        Each run must have trained on its own uniformly random n of the rows, with a seed that is
+        independent of that choice. Folds, stratified splits and bootstraps will not do, and no run
+        may be dropped or moved for its outcome. Even runs fit the bound, and odd runs report it.
+
+        Args:
+            table: each run's loss on every row, [run, row]. A data frame's columns label the rows.
+            n: how many rows each run trained on.
+            loss_range, delta: as for the class. The range is never taken from the table.
+            trained: which rows each run trained on: a mask like `table`, or positions [run, n].
+                The subsets are then checked, and the problem has its gap and `MeasuredGap`.
+
+        >>> rng = np.random.default_rng(0)
+        >>> trained = rng.permuted(np.tile(np.arange(100) < 20, (2000, 1)), axis=1)
+        >>> table = ~trained & (rng.random(trained.shape) < 0.3)  # Right on each row that it saw.
+        >>> problem = jb.TrainingProblem.from_losses(table, 20, loss_range=(0, 1), trained=trained)
+        >>> value = jb.tighten(jb.Wasserstein(), problem, steps=0).value
+        >>> print(f"{value:.1f}, gap {problem.estimate_gap().value:.1f}")
+        0.3, gap 0.3
+        """
+        problem = object.__new__(cls)
+        problem._begin(n, loss_range, delta)
+        law, labels = read_losses(table, problem.n, trained, problem.loss_range)
+        runs, rows = law.rows["losses"].shape
+        problem._set(_table=law, _rows=rows, _index=None if labels is None else Opaque(labels))
+        problem._set(runs=runs, swaps=1, _returns="losses", _sizes=(runs, 0, 1), _wide=True)
+        return problem
 
     def estimate_gap(
         self, *, key: Array | int = 0, runs: int | None = None, mesh: Mesh | None = None
@@ -208,7 +326,7 @@ class TrainingProblem(MonteCarloProblem):
             estimate_of(terms[name], f"the {name} risk", self._loss_width)
             for name in ("training", "test")
         )
-        origin = origin_of(self.loss_range)
+        origin = self._setup.origin(self._job.law)
         return tuple(replace(x, value=origin + x.value) for x in (training, test))  # pyright: ignore[reportReturnType]
 
     def estimate_divergence(
@@ -220,6 +338,7 @@ class TrainingProblem(MonteCarloProblem):
         those that a search starts from.
         """
         self._valid()
+        self._check_has_law()
         job, gains = self._on(mesh)._job, None
         if isinstance(self.learner, GradientDescent):
             Steering(self.learner).check_gains(gains := self.gains(params))
@@ -247,9 +366,8 @@ class TrainingProblem(MonteCarloProblem):
 
     def _risk_terms(self, key: Any, runs: Any = None, steps: int | None = None) -> dict[str, Any]:
         self._valid()
+        self._check_has_risks()
         job = self._job
-        if not job.setup.has_loss:
-            raise ValueError("the problem cannot estimate its gap or its risks: pass loss=")
         if under_trace(self):
             raise ValueError("estimate_gap and estimate_risks cannot run under jit, vmap or grad")
         runs = self.runs if runs is None else read_count(runs, "runs", 2)
@@ -261,7 +379,54 @@ class TrainingProblem(MonteCarloProblem):
         return estimate_of(terms["test"] - terms["training"], "E gen", self._loss_width)
 
     def _risks(self, key: Any) -> tuple[Estimate, Estimate] | None:
-        return self.estimate_risks(key=key) if self._setup.has_loss else None
+        return self.estimate_risks(key=key)
+
+    def _check_has_risks(self) -> None:
+        if not self._setup.has_loss:
+            raise ValueError("the problem cannot estimate its gap or its risks: pass loss=")
+        if self._returns == "losses" and "test" not in self._job.law.rows:
+            raise ValueError("the gap needs the rows that each run trained on: pass trained=")
+
+    def _check_has_law(self) -> None:
+        if isinstance(self._setup, OutsideSetup):
+            raise ValueError(
+                "this needs the law of the learner's output, which only a JAX learner has. "
+                "Wasserstein() takes any learner"
+            )
+
+    @property
+    def _threaded(self) -> bool:
+        # A user's fit may seed a global generator, and joblib's settings are a thread's own.
+        return self._returns != "predictor"
+
+    @property
+    def _range_obstacle(self) -> str | None:
+        bounded = math.isfinite(self._loss_width)
+        return None if bounded else "the loss has no range: pass loss_range=(least, greatest)"
+
+    @property
+    def _model_like(self) -> Any:
+        """The shapes of what the loss is given. It is None unless that is JAX weights."""
+
+        def make() -> tuple[Any, Any]:
+            with setup.flags():
+                return setup.model_like(self._job.law), code
+
+        setup = self._setup
+        code = self._function or getattr(self.learner, "_functions", None), self._source
+        return shared((Setup.model_like, *code, self.n), make)[0]
+
+    @property
+    def _weight_count(self) -> int:
+        return sum(x.size for x in jax.tree.leaves(self._model_like) if holds_numbers(x))
+
+    def _refuse_fit_from(self, other: Any, name: str) -> None:
+        tables = [x._table for x in (other, self) if getattr(x, "_returns", "") == "losses"]
+        if len(tables) == 2 and share_rows(hashes(tables[0], 0), hashes(tables[1], 1)):
+            raise ValueError(
+                f"{name} fits the bound on runs that also report it, since even runs fit and odd "
+                f"runs report: keep each run in its place, or leave {name} out"
+            )
 
     def _on(self, mesh: Any) -> Self:
         return self if mesh is None else self._sharded(mesh)
@@ -269,7 +434,8 @@ class TrainingProblem(MonteCarloProblem):
     @property
     def _setup(self) -> Setup:
         kind = DescentSetup if isinstance(self.learner, GradientDescent) else TableSetup
-        return (FunctionSetup if self._function else kind)(
+        kind = _OUTSIDE.get(self._returns, FunctionSetup if self._function else kind)
+        return kind(
             self._function or self.learner,
             self.n,
             self._loss_function,
@@ -302,7 +468,11 @@ class TrainingProblem(MonteCarloProblem):
 
     def _check_rows(self) -> None:
         law = self._source.value if self._source else self._table
-        if self._rows is not None and (law is None or law.sampler or len(law) != self._rows):
+        if law is not None and self._returns == "losses":
+            law = Law(law.rows["losses"].T) if len(law) == self.runs else None
+        if self._rows is not None and (
+            law is None or getattr(law, "sampler", None) or len(law) != self._rows
+        ):
             raise ValueError(f"the problem is about {self._rows} rows, and its data are others")
         if not self.replace and self.n >= (self._rows or 0):
             raise ValueError(
@@ -323,6 +493,7 @@ class TrainingProblem(MonteCarloProblem):
     def _restore(fields: dict[str, Any], like: Any) -> dict[str, Any]:
         template = getattr(like, "problem", like)
         fields = fields | {"_mesh": None, "_convolves": getattr(template, "_convolves", False)}
+        fields["_index"] = template._index if isinstance(template, TrainingProblem) else None
         if not (isinstance(fields["_source"], Foreign) and isinstance(template, TrainingProblem)):
             return fields
         saved, given = (
@@ -341,6 +512,12 @@ class TrainingProblem(MonteCarloProblem):
         if isinstance(template.learner, GradientDescent):
             fields["learner"] = replace(fields["learner"], _functions=template.learner._functions)
         return fields
+
+
+def _index_of(data: Any) -> Opaque | None:
+    """The pandas index whose order the rows are in."""
+    parts = jax.tree.leaves(data, is_leaf=lambda x: isinstance(x, list) and len(x) > 16)
+    return next((Opaque(x.index) for x in parts if is_pandas(x)), None)
 
 
 def gain_params(params: Params) -> Params:

@@ -5,14 +5,33 @@ from typing import Any
 import numpy as np
 
 from .._core import Claim, cast, float64, one_trace, read_count
-from ..bounds import Bound, Chain, Coupling, MutualInformation, Row, bind
+from ..bounds import (
+    Bound,
+    Chain,
+    Coupling,
+    MutualInformation,
+    Row,
+    SelfNormalizedChain,
+    Wasserstein,
+    bind,
+)
 from ..optimize import Result
-from ._bounds import GradientVariance, HockeyStick, TotalVariation, WholePath
+from ._bounds import (
+    GradientVariance,
+    HockeyStick,
+    MeasuredGap,
+    TotalVariation,
+    WeightInformation,
+    WholePath,
+)
 from ._problem import TrainingProblem, gain_params
 
 _READS = "Chain and Coupling read the loss on a fresh example, and bound E gen from above only."
 _INFORMATION = "Hockey stick and information read only the training loss, and are one-sided too."
 _BLIND = "Total variation and gradient variance bound |E gen| for every loss in the range."
+_LOSSES = "Wasserstein reads the losses on all the rows, and not which of them a run trained on."
+_WEIGHTS = "Self-normalized chain and weight information read the weights and the losses near them."
+_MEASURED = "Measured gap is test loss less training loss. The other rows explain it."
 
 
 def _row(label: str, bound: Bound, note: str, short: bool = True) -> Row:
@@ -20,7 +39,7 @@ def _row(label: str, bound: Bound, note: str, short: bool = True) -> Row:
 
 
 # Two rows run at a time, so neighbours are those that do not wait for each other's runs.
-ROWS = (
+_TWINS = (
     _row("Chain", Chain(), _READS),
     _row("Coupling", Coupling(), _READS),
     _row("Total variation, whole path", WholePath(), _BLIND, short=False),
@@ -29,6 +48,13 @@ ROWS = (
     _row("Total variation", TotalVariation(), _BLIND),
     _row("Hockey stick", HockeyStick(), _INFORMATION),
     _row("Information", MutualInformation(), _INFORMATION),
+)
+ROWS = (
+    *_TWINS,
+    _row("Wasserstein", Wasserstein(), _LOSSES),
+    _row("Measured gap", MeasuredGap(), _MEASURED),
+    _row("Self-normalized chain", SelfNormalizedChain(), _WEIGHTS, short=False),
+    _row("Weight information", WeightInformation(), _WEIGHTS, short=False),
 )
 
 
@@ -58,7 +84,7 @@ def over_time(source: Any, steps: Any, key: Any) -> tuple[list[int], dict[str, l
     learnt = gain_params(getattr(source, "params", None))
     curves: dict[str, list[Claim]] = {}
     with float64():
-        for row in ROWS:
+        for row in _TWINS:
             try:
                 form: Any = cast(bind(row.bound, problem), np.float64)
             except ValueError:

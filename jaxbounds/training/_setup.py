@@ -2,11 +2,13 @@
 
 import abc
 import math
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from .._core import Flag, float64, is_traced, namespace
@@ -20,10 +22,18 @@ from ..montecarlo import (
     Range,
     Words,
     below,
+    even_part,
+    excess,
+    one_number,
     origin_of,
     words,
 )
+from ._frame import flattened
 
+# The runs of a plain call, and those that a bound is fitted on. Neither ever report.
+CALL_SEED, FIT_SEED = np.array([[0x7A11, 0], [0xF17, 0]], np.uint32)
+# A model takes at least so many rows at once, if it is evaluated on all of them.
+_ROWS_AT_ONCE = 2048
 # A run's risk is taken on n fresh examples, and on at least so many.
 _LEAST_TESTS = 64
 
@@ -75,8 +85,9 @@ class Setup(eqx.Module):
     # Whether its steps hold a convolution.
     convolves: bool = eqx.field(static=True)
 
-    # The trial of one run with no swaps.
+    # The trials of one run with no swaps: for its risks, and for its loss on every stored row.
     single_trial: ClassVar[type["Trial"]]
+    table_trial: ClassVar[type["Trial"]]
 
     @abc.abstractmethod
     def checked(self, law: Law, returns: str | None) -> "Setup":
@@ -110,6 +121,58 @@ class Setup(eqx.Module):
         """Checks the learner's leaves again, as `Problem._valid` does."""
         return True
 
+    def origin(self, law: Any) -> float:
+        """What the trials take off each loss."""
+        return origin_of(self.loss_range)
+
+    def count(self, seed: Any, wanted: int) -> int:
+        """How many of the runs that are wanted from a seed there can be."""
+        return wanted
+
+    @property
+    def rows_at_once(self) -> int:
+        return max(2 * self.n, _ROWS_AT_ONCE)
+
+    def model_like(self, law: Law) -> Any:
+        """The shapes of the model that the loss is given, or None if the learner has no weights."""
+
+    def loss_of(self, model: Any, example: Any) -> Array:
+        return excess(one_number(self.loss(model, example), "loss"), self.loss_range)
+
+    @property
+    def objective_of(self) -> Callable[[Any, Any], Array] | None:
+        """What training descends, as a function of a model and an example, if that is known."""
+
+
+class OutsideSetup(Setup):
+    """A learner whose runs are not JAX programs. It gives no weights, and no law of its output."""
+
+    @abc.abstractmethod
+    def identity(self) -> Hashable:
+        """Equal only for setups whose runs are the same."""
+
+    @abc.abstractmethod
+    def results(
+        self, law: Any, trial: type["Trial"], seed: Any, numbers: range, swaps: int, label: str
+    ) -> Iterator[TrialResult]:
+        """The runs with these numbers, in blocks. Each term is a mean over the swaps."""
+
+    def checked(self, law: Law, returns: str | None) -> Setup:
+        return self
+
+    def default_runs(self) -> tuple[int, int]:
+        return 640, 3
+
+    @property
+    def has_loss(self) -> bool:
+        return True
+
+    def checks(self, least: Any, most: Any, origin: Any) -> dict[str, Any]:
+        """As `loss_checks`, from each run's extreme losses less `origin`."""
+        xp, shift = namespace(least, origin), origin - origin_of(self.loss_range)
+        finite = xp.isfinite(least + most + shift)
+        return {"bad loss": ~finite, "below": -(least + shift), "above": most + shift}
+
 
 class Trial:
     """One independent run. It is built under a trace, and its number gives all its randomness.
@@ -119,7 +182,8 @@ class Trial:
     result. The run on the sample itself is the same in every kind of trial.
 
     Attributes:
-        sample: the n examples that are trained on.
+        sample, chosen: the n examples that are trained on, and their places if they are distinct
+            stored rows.
         places, examples: where each swap puts which example. The first of them changes nothing.
         unseen: fresh examples, for the test risk.
     """
@@ -130,7 +194,7 @@ class Trial:
     def __init__(
         self, setup: Any, law: Law, seed: Words, number: Array, swaps: Array, gains: Any
     ) -> None:
-        self.setup, self.swaps, self.gains, n = setup, swaps, gains, setup.n
+        self.setup, self.law, self.swaps, self.gains, n = setup, law, swaps, gains, setup.n
         # The numbers of a run's words are 4 i for seeds, 4 i + 1 for the sample, 4 i + 2 for the
         # other examples, and 4 i + 3 for the swaps' places. Saved results rely on them.
         swaps = jnp.concatenate([swaps[:1], swaps])
@@ -140,7 +204,7 @@ class Trial:
         bits = words(seed, number, jnp.concatenate(parts))
         seeds, sample, swapped, unseen, places = jax.lax.split(bits, [len(x) for x in parts])
         self.learner_seeds, self.draw_seed = seeds[:3], seeds[3]
-        self.sample, fresh = law.sample(sample, n, setup.replace)
+        self.sample, self.chosen, fresh = law.sample(sample, n, setup.replace)
         self.examples, self.unseen = fresh.draw(swapped), fresh.survey(unseen)
         self.places = below(places, n).at[0].set(-1)
 
@@ -162,6 +226,20 @@ class Trial:
 
     def finish(self, carry: Any, steps: Any) -> TrialResult:
         raise NotImplementedError
+
+    def table(self, losses: Array, model: Any, checks: dict[str, Any]) -> TrialResult:
+        """The result of a `table_trial`, from its losses on all the rows."""
+        trained = jnp.zeros(len(losses)).at[self.chosen].set(1)
+        terms = {"losses": losses, "trained": trained, "weights": flattened(model)}
+        return TrialResult({name: x[:, None] for name, x in terms.items()}, checks)
+
+
+def map_rows(function: Callable, rows: Any, most: int) -> Any:
+    """`jax.vmap` over the rows, at most so many at a time."""
+    count = len(jax.tree.leaves(rows)[0])
+    if count <= most:
+        return jax.vmap(function)(rows)
+    return jax.lax.map(function, rows, batch_size=even_part(count, most))
 
 
 def loss_checks(*losses: Array) -> dict[str, Array]:

@@ -30,7 +30,7 @@ from .._core import (
 )
 from ..descent import checkpointed_loop, is_stepwise, map_runs
 from ..montecarlo import Faults, Law, even_part, in_blocks, refuse, remembered
-from ._setup import Setup, Trial, TrialResult, find_faults
+from ._setup import OutsideSetup, Setup, Trial, TrialResult, find_faults
 
 # Multiplications between two looks at Ctrl-C: a second or two on a CPU core.
 PIECE = 2**33
@@ -86,6 +86,10 @@ def plan(job: Job, trial: type[Trial]) -> BlockSizes:
     # Steps go over a block many times, so it should fit in the cache. A single call need not.
     fitting = block_size(needed) if setup.steps else block_size(needed, on_cpu=_SWAP_BYTES)
     step = copies * setup.sizes.work
+    if trial is setup.table_trial:
+        # Its last pass takes more rows at once than a sample has.
+        rows = min(len(job.law), setup.rows_at_once) // setup.n + 1
+        fitting = min(fitting, block_size(rows * held + 32 * len(job.law), on_cpu=2**27))
     if current_device().platform == "cpu" and step > _LARGE_STEP and step * setup.steps > _LONG_RUN:
         fitting = 1
     each = even_part(-(-job.runs // devices), fitting)
@@ -157,6 +161,8 @@ def identity(job: Job) -> Hashable:
     It covers the data, and the user's code as it traces now. Code that hides its content, in a
     callback, is equal only to itself within one public call.
     """
+    if isinstance(job.setup, OutsideSetup):
+        return job.setup.identity()
     arrays, rest = eqx.partition((job.setup, job.law), eqx.is_array)
 
     def run(arrays: Any, seed: Array, numbers: tuple, span: Array, gains: Any) -> TrialResult:
@@ -190,6 +196,8 @@ def simulate(
     seed: np.ndarray,
     *,
     runs: int | None = None,
+    first: int = 0,
+    keep: bool = True,
     gains: Any = None,
     steps: int | None = None,
     needs: frozenset[str] = frozenset(),
@@ -197,25 +205,33 @@ def simulate(
 ) -> dict[str, np.ndarray]:
     """Each term's mean over the swaps, for each run, in float64. A faulty run raises ValueError.
 
-    `runs` and `steps` are by default all of them. Runs that are still kept are not made again.
+    `runs` and `steps` are by default all of them, and the runs are numbered from `first`. Runs that
+    are still kept are not made again. Without `keep`, they take no memory after the call.
     """
     setup, runs, steps = job.setup, runs or job.runs, steps or job.setup.steps
-    first_runs = identity(job), seed.tobytes(), runs, steps
+    numbers, outside = range(first, first + runs), isinstance(setup, OutsideSetup)
     steering = None if gains is None else np.asarray(gains, np.float64).tobytes()
 
     def make() -> TrialResult:
         with outside_mesh(), setup.flags():
-            blocks = list(_blocks(job, trial, seed, runs, gains, steps, needs, label))
+            if isinstance(setup, OutsideSetup):
+                blocks = list(setup.results(job.law, trial, seed, numbers, job.swaps, label))
+            else:
+                blocks = list(_blocks(job, trial, seed, numbers, gains, steps, needs, label))
         return jax.tree.map(lambda *x: np.concatenate(x), *blocks)
 
-    def find() -> TrialResult:
-        return remembered((first_runs, trial, job.swaps, steering, job.mesh), make)
+    def kept() -> TrialResult:
+        first_runs = identity(job), seed.tobytes(), numbers, steps
+        key = first_runs, trial, job.swaps, steering, job.mesh
+        find = functools.partial(remembered, key, make, lambda _: not outside)
+        # Every trial has the same first runs, so within a call any that tests them will do.
+        result = shared(first_runs, find) if trial is setup.single_trial else find()
+        if "test" in result.terms:
+            shared(first_runs, lambda: result)
+        return result
 
-    # Every trial has the same first runs, so within a call any that tests them serves for these.
-    result = shared(first_runs, find) if trial is setup.single_trial else find()
-    if "test" in result.terms:
-        shared(first_runs, lambda: result)
-    refuse(find_faults(setup.loss_range, result.checks, needs), "run {}".format)
+    result = kept() if keep else make()
+    refuse(find_faults(setup.loss_range, result.checks, needs), lambda i: f"run {first + i}")
     return result.terms
 
 
@@ -223,7 +239,7 @@ def _blocks(
     job: Job,
     trial: type[Trial],
     seed: np.ndarray,
-    runs: int,
+    wanted: range,
     gains: Any,
     steps: int,
     needs: frozenset[str],
@@ -231,7 +247,7 @@ def _blocks(
 ) -> Iterator[TrialResult]:
     setup, mesh, swaps = job.setup, job.mesh, job.swaps if trial.swapped else 1
     # Fewer runs than the job's own use the same blocks, and so the same compiled code.
-    most = max(runs, job.runs)
+    runs, most = len(wanted), max(len(wanted), job.runs)
     size = plan(job._replace(runs=most), trial)
     if stepwise := is_stepwise(setup.convolves):
         # Such a piece looks for Ctrl-C itself, and each ends in a pass over the sample.
@@ -247,7 +263,7 @@ def _blocks(
         advance = functools.partial(compiled(_for_runs, runs=passes * trips), _loop)
 
     def block(first: int, tick: Callable[[], None]) -> tuple[TrialResult, Faults]:
-        numbers = place(np.arange(first, first + size.runs, dtype=np.int32), mesh, True)
+        numbers = place(wanted[first] + np.arange(size.runs, dtype=np.int32), mesh, True)
         merged: Any = None
         for swap in range(0, swaps, size.swaps):
             which = np.arange(swap, swap + size.swaps, dtype=np.int32), np.int32(swaps)
@@ -261,7 +277,10 @@ def _blocks(
             merged = found if merged is None else _merge(merged, found)
         return merged, find_faults(setup.loss_range, merged.checks, needs)
 
-    return in_blocks(block, runs, size.runs, name="run {}".format, label=label, parts=calls)
+    def name(place: int) -> str:
+        return f"run {wanted[place]}"
+
+    return in_blocks(block, runs, size.runs, name=name, label=label, parts=calls)
 
 
 def _narrowed(tree: Any) -> Any:
@@ -283,6 +302,10 @@ def _merge(left: TrialResult, right: Any) -> TrialResult:
 def differentiable(job: Job, trial: type[Trial], seed: Any, gains: Any) -> TrialResult:
     """As `simulate`, under a trace. Its gradient's memory grows as the root of the steps."""
     runs, swaps = job.runs, job.swaps if trial.swapped else 1
+    if isinstance(job.setup, OutsideSetup):
+        with job.setup.flags() if job.setup.learner else contextlib.nullcontext():
+            blocks = list(job.setup.results(job.law, trial, seed, range(runs), swaps, "runs"))
+        return jax.tree.map(lambda *x: jnp.concatenate(x), *blocks)
     size = plan(job._replace(mesh=None), trial)
     rows, columns = -(-runs // size.runs), -(-swaps // size.swaps)
     outer = jnp.result_type(float)

@@ -38,6 +38,7 @@ def _from_format_2(content: Any) -> Any:
 
 _ABSENT_IN_2: dict[str, Fields] = {
     "GradientDescent": {"own_sizes": True},
+    "Result": {"parts": None},
     "TailBound": {"source": None, "lipschitz": None, "p": None},
     "pacbayes.Compression": {"pretrained": False},
     "pacbayes.HoldOut": {"copies": None},

@@ -17,7 +17,7 @@ BETTING = "betting"
 SCHEMA = {
     # Results.
     "Result": """value kind standard_error delta target assumptions bound problem params status
-        steps history key one_sided reads_loss terms""",
+        steps history key one_sided reads_loss terms parts""",
     "Comparison": "results omitted truths best_possible resolution per_sample remarks heading",
     "BestPossible": "value process",
     "TailBound": """value quantity kind method by_method deviation delta n two_sided standard_error
@@ -58,10 +58,12 @@ SCHEMA = {
     # Training problems.
     "GradientVariance": "",
     "HockeyStick": "",
+    "MeasuredGap": "",
     "TotalVariation": "smooth",
     "TrainingLaw": "rows sampler",
     "TrainingProblem": """learner n loss_range runs swaps delta table source function loss_function
         returns rows_are_losses wide sizes replace rows few_runs""",
+    "WeightInformation": "",
     "WholePath": "bound",
     # Gradient descent.
     "GradientDescent": "noise steps batch_size functions clip noise_multiplier sampling own_sizes",

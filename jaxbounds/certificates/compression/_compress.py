@@ -22,22 +22,24 @@ from ..._core import (
     read_rows,
     take_rows,
 )
-from .._independence import Copies, independent_rows
-from ._compression import Compression
-from ._learner import (
-    PAIRWISE,
+from ...fitting import (
     Classifier,
     Predictor,
     Unfitted,
     check_refitted,
+    copied,
     differ,
     fitted_states,
+    frame_or_array,
     lacks_rows,
     quietly,
     read_learner,
+    refuse_pairwise,
+    with_targets,
 )
+from .._independence import Copies, independent_rows
+from ._compression import Compression
 from ._picking import NEAREST, STOPS, WORST, Picker, Round, risk_bound, share_of_delta
-from ._rows import copied, frame_or_array, with_targets
 
 # The rows on which two fits are compared.
 _PROBES = 512
@@ -123,7 +125,7 @@ def certify_compression(
     learner = read_learner(fit, tolerance, pretrained)
     rows = read_rows(x=x, y=y, read_x=frame_or_array if learner.is_estimator else as_numpy)
     rows = with_targets(rows, learner.tolerance is not None)
-    _refuse_pairwise(rows.features[0])
+    refuse_pairwise(rows.features[0])
     picker = Picker(learner, rows, independent_rows(rows, copies))
     with quietly(), progress_bar(0, "picking", progress) as bar:
         stop, interrupted = _best_stop(picker, delta, bar)
@@ -151,15 +153,6 @@ def certify_compression(
         _learner=learner,
         _latest=None if isinstance(predictor, Unfitted) else witness and (predictor, witness[1]),
     )
-
-
-def _refuse_pairwise(matrix: np.ndarray) -> None:
-    """Raise if each row's features are seen to be its distances to all the rows."""
-    if matrix.dtype.kind in "iuf" and matrix.shape[0] == matrix.shape[1] > 3:
-        corner = matrix[:256, :256]
-        # One-hot rows make a symmetric matrix too.
-        if np.allclose(corner, corner.T) and (corner != np.diag(corner.diagonal())).any():
-            raise ValueError(f"x is a matrix of kernel values or distances, but {PAIRWISE}")
 
 
 @dataclasses.dataclass(frozen=True)

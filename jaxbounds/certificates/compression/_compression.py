@@ -18,11 +18,22 @@ from ..._core import (
     read_rows,
     storable,
 )
+from ...fitting import (
+    Learner,
+    Predictor,
+    Unfitted,
+    copied,
+    differ,
+    frame_or_array,
+    predict,
+    quietly,
+    read_learner,
+    with_targets,
+)
 from .._independence import Copies, copies_assumptions, independent_rows
 from .._record import PRETRAINED, SAMPLE, Lines, RiskRecord, Summary, are_given, confirm
-from ._learner import Learner, Predictor, Unfitted, differ, predict, quietly, read_learner
 from ._picking import Picker, risk_bound, share_of_delta
-from ._rows import check_packed, copied, frame_or_array, packed, unpacked, with_targets
+from ._rows import check_packed, packed, unpacked
 
 
 @storable("pacbayes.Compression")

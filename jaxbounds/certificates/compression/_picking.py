@@ -15,7 +15,7 @@ import numpy as np
 import scipy.special
 
 from ..._core import Rows, bisect
-from ._learner import Learner, Predictor, Unfitted, judge
+from ...fitting import Learner, Predictor, Unfitted, judge
 
 # The worst rows teach most if the labels are clean. If not, they are the mislabelled ones.
 WORST, NEAREST = "worst first", "nearest to right first"

@@ -1,4 +1,4 @@
-"""Rows for a learner of any framework, and their features as a file holds them.
+"""The features of picked rows, as a file holds them.
 
 In a file every entry keeps its type. A NumPy array of numbers stays as it is, and one of objects
 becomes a list. A pandas frame becomes a tuple of columns, and any other frame a dict that holds its
@@ -6,7 +6,6 @@ Parquet file.
 """
 
 import base64
-import dataclasses
 import datetime
 import decimal
 import fractions
@@ -19,56 +18,13 @@ from typing import Any
 import numpy as np
 
 from ..._core import (
-    Rows,
     as_narwhals,
-    as_numpy,
-    check_finite,
     is_frame,
     is_pandas,
-    read64,
     storage,
-    take_rows,
 )
 
 Packed = list | tuple | dict
-
-
-def frame_or_array(x: Any, name: str) -> Any:
-    """NaN and text are left to the learner, which may impute or encode them."""
-    return x if is_frame(x) else as_numpy(x, name)
-
-
-def copied(x: Any) -> Any:
-    return take_rows(x, np.arange(len(x)))
-
-
-def with_targets(rows: Rows, regression: bool) -> Rows:
-    """The rows, with y as targets in float64, or as one class label each."""
-    if not regression:
-        return dataclasses.replace(rows, y=_class_labels(rows.y))
-    check_finite(targets := read64(rows.y, "y"), "y")
-    return dataclasses.replace(rows, y=targets)
-
-
-def _class_labels(y: np.ndarray) -> np.ndarray:
-    labels = y.ravel().tolist() if y.dtype.kind in "OT" else []
-    if y.size != len(y) or any(isinstance(x, list | tuple | set | np.ndarray) for x in labels):
-        raise ValueError(
-            "y has several labels for a row, and a certificate is about one. Take the argmax of "
-            "one-hot rows, number each combination as a class, or pass tolerance=0.5 to count a "
-            "row of 0s and 1s as wrong if any entry is"
-        )
-    if len({isinstance(label, str) for label in labels}) > 1:
-        raise ValueError("y has missing labels, or mixes names with numbers")
-    y = np.array(labels) if labels else y.ravel()
-    if y.dtype.kind == "f" and np.isnan(y).any():
-        raise ValueError("y has missing labels: drop those rows")
-    if y.dtype.kind not in "biufSU" or (y.dtype.kind == "f" and any(y % 1)):
-        raise ValueError(
-            "y must hold one class label for each row, an integer or a string. For regression "
-            "pass tolerance=, the distance from the target beyond which a prediction is wrong"
-        )
-    return y
 
 
 def _pandas() -> Any:

@@ -1,43 +1,21 @@
-"""A user's learner, in any framework: fitting it on picked rows, and the predictor that it gives.
+"""A user's learner, in any framework: its rows, fitting it on some, and its predictor."""
 
-The predictor must be a function of those rows alone, so the last part of this file looks for models
-that the learner holds from an earlier fit.
-"""
-
-import collections
 import contextlib
 import dataclasses
-import functools
-import gc
-import hashlib
-import io
-import pickle
-import types
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from ..._core import Rows, as_numpy, is_torch_module, read64, take_rows
-from ._rows import copied
+from .._core import Rows, as_numpy, check_finite, is_frame, is_torch_module, read64, take_rows
+from ._held import HeldFits
 
 _OUTPUT = "the predictor's output"
 
-_PREDICTING = ("__call__", "predict", "predict_proba", "decision_function", "transform")
-_METHODS = ("fit", *_PREDICTING)
-# So many objects are looked at, the nearest first, and so many of any one container.
-_OBJECTS, _ITEMS = 50_000, 1000
-# What a fit sets in XGBoost and LightGBM, and in CatBoost. scikit-learn's names end in "_".
-_BOOSTED = ("_Booster", "_learning_rate")
-# A smaller model, such as a constant, may come out the same from other rows.
-_LEAST_BYTES = 1000
-# PyTorch counts the writes to a tensor. No initializer makes so many.
-_WRITES = 16
-
 PAIRWISE = (
-    "each row must have features of its own, since a fit may see no row that was not picked: pass "
-    "the features, and give the learner its kernel or metric as a function"
+    "each row must have features of its own, since a fit may see only the rows that it is given: "
+    "pass the features, and give the learner its kernel or metric as a function"
 )
 _TOO_FEW = (ArithmeticError, AssertionError, LookupError, RuntimeError, ValueError)
 # Rows that a predictor gets at once. A kernel's memory grows with them.
@@ -92,7 +70,7 @@ class Regressor:
     target: np.ndarray
 
     def predict(self, x: Any) -> np.ndarray:
-        outputs = as_numpy((self.model if callable(self.model) else self.model.predict)(x), _OUTPUT)
+        outputs = outputs_of(self.model, x)
         if outputs.shape[:1] != (len(x),) or outputs.size != len(x) * self.target.size:
             raise _wrong_shape(f"an output of shape {self.target.shape}", x, outputs)
         return outputs.astype(np.float64).reshape(len(x), *self.target.shape)
@@ -131,7 +109,7 @@ class Learner:
 
     @property
     def is_estimator(self) -> bool:
-        return hasattr(self.source, "get_params")
+        return is_estimator(self.source)
 
     @property
     def name(self) -> str:
@@ -150,19 +128,11 @@ class Learner:
         source = _clone(self.source) if self.is_estimator else self.source
         held = HeldFits(source if check_held and not self.pretrained else None)
         try:
-            model = (source.fit if self.is_estimator else source)(copied(rows.x), rows.y.copy())
-            # An estimator is fitted in place, whatever its method returns.
-            model = source if model is None and self.is_estimator else model
-            if not (callable(model) or hasattr(model, "predict")):
-                raise _WrongOutputError(
-                    f"fit must return a function of rows, but returned a {type(model).__name__}"
-                )
-            if self.tolerance is not None:
-                predictor = Regressor(model, self.tolerance, rows.y[0])
-            elif not callable(model):
-                predictor = _of_estimator(model, classes)
+            check_predicts(model := fitted(source, rows))
+            if self.tolerance is None:
+                predictor = classifier(model, rows)
             else:
-                predictor = _of_function(model, classes, take_rows(rows.x, first))
+                predictor = Regressor(model, self.tolerance, rows.y[0])
             # Some learners, such as nearest neighbours, fail only when they are used.
             predictor.outputs(take_rows(rows.x, first))
         except Exception as error:
@@ -178,44 +148,75 @@ def read_learner(fit: Any, tolerance: Any, pretrained: bool) -> Learner:
         tolerance = float(read64(tolerance, "tolerance", 0))
         if not 0 < tolerance < np.inf:
             raise ValueError(f"tolerance must be positive and finite, but is {tolerance}")
+    kind = check_learner(fit, "fit")
+    if tolerance is None and kind == "regressor":
+        raise ValueError("a regressor needs tolerance=, the distance beyond which it is wrong")
+    return Learner(seeded(fit, 0) if is_estimator(fit) else fit, tolerance, pretrained)
+
+
+def is_estimator(learner: Any) -> bool:
+    return hasattr(learner, "get_params")
+
+
+def check_learner(fit: Any, name: str) -> str | None:
+    """Raise unless it can be fitted on some rows. An estimator may say what kind it is."""
     if is_torch_module(fit):
         raise ValueError(
-            "fit is a PyTorch module: pass a function fit(x, y) that seeds PyTorch, builds a new "
-            "module, trains it on those NumPy arrays, and returns a function from rows to its "
+            f"{name} is a PyTorch module: pass a function fit(x, y) that seeds PyTorch, builds a "
+            "new module, trains it on those NumPy arrays, and returns a function from rows to its "
             "scores. For a module that is already trained, see pacbayes.holdout"
         )
-    if isinstance(fit, type) or not (callable(fit) or hasattr(fit, "get_params")):
+    if isinstance(fit, type) or not (callable(fit) or is_estimator(fit)):
         raise ValueError(
-            "fit must be a scikit-learn estimator, such as SVC(), or a function fit(x, y) that "
+            f"{name} must be a scikit-learn estimator, such as SVC(), or a function fit(x, y) that "
             f"returns a function from rows to scores, but is {fit!r:.60}"
         )
-    if not hasattr(fit, "get_params"):
-        return Learner(fit, tolerance, pretrained)
     try:
         tags = fit.__sklearn_tags__()  # pyright: ignore
     except AttributeError:
         tags = None
-    kind = tags.estimator_type if tags else getattr(fit, "_estimator_type", None)
-    if tolerance is None and kind == "regressor":
-        raise ValueError("a regressor needs tolerance=, the distance beyond which it is wrong")
     if tags and tags.input_tags.pairwise:
         raise ValueError(f"the estimator takes a precomputed matrix, but {PAIRWISE}")
-    return Learner(_seeded(fit), tolerance, pretrained)
+    return tags.estimator_type if tags else getattr(fit, "_estimator_type", None)
 
 
-def _seeded(estimator: Any) -> Any:
-    """A clone, with a seed wherever it or a splitter in it has none."""
+def fitted(source: Any, rows: Rows) -> Any:
+    """What a function returns on a copy of the rows, or an estimator, which is fitted in place."""
+    model = (source.fit if is_estimator(source) else source)(copied(rows.x), rows.y.copy())
+    return source if model is None and is_estimator(source) else model
+
+
+def check_predicts(model: Any) -> None:
+    if not (callable(model) or hasattr(model, "predict")):
+        raise _WrongOutputError(
+            f"fit must return a function of rows, but returned a {type(model).__name__}"
+        )
+
+
+def outputs_of(model: Any, x: Any) -> np.ndarray:
+    return as_numpy((model if callable(model) else model.predict)(x), _OUTPUT)
+
+
+def classifier(model: Any, rows: Rows) -> Classifier:
+    """The rule of a model that was fitted on these rows."""
+    if not callable(model):
+        return _of_estimator(model, np.unique(rows.y))
+    return _of_function(model, np.unique(rows.y), take_rows(rows.x, np.arange(len(rows))[:8]))
+
+
+def seeded(estimator: Any, seed: int | None) -> Any:
+    """A clone, with this seed wherever it or a splitter in it has none."""
     estimator = _clone(estimator)
     settings = estimator.get_params()
     for value in settings.values():
         if hasattr(value, "get_n_splits") and getattr(value, "random_state", 0) is None:
-            value.random_state = 0
+            value.random_state = seed
     unseeded = [
         name
         for name, value in settings.items()
         if name.rpartition("__")[2] == "random_state" and value is None
     ]
-    return estimator.set_params(**dict.fromkeys(unseeded, 0)) if unseeded else estimator
+    return estimator.set_params(**dict.fromkeys(unseeded, seed)) if unseeded else estimator
 
 
 def _clone(estimator: Any) -> Any:
@@ -242,7 +243,7 @@ def quietly() -> Iterator[None]:
 
 def predict(predictor: Predictor, x: Any) -> np.ndarray:
     return np.concatenate(
-        [predictor.predict(take_rows(x, rows)) for rows in _blocks(np.arange(len(x)))]
+        [predictor.predict(take_rows(x, rows)) for rows in row_blocks(np.arange(len(x)))]
     )
 
 
@@ -251,7 +252,7 @@ def judge(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Which of the rows, taken in this order, are wrong, and their margins."""
     try:
-        outcomes = [predictor.judge(rows.take(block), every) for block in _blocks(order)]
+        outcomes = [predictor.judge(rows.take(block), every) for block in row_blocks(order)]
     except Exception as error:
         if not lacks_rows(error):
             raise
@@ -264,7 +265,7 @@ def judge(
     return wrong, margins
 
 
-def _blocks(positions: np.ndarray) -> list[np.ndarray]:
+def row_blocks(positions: np.ndarray) -> list[np.ndarray]:
     return np.array_split(positions, -(-len(positions) // _BLOCK))
 
 
@@ -351,125 +352,48 @@ def _margins(scores: np.ndarray, places: np.ndarray) -> np.ndarray:
     return np.where(np.isnan(margins), -np.inf, margins)
 
 
-class HeldFits:
-    """The fitted estimators and trained PyTorch parameters that a learner can reach.
-
-    It reaches them by its attributes, its closures and the globals that it names.
-    """
-
-    def __init__(self, learner: Any) -> None:
-        self._learner, nodes = learner, list(_reachable(learner, _METHODS))
-        self._held = {id(x): (x, learnt) for x in nodes if (learnt := _learnt(x))}
-        self._trained = {id(x): (x, x._version) for x in nodes if _is_trained(x)}
-
-    def check(self, predictor: Any) -> None:
-        """Raise if one carries over into `predictor`, which the learner has just returned."""
-        if not (self._held or self._trained):
-            return
-        used = (x for x in _reachable(predictor, _PREDICTING) if id(x) in self._held)
-        kept = [x for x in used if list(map(id, _learnt(x))) == list(map(id, self._held[id(x)][1]))]
-        for estimator, _ in self._held.values():
-            if getattr(estimator, "warm_start", False):
-                raise ValueError(
-                    f"the learner holds a {type(estimator).__name__} with warm_start=True, so each "
-                    "fit goes on from the rows of earlier ones: turn that off, or build the "
-                    "estimator inside the fit"
-                )
-        if kept:
-            raise _held(f"the predictor uses a {type(kept[0]).__name__}")
-        # A module is fine-tuned as a copy, which has no trace of where it came from.
-        still = (x for x in _reachable(self._learner, _METHODS) if id(x) in self._trained)
-        if any(x._version == self._trained[id(x)][1] for x in still):
-            raise _held("the learner holds a PyTorch module")
+def frame_or_array(x: Any, name: str) -> Any:
+    """NaN and text are left to the learner, which may impute or encode them."""
+    return x if is_frame(x) else as_numpy(x, name)
 
 
-class _Pickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        # A tree's nodes are records, whose padding differs from one copy to the next.
-        if isinstance(value, np.ndarray) and value.dtype.names:
-            return list, ([value[name].copy() for name in value.dtype.names],)
-        return NotImplemented
+def copied(x: Any) -> Any:
+    return take_rows(x, np.arange(len(x)))
 
 
-def fitted_states(predictor: Any) -> dict[bytes, str]:
-    """For each fitted model inside a predictor: a digest of all that it holds, and its type."""
-    states = {}
-    for node in _reachable(predictor, _PREDICTING):
-        name = type(node).__name__
-        if name == "Booster" or (hasattr(type(node), "predict") and _learnt(node)):
-            # What cannot be pickled is not compared.
-            with contextlib.suppress(Exception):
-                _Pickler(state := io.BytesIO()).dump(node)
-                if state.tell() > _LEAST_BYTES:
-                    states[hashlib.sha256(state.getbuffer()).digest()] = name
-    return states
+def with_targets(rows: Rows, regression: bool) -> Rows:
+    """The rows, with y as targets in float64, or as one class label each."""
+    if not regression:
+        return dataclasses.replace(rows, y=_class_labels(rows.y))
+    check_finite(targets := read64(rows.y, "y"), "y")
+    return dataclasses.replace(rows, y=targets)
 
 
-def check_refitted(states: dict[bytes, str], predictor: Any) -> None:
-    """Raise if a predictor from other rows and labels has one of these models, even as a copy."""
-    for digest in fitted_states(predictor).keys() & states.keys():
-        raise _held(f"the predictor uses a {states[digest]}")
+def _class_labels(y: np.ndarray) -> np.ndarray:
+    labels = y.ravel().tolist() if y.dtype.kind in "OT" else []
+    if y.size != len(y) or any(isinstance(x, list | tuple | set | np.ndarray) for x in labels):
+        raise ValueError(
+            "y has several labels for a row, and a certificate is about one. Take the argmax of "
+            "one-hot rows, number each combination as a class, or pass tolerance=0.5 to count a "
+            "row of 0s and 1s as wrong if any entry is"
+        )
+    if len({isinstance(label, str) for label in labels}) > 1:
+        raise ValueError("y has missing labels, or mixes names with numbers")
+    y = np.array(labels) if labels else y.ravel()
+    if y.dtype.kind == "f" and np.isnan(y).any():
+        raise ValueError("y has missing labels: drop those rows")
+    if y.dtype.kind not in "biufSU" or (y.dtype.kind == "f" and any(y % 1)):
+        raise ValueError(
+            "y must hold one class label for each row, an integer or a string. For regression "
+            "pass tolerance=, the distance from the target beyond which a prediction is wrong"
+        )
+    return y
 
 
-def _held(what: str) -> ValueError:
-    return ValueError(
-        f"{what} that was fitted before, and so may have seen these rows. Fit it inside the "
-        "learner, or pass pretrained=True if it was fitted without them. For a fitted model, see "
-        "pacbayes.holdout"
-    )
-
-
-def _is_trained(node: Any) -> bool:
-    is_parameter = type(node).__name__ == "Parameter" and hasattr(node, "_version")
-    return is_parameter and (node.grad is not None or node._version > _WRITES)
-
-
-def _learnt(node: Any) -> list:
-    """What a fit has stored in an estimator, as objects that the next fit would replace."""
-    if isinstance(node, type) or not hasattr(type(node), "fit"):
-        return []
-    return [
-        value
-        for name, value in getattr(node, "__dict__", {}).items()
-        if (name in _BOOSTED or (name.endswith("_") and name != "feature_names_in_"))
-        # A count or a name is the same object after any fit.
-        and not (name.startswith("__") or isinstance(value, int | str | tuple | type | None))
-    ]
-
-
-def _reachable(root: Any, methods: tuple[str, ...]) -> Iterator[Any]:
-    seen, waiting = {id(root): root}, collections.deque([root])
-    while waiting:
-        yield (node := waiting.popleft())
-        for part in _parts(node, methods):
-            if id(part) not in seen and len(seen) < _OBJECTS:
-                waiting.append(seen.setdefault(id(part), part))
-
-
-def _parts(node: Any, methods: tuple[str, ...]) -> Iterable[Any]:
-    match node:
-        case type() | types.ModuleType():
-            return ()
-        case dict():
-            return list(node.values())[:_ITEMS]
-        case list() | tuple():
-            return node[:_ITEMS]
-        case functools.partial():
-            return node.func, node.args, node.keywords
-        case types.MethodType():
-            return node.__func__, node.__self__, getattr(node.__self__, "__dict__", None)
-        case types.FunctionType():
-            named = [node.__globals__.get(name) for name in _names(node.__code__)]
-            return *named, *(node.__closure__ or ()), node.__defaults__, node.__kwdefaults__
-        case types.CellType():
-            return gc.get_referents(node)
-    # Only what could be part of a model is opened. A logger or a stream leads to everything else.
-    own = [getattr(type(node), name) for name in methods if hasattr(type(node), name)]
-    is_record = dataclasses.is_dataclass(node) or isinstance(node, types.SimpleNamespace)
-    runs = callable(node) or any(hasattr(type(node), x) for x in ("fit", "predict", "transform"))
-    return (*own, getattr(node, "__dict__", None)) if runs or is_record else ()
-
-
-def _names(code: types.CodeType) -> list[str]:
-    inner = (x for x in code.co_consts if isinstance(x, types.CodeType))
-    return [*code.co_names, *(name for x in inner for name in _names(x))]
+def refuse_pairwise(matrix: np.ndarray) -> None:
+    """Raise if each row's features are seen to be its distances to all the rows."""
+    if matrix.dtype.kind in "iuf" and matrix.shape[0] == matrix.shape[1] > 3:
+        corner = matrix[:256, :256]
+        # One-hot rows make a symmetric matrix too.
+        if np.allclose(corner, corner.T) and (corner != np.diag(corner.diagonal())).any():
+            raise ValueError(f"x is a matrix of kernel values or distances, but {PAIRWISE}")
