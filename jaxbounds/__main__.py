@@ -7,15 +7,18 @@ import jax
 import platformdirs
 
 from . import examples
+from .bounds import Bound, SelfNormalizedChain, Wasserstein
 from .examples import FINITE_NAMES
+from .optimize import tighten
 from .report import compare, listed_for
-from .training import TrainingProblem
+from .training import MeasuredGap, TrainingProblem, WeightInformation
 
 _OTHERS = {
     "gaussian-mean": examples.gaussian_mean,
     "circle": examples.circle,
     "stumps": examples.stumps,
     "langevin": examples.langevin,
+    "network": examples.network,
 }
 _CACHE_BYTES = 2**28
 
@@ -27,6 +30,19 @@ def _keep_compiled_code() -> None:
         config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("jaxbounds"))
         config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
         config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+
+
+def _with_two_priors(problem: Any) -> dict[str, Bound]:
+    """Transport, and the bounds on the weights under a fitted prior and under an isotropic one."""
+    chain, information = SelfNormalizedChain(), WeightInformation()
+    mean, covariance = tighten(chain, problem, steps=0).prior
+    isotropic = mean, covariance.trace() / len(mean)
+    return {
+        "Measured gap": MeasuredGap(),
+        "Chain, optimized prior": chain,
+        "Wasserstein": Wasserstein(),
+        "One level, isotropic prior": information.with_prior(isotropic),
+    }
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -63,12 +79,16 @@ def main(arguments: list[str] | None = None) -> None:
     except (ValueError, ImportError) as error:
         parser.error(str(error))
     print(f"Tightening the bounds on {options.example}\n", flush=True)
+    if options.example == "network" and not options.all:
+        print(compare(problem, _with_two_priors(problem)))
+        print("\nAdd --all for the bounds that train twins, which takes longer.")
+        return
     rows = [row for row in listed_for(problem) if options.all or row.short]
     # Learning a twin's gains takes a third of the time, for a few percent.
     quick = isinstance(problem, TrainingProblem) and not options.all
     print(compare(problem, rows, steps=0 if quick else None))
     if more := len(listed_for(problem)) - len(rows):
-        further = "learnt gains and one more bound" if quick else f"{more} more bounds"
+        further = f"searched parameters and {more} more bounds" if quick else f"{more} more bounds"
         print(f"\nAdd --all for {further}, which takes longer.")
 
 

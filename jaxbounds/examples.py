@@ -1,5 +1,6 @@
 """Named problems to try the bounds on."""
 
+import itertools
 import math
 from functools import lru_cache
 from typing import Any
@@ -21,7 +22,7 @@ from .measures import scale_of
 from .sampled import SampledProblem
 from .training import TrainingProblem
 
-__all__ = ["circle", "finite", "gaussian_mean", "langevin", "stumps"]
+__all__ = ["circle", "finite", "gaussian_mean", "langevin", "network", "stumps"]
 
 FINITE_NAMES = ("mean-gibbs", "mean-erm", "threshold-erm", "mode-erm", "median-gibbs")
 
@@ -194,7 +195,6 @@ def langevin(
     >>> problem.n, problem.learner.steps
     (1000, 1000)
     """
-    images, labels = _data_set("load_digits")
 
     def objective(weights: Array, example: tuple[Array, Array]) -> Array:
         fit = optax.softmax_cross_entropy_with_integer_labels(weights @ example[0], example[1])
@@ -211,10 +211,61 @@ def langevin(
         batch_size=batch_size and min(read_count(batch_size, "batch_size"), read_count(n, "n")),
         noise=noise,
     )
-    # A constant last feature gives each class its bias.
-    data = np.pad(images / 16, ((0, 0), (0, 1)), constant_values=1), labels
     options: dict[str, Any] = {"runs": runs, "swaps": swaps, "delta": delta, "replace": replace}
-    return TrainingProblem(data, learner, n, loss=loss, loss_range=(0, 1), **options)
+    return TrainingProblem(_digits(), learner, n, loss=loss, loss_range=(0, 1), **options)
+
+
+def network(
+    n: int = 400,
+    *,
+    hidden: int = 16,
+    decay: ArrayLike = 0.005,
+    most: float | None = math.log(100),
+    runs: int | None = None,
+    delta: float | None = 0.05,
+) -> TrainingProblem:
+    """A small network for scikit-learn's handwritten digits, trained by Adam with no noise.
+
+    A sample is n of the 1797 images. Every run starts from the same weights, and takes 80 steps on
+    its whole sample, at a rate that falls from 0.1 along a cosine. The objective is cross-entropy
+    plus ``decay / 2`` times the squared weights. It needs scikit-learn.
+
+    Args:
+        n: the sample size.
+        hidden: the number of tanh units. With 0 the model is linear.
+        decay: the weight decay.
+        most: the loss is the cross-entropy, cut at this value. None leaves it with no upper end.
+        runs, delta: as for :class:`~jaxbounds.TrainingProblem`.
+
+    >>> jb.examples.network().loss_range[1] == np.log(100).item()
+    True
+    """
+    sizes = (65, hidden, 10) if read_count(hidden, "hidden", 0) else (65, 10)
+    rng = np.random.default_rng(0)
+    first = [rng.normal(size=(a, b)) / math.sqrt(a) for a, b in itertools.pairwise(sizes)]
+
+    def entropy(weights: list[Array], example: tuple[Array, Array]) -> Array:
+        logits = example[0] @ weights[0]
+        logits = jnp.tanh(logits) @ weights[1] if hidden else logits
+        return jnp.asarray(optax.softmax_cross_entropy_with_integer_labels(logits, example[1]))
+
+    def objective(weights: list[Array], example: tuple[Array, Array]) -> Array:
+        return entropy(weights, example) + decay / 2 * sum(jnp.sum(w**2) for w in weights)  # pyright: ignore[reportOperatorIssue]
+
+    def loss(weights: list[Array], example: tuple[Array, Array]) -> Array:
+        return jnp.clip(entropy(weights, example), 0, most)
+
+    # eps_root keeps the gradient in `decay` finite where a pixel is always blank.
+    optimizer = optax.adam(optax.cosine_decay_schedule(0.1, 80), eps_root=1e-16)
+    learner = GradientDescent(lambda key: first, objective, optimizer=optimizer, steps=80)
+    options: dict[str, Any] = {"loss_range": (0, most), "runs": runs, "delta": delta}
+    return TrainingProblem(_digits(), learner, n, loss=loss, **options)
+
+
+def _digits() -> tuple[np.ndarray, np.ndarray]:
+    """Pixels in [0, 1], with a constant last feature that gives each unit its bias."""
+    images, labels = _data_set("load_digits")
+    return np.pad(images / 16, ((0, 0), (0, 1)), constant_values=1), labels
 
 
 def _data_set(loader: str) -> tuple[np.ndarray, np.ndarray]:

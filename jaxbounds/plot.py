@@ -166,32 +166,62 @@ def prior(result: Result, *, ax: Axes = None) -> Axes:
         ax.bar(np.arange(len(law)) + (place + 0.5) * width - 0.4, law, width, label=label)
     ax.set(xlabel="hypothesis", ylabel="probability")
     ax.locator_params(axis="x", integer=True)
-    handles = list(ax.containers)
-    if "marginal" in laws:
-        ratio = laws["prior"] / np.where(laws["marginal"] > 0, laws["marginal"], np.nan)
-        right = ax.twinx()
-        handles += right.plot(ratio, "k.-", linewidth=0.8, label="prior / marginal")
-        right.set_ylabel("prior / marginal")
-        right.spines["top"].set_visible(False)
-        if np.nanmax(ratio) > 10:
-            right.set_yscale("log", nonpositive="mask")
-    _legend_above(ax, handles, [handle.get_label() for handle in handles])
+    if "marginal" not in laws:
+        _legend_above(ax, *ax.get_legend_handles_labels())
+        return ax
+    ratio = laws["prior"] / np.where(laws["marginal"] > 0, laws["marginal"], np.nan)
+    right = _on_the_right(ax, np.arange(len(ratio)), ratio, "prior / marginal")
+    if np.nanmax(ratio) > 10:
+        right.set_yscale("log", nonpositive="mask")
     return ax
 
 
 def shares(result: Result, *, ax: Axes = None) -> Axes:
-    """Each level's part of a chain's value.
+    """Each level's part of a chain's value, or each row's part of a transport bound.
+
+    A chain on weights also has each level's nats, against an axis on the right. For
+    :class:`~jaxbounds.Wasserstein` on a training problem, the 30 rows that carry most of the bound
+    are drawn under their labels, with the fraction of it that they carry together.
 
     >>> result = jb.tighten(jb.Chain(), jb.examples.finite("mode-erm").per_sample())
     >>> len(jb.plot.shares(result).patches)
     5
     """
     parts = result.shares()
-    ax = _axes(ax)
-    ax.bar(np.arange(len(parts)), parts, color=_colour_of(result.bound))
+    ax, colour, known = _axes(ax), _colour_of(result.bound), result._parts or {}
+    if "labels" in known:
+        return _row_shares(ax, parts, colour)
+    ax.bar(np.arange(len(parts)), parts, color=colour, label="share")
     ax.set(xlabel="level, from the posterior to the prior", ylabel="share of the bound")
     ax.locator_params(axis="x", integer=True)
+    if "nats" in known:
+        levels = np.arange(1, len(parts))
+        ax.set_xticks(range(len(parts)), ["last step", *map(str, levels)])
+        ax.set_xlabel("level, from the weights to the prior")
+        _on_the_right(ax, levels, result.nats(), "nats").set_ylim(bottom=0)
     return ax
+
+
+def _row_shares(ax: Axes, parts: Any, colour: str) -> Axes:
+    values = np.asarray(parts)
+    order = np.argsort(-values, kind="stable")[:_NAMED]
+    labels, places = getattr(parts, "index", range(len(values))), np.arange(len(order))
+    ax.bar(places, values[order], color=colour, label="share")
+    ax.set_xticks(places, [_text(labels[i]) for i in order], rotation=90, fontsize="small")
+    ax.set(xlabel=f"row, the {len(order)} largest of {len(values)}", ylabel="share of the bound")
+    together = np.cumsum(values[order]) / (values.sum() or 1)
+    _on_the_right(ax, places, together, "fraction so far").set_ylim(bottom=0)
+    return ax
+
+
+def _on_the_right(ax: Axes, x: np.ndarray, y: np.ndarray, label: str) -> Axes:
+    """A curve against a second axis, which is returned, with a legend for it and the bars."""
+    right, handles = ax.twinx(), list(ax.containers)
+    handles += right.plot(x, y, "k.-", linewidth=0.8, label=label)
+    right.set_ylabel(label)
+    right.spines["top"].set_visible(False)
+    _legend_above(ax, handles, [handle.get_label() for handle in handles])
+    return right
 
 
 def coupling(

@@ -89,7 +89,10 @@ class MeanForm(MonteCarloForm[B_co, P_co]):
         if delta is None:
             mean = estimate_of(terms, "", ceiling)
             return Figure(mean.value + remainder, "estimate", mean.standard_error, **witness)
-        upper = min(upper_mean(np.minimum(terms, ceiling), ceiling, delta) + remainder, cap)
+        # The ceiling is a valid term for any run, also for one that has no number.
+        known = ceiling < math.inf
+        upper = upper_mean(np.fmin(terms, ceiling), ceiling, delta) if known else math.inf
+        upper = min(upper + remainder, cap)
         return Figure(upper, "confidence bound", delta=delta, **witness)
 
     def recheck(self, params: Params, key: Array, claimed: Figure) -> Figure:

@@ -168,8 +168,8 @@ class Result:
 
     def _for_saving(self) -> "Result":
         parts = self._parts
-        if parts and hasattr(labels := parts.get("labels"), "to_series"):
-            parts = parts | {"labels": names_of(labels.to_series())}
+        if parts and hasattr(parts.get("labels"), "to_series"):
+            parts = parts | {"labels": names_of(parts["labels"].to_series())}
         bound = (
             self.bound if isinstance(self.bound, Foreign) else self.bound._for_saving(self.params)
         )

@@ -29,10 +29,12 @@ from .._core import (
     bisect,
     block_size,
     cast,
+    eps,
     matmul,
     refuse_memory,
     replace,
     round_up,
+    tiny,
     to_numpy,
     tracing,
 )
@@ -66,12 +68,14 @@ _AIM = 0.9 * LAST_STEP
 _SHARPNESS = 8
 # No look is so precise that rounding would take its noise, or so coarse that it is no number.
 _LEAST_PRECISION, _MOST_PRECISION = 1e-12, 1e10
+# The number of the random word that gives a run's looks. No trial takes it.
+_LOOKS_WORD = 16
 # The runs that choose the slopes, and the most times that they make the looks finer.
 _JUDGES, _REFINEMENTS = 96, 12
 # Up to so many weights a step of the search takes its usual runs, and beyond that a quarter.
 _MANY_WEIGHTS, _BATCH, _BATCH_ROWS = 2**14, 8, 512
 # The steps of a search. It may always take so many multiplications.
-_LEAST_STEPS, _MOST_STEPS, _FREE_WORK = 30, 150, 2**36
+_LEAST_STEPS, _MOST_STEPS, _FREE_WORK = 30, 300, 2**37
 
 
 class _Looks(NamedTuple):
@@ -282,11 +286,13 @@ class ChainForm(RunsForm[SelfNormalizedChain | WeightInformation]):
         looks, n = self.looks(params), self.problem.n
         point = looks.encode(run["weights"])
         steps = jnp.maximum(jnp.diff(looks.precisions, axis=0, prepend=0), _LEAST_PRECISION)
-        key = as_key(words(seed, run["number"], jnp.uint32(0)))
+        key = as_key(words(seed, run["number"], jnp.uint32(_LOOKS_WORD)))
         motion = jnp.cumsum(jnp.sqrt(steps) * jax.random.normal(key, steps.shape, steps.dtype), 0)
         precisions = jnp.cumsum(steps, 0)
-        squares = (precisions * point**2 + 2 * point * motion - motion**2) / (1 + precisions)
-        nats = (jnp.log1p(precisions) + squares).sum(1) / 2
+        # log r is the divergence `nats`, plus a part `luck` whose mean over the noise is 0.
+        nats = (jnp.log1p(precisions) + precisions * (point**2 - 1) / (1 + precisions)).sum(1) / 2
+        nats = jnp.maximum(nats, 0) + 8 * eps(nats) * jnp.log1p(precisions).sum(1)
+        luck = ((2 * point * motion - motion**2 + precisions) / (1 + precisions)).sum(1) / 2
         # Without its gain, this is the prior's mean of the weights, given the look.
         points = (precisions * point + motion) / (1 + precisions)
         points = jnp.pad(points * jnp.exp(params["log_gains"][::-1, None]), ((1, 0), (0, 0)))
@@ -299,7 +305,7 @@ class ChainForm(RunsForm[SelfNormalizedChain | WeightInformation]):
         last, alone = (((inside + outside) * jnp.abs(own - losses[k])).mean() for k in (-1, 0))
         changes = jnp.diff(losses, axis=0) if self.has_centre else losses[1:]
         changes = (changes - changes.mean(1, keepdims=True)) / unit
-        spreads = ((2 + inside) * changes**2).mean(1)
+        spreads = ((2 + inside) * changes**2).mean(1) + tiny(changes) / eps(changes)
         if self.flat:
             # A step function changes on a share of the rows that grows as the distance moved.
             moves = jnp.diff(jnp.vstack([points, point]), axis=0)
@@ -308,10 +314,11 @@ class ChainForm(RunsForm[SelfNormalizedChain | WeightInformation]):
             last, spreads = last * growth[-1], spreads * (growth[:-1] if self.has_centre else 1)
 
         nats, spreads, slopes = nats[::-1], spreads[::-1], jnp.exp(params["log_slopes"])
-        levels = (nats / (n * slopes) + slopes * spreads / 6) * unit / (1 - n / self.rows)
-        shares = jnp.append(last, levels)
-        term = round_up(shares.sum(), 1024)
-        return {"term": term, "shares": shares, "nats": nats, "spreads": spreads, "alone": alone}
+        factor = unit / (1 - n / self.rows)
+        shares = jnp.append(last, factor * (nats / (n * slopes) + slopes * spreads / 6))
+        found = {"shares": shares, "nats": nats, "spreads": spreads, "alone": alone}
+        luck = factor * (luck[::-1] / (n * slopes)).sum()
+        return found | {"term": round_up(shares.sum(), 1024), "luck": luck}
 
     @property
     def has_centre(self) -> bool:
@@ -330,7 +337,7 @@ class ChainForm(RunsForm[SelfNormalizedChain | WeightInformation]):
     def _on_rows(self, params: Params, runs: Runs, key: Array) -> dict[str, Array]:
         """`of_run` for a few runs, on a sample of the rows."""
         seed = jnp.resize(jax.random.key_data(key), (2,))
-        bits = words(seed, np.uint32(2**31), jnp.arange(_BATCH_ROWS))[:, 0]
+        bits = words(seed, 2**31 - 1, jnp.arange(_BATCH_ROWS))[:, 0]
         chosen = (bits % self.rows).astype(jnp.int32) if self.rows > _BATCH_ROWS else None
         return jax.vmap(lambda run: self.of_run(params, run, seed, chosen))(runs)
 
@@ -375,7 +382,8 @@ class ChainForm(RunsForm[SelfNormalizedChain | WeightInformation]):
         terms, means = self.reported(params, key)
         n, unit, logs = self.problem.n, *to_numpy((params["frame"]["unit"], params["log_slopes"]))
         added = abs(unit) * np.exp(-logs).sum() / (n * (1 - n / self.rows))
-        ceiling, parts = (2 * self.width + added) * (1 + 1e-12), {k: means[k] for k in _SHOWN}
+        ceiling = ((1 + self.has_centre) * self.width + added) * (1 + 1e-12)
+        parts = {name: means[name] for name in ("shares", "nats")}
         return Report(terms, float(ceiling), self.jump, 0.0, self.problem._loss_width, parts)
 
     def prior(self, params: Params) -> tuple[Any, Any]:
@@ -399,12 +407,9 @@ class ChainForm(RunsForm[SelfNormalizedChain | WeightInformation]):
         work = max(_FREE_WORK, 3 * problem.runs * setup.steps * setup.sizes.work)
         steps = int(np.clip(work // step, _LEAST_STEPS, _MOST_STEPS))
         rates = {"shifts": 0.03, "log_deviations": 0.1, "log_attention": 0.3, "log_gains": 0.1}
-        length = int(np.clip(_FREE_WORK // 4 // step, 1, 20))
+        length = int(np.clip(_FREE_WORK // 8 // step, 1, 20))
         chosen = {"steps": steps, "rates": rates | {"prior": 0.5}, "block_length": length}
         return super().settings()._replace(narrow=not setup.wide, **chosen)
-
-
-_SHOWN = ("shares", "nats")
 
 
 def _has_slope(function: Callable, *arguments: Any) -> bool:

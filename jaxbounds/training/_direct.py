@@ -269,7 +269,7 @@ def _read_output(
 
     traced = tracing.trace(call, key, sample, name="learner(key, rows)")
     shapes, computed = traced.output, traced.entries
-    if callable(seen[0]) and not jax.tree.leaves(shapes):
+    if not jax.tree.leaves(shapes) and all(map(callable, seen)):
         raise ValueError("learner(key, rows) returns a function that holds no weights")
     is_vector = len(getattr(shapes, "shape", ())) == 1
     is_pair = type(seen[0]) is tuple and len(seen[0]) == 2

@@ -65,7 +65,10 @@ class RunsForm(MeanForm[B_co, TrainingProblem]):
 
     @abc.abstractmethod
     def of_run(self, params: Params, run: Runs, seed: Words) -> dict[str, Array]:
-        """One run's "term", whose mean bounds the gap, and whatever else the form reports."""
+        """One run's "term", whose mean bounds the gap, and whatever else the form reports.
+
+        A "luck" has the mean 0, and must be added before the term is cut for a confidence bound.
+        """
 
     @abc.abstractmethod
     def block(self) -> int:
@@ -165,7 +168,7 @@ class RunsForm(MeanForm[B_co, TrainingProblem]):
         terms, sums = [], {}
         for runs in self._in_parts(seed_for(key, "report"), self.problem.runs, "to report"):
             found = self.measured(params, runs, seed_for(key, "looks"))
-            terms.append(found.pop("term"))
+            terms.append(found.pop("term") + (found.pop("luck", 0) if self.delta else 0))
             sums = {name: sums.get(name, 0) + x.sum(0) for name, x in found.items()}
         terms = np.concatenate(terms)
         return terms, {name: x / len(terms) for name, x in sums.items()}
@@ -189,8 +192,8 @@ class RunsForm(MeanForm[B_co, TrainingProblem]):
             label = f"runs {first + 1} to {numbers.stop} of {count} {purpose}"
             options = {"runs": len(numbers), "first": first, "keep": size == count, "label": label}
             terms = simulate(job, job.setup.table_trial, seed, **options)
-            yield {name: terms[name] for name in self.reads} | {"number": np.int32(numbers)}
+            yield {name: terms[name] for name in self.reads} | {"number": np.array(numbers, np.int32)}
 
 
-def _of_runs(form: RunsForm, params: Params, runs: Runs, seed: Words) -> dict[str, Array]:
+def _of_runs(form: RunsForm, params: Params, runs: Runs, seed: Any) -> dict[str, Array]:
     return jax.vmap(form.of_run, (None, 0, None))(params, runs, seed)

@@ -197,6 +197,7 @@ class Trial:
         self.setup, self.law, self.swaps, self.gains, n = setup, law, swaps, gains, setup.n
         # The numbers of a run's words are 4 i for seeds, 4 i + 1 for the sample, 4 i + 2 for the
         # other examples, and 4 i + 3 for the swaps' places. Saved results rely on them.
+        # The seeds are four, and 16 is for the looks of a chain.
         swaps = jnp.concatenate([swaps[:1], swaps])
         tests = self.tests(setup) if law.sampler else min(self.tests(setup), len(law))
         own, others = jnp.arange(law.words_for(n, setup.replace)), jnp.arange(tests)

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._core import block_size, compiled, matmul, round_up, to_numpy
+from .._core import block_size, compiled, eps, matmul, round_up, tiny, to_numpy
 from ..bounds import Params, Settings, Wasserstein, check_shapes, form_of
 from ..measures import or_one
 from ..montecarlo import Report, Words
@@ -123,12 +123,17 @@ class TransportForm(RunsForm[Wasserstein]):
         sizes = (joint / plan.rows) ** 2
         shares = jnp.where(splits, rest + squares * sizes / or_one(sizes.sum()), whole)
         term = jnp.where(splits, rest.sum() + squares, whole.sum())
+        # The split may cancel most of each entry, and an entry may underflow.
+        term += 64 * eps(term) * whole.sum() + tiny(term) / eps(term) * self.rows
         return {"term": round_up(plan.unit * term, 1024), "shares": plan.unit * shares}
 
     def _split(self, moved: Array, plan: _Plan) -> tuple[Array, Array]:
         """Nearly the best s and shift, by the alternating direction method of multipliers."""
         dtype, penalty = moved.dtype, _PENALTY * math.sqrt(self.variance)
-        target, rows, axes, sizes = (x.astype(np.float32) for x in (moved / plan.rows, *plan[2:]))
+        # The rounds would take out a large shift only slowly.
+        first = (moved / plan.rows**2).sum() / (1 / plan.rows**2).sum()
+        given = (moved - first) / plan.rows, *plan[2:]
+        target, rows, axes, sizes = (x.astype(np.float32) for x in given)
         low, high = (end / penalty * rows for end in self.ends)
         slopes, level = penalty * sizes / (1 + penalty * sizes**2), (1 / rows**2).sum()
 
@@ -141,7 +146,8 @@ class TransportForm(RunsForm[Wasserstein]):
             return point + _RELAXATION * (left + dual - point), common, shift
 
         found = jax.lax.fori_loop(0, _ROUNDS, advance, (target, 0 * sizes, 0 * level))[1:]
-        return tuple(jnp.where(jnp.isfinite(x), x, 0).astype(dtype) for x in found)  # pyright: ignore[reportReturnType]
+        common, shift = (jnp.where(jnp.isfinite(x), x, 0).astype(dtype) for x in found)
+        return common, first + shift
 
     def _constants(self, params: Params) -> Array:
         """Each row's part of E |L' g|^2 / 2."""

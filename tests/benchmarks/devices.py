@@ -123,6 +123,8 @@ JOBS = {
     "sampled": sampled,
     "training": lambda: tightening(jb.Coupling(), langevin(), 0.01, steps=0),
     "training-search": lambda: tightening(jb.TotalVariation(), langevin(), 0.1, steps=10),
+    "transport": lambda: tightening(jb.Wasserstein(), jb.examples.network(), 0.02),
+    "weight-chain": lambda: tightening(jb.SelfNormalizedChain(), jb.examples.network(), 0.05),
     "certify_run": certifying_a_run,
     "leakage": leaking,
     "certify-dense": lambda: certifying(jb.pacbayes.MLP((64, 100, 10)), None),

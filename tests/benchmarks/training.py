@@ -85,6 +85,7 @@ ROWS = {
 
 
 def measure(problem, skip, steps):
+    skip = [*skip, "Self-normalized chain", "Weight information"]  # See any_learner.py.
     rows = {row.label: row.bound for row in jb.training.ROWS if row.label not in skip}
     table = jb.compare(problem, rows, steps=steps, progress=False)
     print(table, flush=True)
