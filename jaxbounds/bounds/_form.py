@@ -303,5 +303,9 @@ _evaluate_once = compiled(_evaluate)
 @compiled
 def initial(form: Form) -> Params:
     # The start is a point to search from, so no gradient flows through its choice.
-    arrays, rest = eqx.partition(form, eqx.is_array)
-    return eqx.combine(jax.lax.stop_gradient(arrays), rest).init()
+    def stopped(tree: Any) -> Any:
+        arrays, rest = eqx.partition(tree, eqx.is_array)
+        return eqx.combine(jax.lax.stop_gradient(arrays), rest)
+
+    # A user's function may close over what is differentiated, so the result is stopped too.
+    return stopped(stopped(form).init())

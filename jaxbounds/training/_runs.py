@@ -121,7 +121,7 @@ class RunsForm(MeanForm[B_co, TrainingProblem]):
         if self.fitting is not None:
             return self.fitting
         # A fault shows in the runs that give the value.
-        runs = self._traced(FIT_SEED, self.fitting_count())[0]
+        runs = jax.lax.stop_gradient(self._traced(FIT_SEED, self.fitting_count())[0])
         return jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), runs)
 
     def axis_runs(self, runs: Runs) -> int:
