@@ -169,11 +169,25 @@ def test_the_result_reports_those_means(enumerated):
     np.testing.assert_allclose(result.nats(), exact_nats(result, table), rtol=0.1, atol=0.3)
 
 
-def test_the_ceiling_is_the_range_twice_and_one_nat_for_each_level():
-    result = jb.tighten(CHAIN, tabled(ADVERSARY, loss_range=(0, 1)), steps=0)
-    slopes = np.exp(result.params["log_slopes"]) / result.params["frame"]["unit"]
-    least = 2 + (1 / (N * slopes)).sum() / (1 - N / ROWS)
-    assert least <= report_of(result)[1].ceiling <= least + 1e-3
+@pytest.mark.parametrize(("bound", "ranges"), [(CHAIN, 2), (INFORMATION, 1)], ids=repr)
+def test_a_confidence_bound_cuts_each_looks_own_log_density(bound, ranges):
+    """The ceiling holds for log r. It need not hold for its mean, which an estimate takes."""
+    plain, sure = (tabled(ADVERSARY, loss_range=(0, 1), runs=4096, delta=x) for x in (None, 0.1))
+    result = jb.tighten(bound, plain, steps=0)
+    report = report_of(dataclasses.replace(result, problem=sure))[1]
+    prices = result.params["frame"]["unit"] / np.exp(result.params["log_slopes"]) / N
+    prices = prices[::-1] / (1 - N / ROWS)
+    assert 0 <= report.ceiling - (ranges + prices.sum()) <= 1e-3
+
+    # On an axis, log r is (2 x B(s) - B(s)^2) / (2 + 2 s), plus what the noise does not move.
+    axes, precisions = looks_of(result)
+    squares = (np.linalg.solve(axes, (ADVERSARY - result.prior[0]).T) ** 2).mean(1)
+    common = np.minimum(precisions[:, None], precisions)
+    factors = prices[:, None] / (1 + precisions)
+    variance = (factors[:, None] * factors * (squares * common + common**2 / 2)).sum()
+    noise = report.terms - report_of(result)[1].terms
+    assert abs(noise.mean()) < 4 * np.sqrt(variance / len(noise))
+    assert noise.var() == pytest.approx(variance, rel=0.15)
 
 
 @pytest.mark.filterwarnings("ignore:no level comes near")
