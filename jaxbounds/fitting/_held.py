@@ -71,7 +71,9 @@ def fitted_states(predictor: Any) -> dict[bytes, str]:
     states = {}
     for node in _reachable(predictor, _PREDICTING):
         name = type(node).__name__
-        if name == "Booster" or (hasattr(type(node), "predict") and _learnt(node)):
+        is_model = name == "Booster" or (hasattr(type(node), "predict") and _learnt(node))
+        # A tree of one leaf is a constant.
+        if is_model and getattr(getattr(node, "tree_", None), "node_count", None) != 1:
             # What cannot be pickled is not compared.
             with contextlib.suppress(Exception):
                 _Pickler(state := io.BytesIO()).dump(node)

@@ -129,10 +129,12 @@ class Learner:
         held = HeldFits(source if check_held and not self.pretrained else None)
         try:
             check_predicts(model := fitted(source, rows))
-            if self.tolerance is None:
-                predictor = classifier(model, rows)
-            else:
+            if self.tolerance is not None:
                 predictor = Regressor(model, self.tolerance, rows.y[0])
+            elif callable(model):
+                predictor = _of_function(model, classes, take_rows(rows.x, first))
+            else:
+                predictor = _of_estimator(model, classes)
             # Some learners, such as nearest neighbours, fail only when they are used.
             predictor.outputs(take_rows(rows.x, first))
         except Exception as error:
@@ -195,13 +197,6 @@ def check_predicts(model: Any) -> None:
 
 def outputs_of(model: Any, x: Any) -> np.ndarray:
     return as_numpy((model if callable(model) else model.predict)(x), _OUTPUT)
-
-
-def classifier(model: Any, rows: Rows) -> Classifier:
-    """The rule of a model that was fitted on these rows."""
-    if not callable(model):
-        return _of_estimator(model, np.unique(rows.y))
-    return _of_function(model, np.unique(rows.y), take_rows(rows.x, np.arange(len(rows))[:8]))
 
 
 def seeded(estimator: Any, seed: int | None) -> Any:
@@ -363,31 +358,38 @@ def copied(x: Any) -> Any:
 
 def with_targets(rows: Rows, regression: bool) -> Rows:
     """The rows, with y as targets in float64, or as one class label each."""
-    if not regression:
-        return dataclasses.replace(rows, y=_class_labels(rows.y))
-    check_finite(targets := read64(rows.y, "y"), "y")
-    return dataclasses.replace(rows, y=targets)
-
-
-def _class_labels(y: np.ndarray) -> np.ndarray:
-    labels = y.ravel().tolist() if y.dtype.kind in "OT" else []
-    if y.size != len(y) or any(isinstance(x, list | tuple | set | np.ndarray) for x in labels):
+    if regression:
+        check_finite(targets := read64(rows.y, "y"), "y")
+    elif _has_several(rows.y):
         raise ValueError(
             "y has several labels for a row, and a certificate is about one. Take the argmax of "
             "one-hot rows, number each combination as a class, or pass tolerance=0.5 to count a "
             "row of 0s and 1s as wrong if any entry is"
         )
+    elif (targets := class_labels(rows.y)) is None:
+        raise ValueError(
+            "y must hold one class label for each row, an integer or a string. For regression "
+            "pass tolerance=, the distance from the target beyond which a prediction is wrong"
+        )
+    return dataclasses.replace(rows, y=targets)
+
+
+def _has_several(y: np.ndarray) -> bool:
+    kinds = list | tuple | set | np.ndarray
+    return y.size != len(y) or (y.dtype == object and any(isinstance(x, kinds) for x in y.flat))
+
+
+def class_labels(y: np.ndarray) -> np.ndarray | None:
+    """One label for each row, or None if y holds targets of another kind."""
+    if _has_several(y):
+        return None
+    labels = y.ravel().tolist() if y.dtype.kind in "OT" else []
     if len({isinstance(label, str) for label in labels}) > 1:
         raise ValueError("y has missing labels, or mixes names with numbers")
     y = np.array(labels) if labels else y.ravel()
     if y.dtype.kind == "f" and np.isnan(y).any():
         raise ValueError("y has missing labels: drop those rows")
-    if y.dtype.kind not in "biufSU" or (y.dtype.kind == "f" and any(y % 1)):
-        raise ValueError(
-            "y must hold one class label for each row, an integer or a string. For regression "
-            "pass tolerance=, the distance from the target beyond which a prediction is wrong"
-        )
-    return y
+    return y if y.dtype.kind in "biuSU" or (y.dtype.kind == "f" and not any(y % 1)) else None
 
 
 def refuse_pairwise(matrix: np.ndarray) -> None:

@@ -6,7 +6,6 @@ from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array
@@ -18,14 +17,9 @@ from .._core import (
     flat_mesh,
     float64,
     holds_numbers,
-    is_pandas,
-    is_torch_module,
-    names_of,
     read_count,
     read_delta,
     read_flag,
-    read_range,
-    refuse_above,
     refuse_memory,
     replace,
     seed_for,
@@ -37,33 +31,24 @@ from .._core import (
 from ..bounds import Coupling, Params, read_params
 from ..descent import GradientDescent, Steering
 from ..finite import RiskLearner
-from ..fitting import is_estimator
-from ..measures import share_rows
 from ..montecarlo import (
     Estimate,
     Law,
     MonteCarloProblem,
     Opaque,
     Range,
-    check_function,
-    entries,
     estimate_of,
 )
 from ..optimize import Result
-from ._descending import DescentSetup
-from ._direct import FunctionSetup, TableSetup, read_loss_rows, table_range
-from ._outside import FitSetup, may_be_fit, read_fit, with_origin
+from ._reading import Reading, Request, check_split, kind_of
 from ._setup import OutsideSetup, Setup, Sizes
-from ._simulate import Job, bytes_for, simulate
-from ._stored import StoredSetup, hashes, read_losses
+from ._simulate import Job, simulate
+from ._stored import fits_on_reported
 
 # The runs of an estimate that is only for comparison, and the most swaps by default.
 _FEW_RUNS, _MOST_SWAPS = 40, 64
-# A run numbers its random words in 32 bits.
-_LARGEST_N = 2**26
 # What the terms and checks of a finished run take, with their copies.
 _RUN_BYTES = 2**11
-_OUTSIDE = {"predictor": FitSetup, "losses": StoredSetup}
 
 
 @storable("TrainingProblem")
@@ -95,7 +80,7 @@ class TrainingProblem(MonteCarloProblem):
     Args:
         data: an array, or a tuple or dict of arrays, with a row for each example; pandas objects
             are matched by their index. Or a JAX function from a key to one example. For a learner
-            outside JAX it is a pair (x, y), and x may be a data frame.
+            outside JAX it is a pair (x, y). An estimator gets a data frame x as a data frame.
         learner: :class:`~jaxbounds.learners.GradientDescent`. Or ``Gibbs`` or ``ERM``, and then
             `data` is a table of losses [row, hypothesis]. Or a JAX function ``learner(key, rows)``
             that returns probabilities [W], a Gaussian as a pair (mean, covariance), or weights.
@@ -115,7 +100,8 @@ class TrainingProblem(MonteCarloProblem):
         runs: the independent samples that a result is reported on. By default 640, but 3200 for a
             JAX function, and 640 to 6000 for a table.
         swaps: the swaps in each run. By default 3, or 16 for a table. If only one of `runs` and
-            `swaps` is given, the other keeps about the default cost, with up to 64 swaps.
+            `swaps` is given, the other keeps about the default cost, with up to 64 swaps. Outside
+            JAX, `runs` leaves the swaps at 3.
         delta: each bound holds with probability 1 - delta over the runs. It needs both ends of the
             range. None asks for estimates with standard errors, which can fall under the gap.
         replace: the rows are the law, and examples are drawn with replacement. A fresh example
@@ -179,91 +165,44 @@ class TrainingProblem(MonteCarloProblem):
         returns: str | None = None,
         pretrained: bool = False,
     ) -> None:
-        self._begin(n, loss_range, delta)
-        if loss is not None:
-            check_function(loss, "loss", "loss(weights, example)")
-        self._loss_function = None if loss is None else Opaque(loss)
-        self.replace, pretrained = (
-            read_flag(replace, "replace"),
-            read_flag(pretrained, "pretrained"),
+        flags = read_flag(replace, "replace"), returns, read_flag(pretrained, "pretrained")
+        request, delta = Request.of(n, loss_range, loss, *flags), _read_delta(delta)
+        reading = request.read(data, learner)
+        if swaps is None and isinstance(reading.setup, OutsideSetup):
+            # Each swap is a whole fit, and a user who lowers runs wants fewer of those.
+            swaps = reading.setup.default_runs()[1]
+        counts = _read_counts(runs, swaps, *reading.setup.default_runs())
+        refuse_memory(_RUN_BYTES * counts[0], "keeping each run", "lower runs", on_host=True)
+        self._keep(reading, delta, *counts, _FEW_RUNS if runs is None else None)
+
+    def _keep(
+        self, reading: Reading, delta: float | None, runs: int, swaps: int, few_runs: int | None
+    ) -> None:
+        setup, law, rows, labels = reading
+        is_function = isinstance(setup.learner, Opaque)
+        is_table = not is_function and not isinstance(setup.learner, GradientDescent) and rows
+        vars(self).update(
+            learner=None if is_function else setup.learner,
+            n=setup.n,
+            loss_range=setup.loss_range,
+            runs=runs,
+            swaps=swaps,
+            delta=delta,
+            replace=setup.replace,
+            _table=law if is_table else None,
+            _source=None if is_table else Opaque(law),
+            _rows=rows,
+            _few_runs=few_runs,
+            _function=setup.learner if is_function else None,
+            _loss_function=setup.loss_function,
+            _returns=setup.returns,
+            _rows_are_losses=setup.rows_are_losses,
+            _wide=setup.wide,
+            _sizes=tuple(setup.sizes),
+            _convolves=setup.convolves,
+            _mesh=None,
+            _index=None if labels is None else Opaque(labels),
         )
-        if is_estimator(learner) or is_torch_module(learner) or returns == "predictor":
-            self._read_outside(data, learner, returns, pretrained)
-        else:
-            try:
-                self._read_in_jax(data, learner, returns)
-            except ValueError as error:
-                if returns is not None or not may_be_fit(data, learner):
-                    raise
-                try:
-                    self._read_outside(data, learner, returns, pretrained)
-                except Exception as second:
-                    raise ValueError(
-                        f"as a function fit(x, y), the learner fails: {second}\n"
-                        f"As a JAX function: {error}"
-                    ) from second
-        self.runs, self.swaps = _read_counts(runs, swaps, *self._setup.default_runs())
-        refuse_memory(_RUN_BYTES * self.runs, "keeping each run", "lower runs", on_host=True)
-        self._few_runs = _FEW_RUNS if runs is None else None
-
-    def _begin(self, n: Any, loss_range: Any, delta: Any) -> None:
-        """Read what every problem has, and give the other fields their defaults."""
-        self._set(
-            **dict.fromkeys(["learner", "_table", "_source", "_function", "_loss_function"]),
-            **dict.fromkeys(["_mesh", "_index", "_few_runs"]),
-            **dict.fromkeys(["replace", "_rows_are_losses", "_convolves"], False),
-            n=read_count(n, "n"),
-            delta=None if delta is None else read_delta(delta),
-            loss_range=None if loss_range is None else read_range(loss_range, bounded=False),
-            _wide=jnp.result_type(float) == np.float64,
-        )
-
-    def _set(self, **fields: Any) -> None:
-        vars(self).update(fields)
-
-    def _read_in_jax(self, data: Any, learner: Any, returns: str | None) -> None:
-        built_in = isinstance(learner, GradientDescent | RiskLearner)
-        if built_in and returns is not None:
-            raise ValueError("returns describes a learner that is a function: leave it out")
-        if isinstance(learner, RiskLearner):
-            if self._loss_function is not None:
-                raise ValueError("Gibbs and ERM read their losses from data: leave loss out")
-            law, loss_range = read_loss_rows(data, self.loss_range)
-            learner = learner._in_order_of(names_of(data, axis=1), "the columns of data")
-            self._set(loss_range=loss_range)
-        else:
-            law = Law.of(data)
-        if isinstance(learner, RiskLearner) and law.sampler is None:
-            self._set(_table=law, _wide=True)
-        else:
-            self._set(_source=Opaque(law))
-        self._set(**{"learner": learner} if built_in else {"_function": Opaque(learner)})
-        self._set(_rows=None if law.sampler else len(law), _index=_index_of(data))
-        self._set(replace=self.replace or self._rows is None, _returns="weights")
-        self._set(_sizes=(0, 0, entries(law.example())))
-        self._check_rows()
-
-        bytes_for(self._setup, 1)
-        refuse_above(self.n, _LARGEST_N, "the examples of a sample", "lower n")
-        setup = self._setup.checked(law, returns)
-        bytes_for(setup, 2)
-        self._set(_returns=setup.returns, _rows_are_losses=setup.rows_are_losses)
-        self._set(_sizes=tuple(setup.sizes), _convolves=setup.convolves)
-        if self._function and self._rows_are_losses and law.rows is not None:
-            self._set(loss_range=table_range(law.rows, self.loss_range))
-
-    def _read_outside(self, data: Any, learner: Any, returns: Any, pretrained: bool) -> None:
-        loss = self._loss_function and self._loss_function.value
-        rows, fit = read_fit(data, learner, loss, returns, pretrained)
-        if self.replace:
-            raise ValueError(
-                "a learner outside JAX trains on distinct rows: leave out replace=True"
-            )
-        self._set(_source=Opaque(rows), _rows=len(rows), _index=_index_of(data))
-        self._set(_returns="predictor", _sizes=(0, 0, math.prod(rows.x.shape[1:])))
-        self._set(loss_range=self.loss_range or (None if loss else (0.0, 1.0)))
-        self._check_rows()
-        self._set(_function=Opaque(with_origin(fit, rows, self.n, self.loss_range)))
 
     @classmethod
     def from_losses(
@@ -296,12 +235,8 @@ class TrainingProblem(MonteCarloProblem):
         >>> print(f"{value:.1f}, gap {problem.estimate_gap().value:.1f}")
         0.3, gap 0.3
         """
-        problem = object.__new__(cls)
-        problem._begin(n, loss_range, delta)
-        law, labels = read_losses(table, problem.n, trained, problem.loss_range)
-        runs, rows = law.rows["losses"].shape
-        problem._set(_table=law, _rows=rows, _index=None if labels is None else Opaque(labels))
-        problem._set(runs=runs, swaps=1, _returns="losses", _sizes=(runs, 0, 1), _wide=True)
+        problem, reading = object.__new__(cls), Request.of(n, loss_range).stored(table, trained)
+        problem._keep(reading, _read_delta(delta), len(reading.law), 1, None)
         return problem
 
     def estimate_gap(
@@ -421,8 +356,8 @@ class TrainingProblem(MonteCarloProblem):
         return sum(x.size for x in jax.tree.leaves(self._model_like) if holds_numbers(x))
 
     def _refuse_fit_from(self, other: Any, name: str) -> None:
-        tables = [x._table for x in (other, self) if getattr(x, "_returns", "") == "losses"]
-        if len(tables) == 2 and share_rows(hashes(tables[0], 0), hashes(tables[1], 1)):
+        tables = [x._job.law for x in (other, self) if getattr(x, "_returns", "") == "losses"]
+        if len(tables) == 2 and fits_on_reported(*tables):
             raise ValueError(
                 f"{name} fits the bound on runs that also report it, since even runs fit and odd "
                 f"runs report: keep each run in its place, or leave {name} out"
@@ -433,9 +368,7 @@ class TrainingProblem(MonteCarloProblem):
 
     @property
     def _setup(self) -> Setup:
-        kind = DescentSetup if isinstance(self.learner, GradientDescent) else TableSetup
-        kind = _OUTSIDE.get(self._returns, FunctionSetup if self._function else kind)
-        return kind(
+        return kind_of(self.learner, self._returns)(
             self._function or self.learner,
             self.n,
             self._loss_function,
@@ -467,19 +400,17 @@ class TrainingProblem(MonteCarloProblem):
         return replace(self, _mesh=flat_mesh(mesh))
 
     def _check_rows(self) -> None:
-        law = self._source.value if self._source else self._table
-        if law is not None and self._returns == "losses":
-            law = Law(law.rows["losses"].T) if len(law) == self.runs else None
-        if self._rows is not None and (
-            law is None or getattr(law, "sampler", None) or len(law) != self._rows
-        ):
+        law = self._job.law
+        if law is None or getattr(law, "sampler", None):
+            found = None
+        elif self._returns == "losses":
+            found = law.rows["losses"].shape[1] if len(law) == self.runs else None
+        else:
+            found = len(law)
+        if self._rows not in (None, found):
             raise ValueError(f"the problem is about {self._rows} rows, and its data are others")
-        if not self.replace and self.n >= (self._rows or 0):
-            raise ValueError(
-                f"n = {self.n} leaves none of the {self._rows} rows of data to test on: lower n. "
-                "If the rows are all the outcomes of a law, pass replace=True. To certify a model "
-                "that is trained on all your rows, see jb.pacbayes.certify_run"
-            )
+        if not self.replace:
+            check_split(self.n, self._rows or 0)
 
     def _valid(self) -> Flag:
         functions = getattr(self.learner, "_functions", None)
@@ -492,8 +423,8 @@ class TrainingProblem(MonteCarloProblem):
     @staticmethod
     def _restore(fields: dict[str, Any], like: Any) -> dict[str, Any]:
         template = getattr(like, "problem", like)
-        fields = fields | {"_mesh": None, "_convolves": getattr(template, "_convolves", False)}
-        fields["_index"] = template._index if isinstance(template, TrainingProblem) else None
+        convolves = getattr(template, "_convolves", False)
+        fields = fields | {"_mesh": None, "_index": None, "_convolves": convolves}
         if not (isinstance(fields["_source"], Foreign) and isinstance(template, TrainingProblem)):
             return fields
         saved, given = (
@@ -508,16 +439,15 @@ class TrainingProblem(MonteCarloProblem):
         )
         if saved != given or fields["_rows"] not in (None, template._rows):
             raise ValueError("like must be built from the data and the learner that were saved")
-        fields.update({x: vars(template)[x] for x in ("_source", "_function", "_loss_function")})
+        for name in ("_source", "_index", "_function", "_loss_function"):
+            fields[name] = vars(template)[name]
         if isinstance(template.learner, GradientDescent):
             fields["learner"] = replace(fields["learner"], _functions=template.learner._functions)
         return fields
 
 
-def _index_of(data: Any) -> Opaque | None:
-    """The pandas index whose order the rows are in."""
-    parts = jax.tree.leaves(data, is_leaf=lambda x: isinstance(x, list) and len(x) > 16)
-    return next((Opaque(x.index) for x in parts if is_pandas(x)), None)
+def _read_delta(delta: Any) -> float | None:
+    return None if delta is None else read_delta(delta)
 
 
 def gain_params(params: Params) -> Params:

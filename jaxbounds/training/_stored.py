@@ -7,12 +7,12 @@ from typing import Any, ClassVar
 import numpy as np
 
 from .._core import aligned, as_numpy, labels_of, read64
-from ..measures import refuse_copies, row_hashes
-from ..montecarlo import Law, Range, origin_of
+from ..measures import refuse_copies, row_hashes, share_rows
+from ..montecarlo import Law, Range
 from ._direct import table_range
 from ._setup import CALL_SEED, FIT_SEED, OutsideSetup, Trial, TrialResult
 
-_LEAST_RUNS = 4
+_LEAST_RUNS = 6
 # Uniform subsets fail each check with about this chance.
 _CHANCE = 1e-9
 # The runs whose overlaps are looked at.
@@ -31,8 +31,9 @@ class _Risks(_Losses):
 class StoredSetup(OutsideSetup):
     """Its law has a row for each run.
 
-    A run's role follows from its number alone, so no later search, with any key or with more runs
-    appended, fits on one that reports. Odd runs report, and even ones fit.
+    Odd runs report and even ones fit, so no later search, with any key or with more runs appended,
+    fits on one that reports. The last few even runs are kept for a plain call, which would fall
+    under the gap on runs that gave its centre.
     """
 
     single_trial: ClassVar = _Risks
@@ -52,9 +53,10 @@ class StoredSetup(OutsideSetup):
 
     def _numbers(self, seed: Any) -> range:
         even = range(0, self.sizes.held, 2)
-        if np.array_equal(seed, CALL_SEED):
-            return even[3 * len(even) // 4 :]
-        return even if np.array_equal(seed, FIT_SEED) else range(1, self.sizes.held, 2)
+        fitting = 7 * len(even) // 8
+        if np.array_equal(seed, FIT_SEED):
+            return even[:fitting]
+        return even[fitting:] if np.array_equal(seed, CALL_SEED) else range(1, self.sizes.held, 2)
 
     def results(
         self, law: Any, trial: type[Trial], seed: Any, numbers: range, swaps: int, label: str
@@ -65,16 +67,27 @@ class StoredSetup(OutsideSetup):
         elif numbers.stop > len(law):
             raise ValueError(f"runs must be at most {len(law)}, the runs of the table")
         terms = {k: x[numbers.start : numbers.stop : numbers.step] for k, x in table.items()}
-        # With a low end, the origin is that end, and so is known without rounding.
-        bounded = self.loss_range is not None and math.isfinite(self.loss_range[0])
-        origin = origin_of(self.loss_range) if bounded else terms["origins"]
-        checks = self.checks(terms["losses"].min(1), terms["losses"].max(1), origin)
-        return iter([TrialResult(terms, checks)])
+        losses = terms["losses"] if trial is _Losses else terms.pop("losses")
+        # With a range, the origin is its low end, and so is known without rounding.
+        origin = origin_for(self.loss_range, terms.pop("origins"))
+        return iter([TrialResult(terms, self.checks(losses.min(1), losses.max(1), origin))])
 
 
-def hashes(law: Law, first: int) -> np.ndarray:
-    """Of every other run, from the `first` on."""
-    return row_hashes(law.rows["losses"][first::2] + law.rows["origins"][first::2, None])
+def origin_for(loss_range: Range | None, loss: Any) -> Any:
+    """What to take off the losses: the low end of a finite range, or else one of them."""
+    return loss_range[0] if loss_range and math.isfinite(loss_range[1] - loss_range[0]) else loss
+
+
+def fits_on_reported(searched: Law, reported: Law) -> bool:
+    """Whether runs that fit in one table are seen among those that report in another."""
+    theirs, ours = (
+        row_hashes(law.rows["losses"] + law.rows["origins"][:, None])
+        for law in (searched, reported)
+    )
+    # Where no two runs of a table agree, one that is in both is no coincidence.
+    if all(len(np.unique(x)) == len(x) for x in (theirs, ours)):
+        return bool(np.isin(theirs[::2], ours[1::2]).any())
+    return share_rows(theirs[::2], ours[1::2])
 
 
 def read_losses(table: Any, n: int, trained: Any, loss_range: Range | None) -> tuple[Law, Any]:
@@ -92,8 +105,7 @@ def read_losses(table: Any, n: int, trained: Any, loss_range: Range | None) -> t
             f"rows, but its shape is {losses.shape}"
         )
     table_range(losses, loss_range)
-    bounded = loss_range is not None and math.isfinite(loss_range[0])
-    origin = origin_of(loss_range) if bounded else losses[0].min()
+    origin = origin_for(loss_range, losses[0].min())
     found = {"losses": losses - origin, "origins": np.full(runs, origin)}
     if trained is not None:
         _check_uniform(chosen := _read_trained(trained, table, losses.shape, n), n)
@@ -101,8 +113,10 @@ def read_losses(table: Any, n: int, trained: Any, loss_range: Range | None) -> t
         found["test"] = found["losses"].mean(1, where=~chosen)
     elif losses.min() < losses.max():
         if (losses == losses[0]).all():
-            raise ValueError(f"all the runs of table have the same losses: {_DRAW}")
-        refuse_copies(losses, "table")
+            raise ValueError(
+                f"all the runs of table have the same losses: {_DRAW}. If you did, pass trained="
+            )
+        refuse_copies(found["losses"], "the runs of table")
     return Law(found), labels
 
 
@@ -161,7 +175,11 @@ def _check_uniform(chosen: np.ndarray, n: int) -> None:
         raise ValueError(f"some rows are trained on far more often than others: {_DRAW}")
     first = chosen[: max(2, min(_COMPARED, 2**26 // rows))].astype(np.float32)
     overlaps = (first @ first.T)[np.triu_indices(len(first), 1)]
-    if _is_extreme(overlaps, scipy.stats.hypergeom(rows, n, n)):
+    # A run repeats an earlier subset with at most this chance.
+    chance = min(1.0, runs / scipy.special.comb(rows, n))
+    repeats = runs - len({x.tobytes() for x in np.packbits(chosen, 1)})
+    is_repeated = scipy.stats.binom.sf(repeats - 1, runs, chance) < _CHANCE
+    if is_repeated or _is_extreme(overlaps, scipy.stats.hypergeom(rows, n, n)):
         raise ValueError(
             "two runs share far more or fewer rows than independent subsets do, as folds, blocks "
             f"or a repeated seed make them: {_DRAW}"
