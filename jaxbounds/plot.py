@@ -191,7 +191,7 @@ def shares(result: Result, *, ax: Axes = None) -> Axes:
     ax, colour, known = _axes(ax), _colour_of(result.bound), result._parts or {}
     if "labels" in known:
         return _row_shares(ax, parts, colour)
-    ax.bar(np.arange(len(parts)), parts, color=colour, label="share")
+    ax.bar(np.arange(len(parts)), parts, color=colour, alpha=0.7, label="share")
     ax.set(xlabel="level, from the posterior to the prior", ylabel="share of the bound")
     ax.locator_params(axis="x", integer=True)
     if "nats" in known:
@@ -206,7 +206,7 @@ def _row_shares(ax: Axes, parts: Any, colour: str) -> Axes:
     values = np.asarray(parts)
     order = np.argsort(-values, kind="stable")[:_NAMED]
     labels, places = getattr(parts, "index", range(len(values))), np.arange(len(order))
-    ax.bar(places, values[order], color=colour, label="share")
+    ax.bar(places, values[order], color=colour, alpha=0.7, label="share")
     ax.set_xticks(places, [_text(labels[i]) for i in order], rotation=90, fontsize="small")
     ax.set(xlabel=f"row, the {len(order)} largest of {len(values)}", ylabel="share of the bound")
     together = np.cumsum(values[order]) / (values.sum() or 1)
@@ -393,6 +393,8 @@ def _text(label: Any) -> str:
 def _places() -> dict[type, int]:
     """Each class's place in the palette. Bounds that apply to one kind of problem all differ."""
     shared, *own = ([*dict.fromkeys(type(row.bound) for row in rows)] for rows in ROWS_BY_KIND)
+    listed = [kind for kinds in own for kind in kinds if kind not in shared]
+    shared += dict.fromkeys(kind for kind in listed if listed.count(kind) > 1)
     places = {kind: place for place, kind in enumerate(shared)}
     for kinds in own:
         places |= {x: i for i, x in enumerate([x for x in kinds if x not in shared], len(shared))}

@@ -308,7 +308,7 @@ def _flat(part: Any) -> Any:
     arrays = list(filter(holds_numbers, leaves))
     # A list of numbers is a vector, and one of as many vectors as each has entries is a matrix.
     shapes = {np.shape(x) for x in leaves} if isinstance(part, list | tuple) else None
-    if not arrays or arrays[0] is part or shapes in ({()}, {(len(leaves),)}):
+    if not arrays or hasattr(part, "__array__") or shapes in ({()}, {(len(leaves),)}):
         return part
     return namespace(arrays).concatenate([x.ravel() for x in arrays])
 

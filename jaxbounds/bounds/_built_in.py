@@ -239,7 +239,7 @@ class SelfNormalizedChain(Levelled):
     Parameters on a finite problem: those of :class:`OrliczChain` without the reference. On a
     training problem: the prior's ``shifts`` and ``log_deviations`` [D] along the axes of a fixed
     ``frame``; the schedule's ``log_noise``, ``log_spacings`` [K - 1], ``log_attention`` [D] and
-    ``log_gains`` [K]; and ``log_slopes`` [K].
+    ``log_gains`` [K - 1]; and ``log_slopes`` [K].
 
     >>> print(f"{jb.SelfNormalizedChain(levels=1)(jb.examples.finite('mode-erm')):.2f}")
     0.23

@@ -88,10 +88,18 @@ class _Looks(NamedTuple):
     precisions: Array
 
 
+class _Settled(NamedTuple):
+    """Changes to some parameters, about the value that they give, and whether R has its share."""
+
+    changes: Params
+    value: float
+    is_fine: bool
+
+
 @form_of(SelfNormalizedChain, TrainingProblem)
 @form_of(WeightInformation, TrainingProblem)
 class ChainForm(RunsForm[SelfNormalizedChain | WeightInformation]):
-    # The shapes of the learner's model.
+    # The shapes of the learner's weights.
     like: Opaque = eqx.field(static=True)
     # Whether the loss has no slope in the weights, as the 0-1 loss has none.
     flat: bool = eqx.field(static=True)
@@ -115,11 +123,11 @@ class ChainForm(RunsForm[SelfNormalizedChain | WeightInformation]):
             given = jax.ShapeDtypeStruct((problem._weight_count,), jnp.result_type(float))
 
             def loss(vector: Array, example: Any) -> Array:
-                return setup.loss_of(unflattened(vector, like), example)
+                return setup.loss_of(self._model(vector), example)
 
             self.flat = not _has_slope(loss, given, law.example())
             self.footprint = tracing.trace(
-                lambda model, row: setup.loss_of(eqx.combine(model, like), row),
+                lambda x, row: setup.loss_of(setup.model_of(eqx.combine(x, like)), row),
                 eqx.filter(like, lambda x: isinstance(x, jax.ShapeDtypeStruct)),
                 law.example(),
             ).footprint
@@ -151,6 +159,9 @@ class ChainForm(RunsForm[SelfNormalizedChain | WeightInformation]):
     def axis_runs(self, runs: Runs) -> int:
         return super().axis_runs(runs) if is_dense(self.shapes) else 0
 
+    def _model(self, vector: Array) -> Any:
+        return self.problem._setup.model_of(unflattened(vector, self.like.value))
+
     def _in_own_dtype(self) -> contextlib.AbstractContextManager:
         """The user's code runs under the flag that the problem was built under."""
         return contextlib.nullcontext() if self.problem._wide else jax.enable_x64(False)
@@ -163,7 +174,7 @@ class ChainForm(RunsForm[SelfNormalizedChain | WeightInformation]):
         with self._in_own_dtype():
 
             def losses(vector: Array) -> Array:
-                loss = functools.partial(setup.loss_of, unflattened(vector, self.like.value))
+                loss = functools.partial(setup.loss_of, self._model(vector))
                 return map_rows(loss, rows, setup.rows_at_once)
 
             found = jax.vmap(losses)(networks)
@@ -190,7 +201,7 @@ class ChainForm(RunsForm[SelfNormalizedChain | WeightInformation]):
         runs = np.arange(self._sketches) % len(weights)
 
         def contrast(vector: Array, places: Array) -> Array:
-            model = unflattened(vector, self.like.value)
+            model = self._model(vector)
             losses = jax.vmap(function, (None, 0))(model, take(rows, places))
             return losses[::2].sum() - losses[1::2].sum()
 
@@ -218,12 +229,12 @@ class ChainForm(RunsForm[SelfNormalizedChain | WeightInformation]):
         losses = runs["losses"]
         frame["unit"] = or_one(jnp.abs(losses - losses[0]).mean())
         levels = jnp.zeros(self.levels, zeros.dtype)
-        params |= {"frame": frame, "log_attention": zeros, "log_gains": levels}
+        params |= {"frame": frame, "log_attention": zeros, "log_gains": levels[1:]}
         params |= self._first_schedule(self._log_sensitivities(params))
         params["log_slopes"] = levels
         held = jax.tree.map(lambda x: x[-self._batch :], runs)
         found = self._on_rows(params, held, as_key(FIT_SEED))
-        return params | {"log_slopes": self._best_log_slopes(found, jnp)}
+        return params | {"log_slopes": self._log_slopes(found, jnp)}
 
     def _first_schedule(self, logs: Array) -> Params:
         """Noise at which the variance that the looks leave falls by one factor at each level."""
@@ -295,7 +306,8 @@ class ChainForm(RunsForm[SelfNormalizedChain | WeightInformation]):
         luck = ((2 * point * motion - motion**2 + precisions) / (1 + precisions)).sum(1) / 2
         # Without its gain, this is the prior's mean of the weights, given the look.
         points = (precisions * point + motion) / (1 + precisions)
-        points = jnp.pad(points * jnp.exp(params["log_gains"][::-1, None]), ((1, 0), (0, 0)))
+        gains = jnp.exp(jnp.append(params["log_gains"][::-1], 0))
+        points = jnp.pad(points * gains[:, None], ((1, 0), (0, 0)))
 
         rows, own = self.problem._job.law.rows, (run["losses"], run["trained"])
         rows, (own, trained) = (rows, own) if chosen is None else take((rows, own), chosen)
@@ -312,11 +324,14 @@ class ChainForm(RunsForm[SelfNormalizedChain | WeightInformation]):
             distances = jnp.sqrt(matmul(moves**2, looks.sensitivities) + _LEAST_PRECISION**2)
             growth = distances / jax.lax.stop_gradient(distances)
             last, spreads = last * growth[-1], spreads * (growth[:-1] if self.has_centre else 1)
+            # The runs that choose a slope may see no change where a later run has one.
+            flip = self.width / unit if math.isfinite(self.width) else 1
+            spreads += 3 * flip**2 / (_JUDGES * self.rows)
 
         nats, spreads, slopes = nats[::-1], spreads[::-1], jnp.exp(params["log_slopes"])
         factor = unit / (1 - n / self.rows)
         shares = jnp.append(last, factor * (nats / (n * slopes) + slopes * spreads / 6))
-        found = {"shares": shares, "nats": nats, "spreads": spreads, "alone": alone}
+        found = {"shares": shares, "nats": nats, "spreads": spreads, "last": last, "alone": alone}
         luck = factor * (luck[::-1] / (n * slopes)).sum()
         return found | {"term": round_up(shares.sum(), 1024), "luck": luck}
 
@@ -325,8 +340,8 @@ class ChainForm(RunsForm[SelfNormalizedChain | WeightInformation]):
         """Whether the coarsest level starts from the prior's mean, and not from a loss of 0."""
         return isinstance(self.bound, SelfNormalizedChain)
 
-    def _best_log_slopes(self, found: dict, xp: Any) -> Any:
-        # One nat, and a small variance, keep the slope of a level that holds nothing finite.
+    def _log_slopes(self, found: dict, xp: Any) -> Any:
+        # The floors keep the slope of a level that holds nothing finite.
         nats, spreads = (found[name].mean(0) for name in ("nats", "spreads"))
         return xp.log(6 * xp.maximum(nats, 0.01) / self.problem.n / xp.maximum(spreads, 1e-12)) / 2
 
@@ -343,40 +358,45 @@ class ChainForm(RunsForm[SelfNormalizedChain | WeightInformation]):
 
     def objective(self, params: Params, key: Array) -> Array:
         found = self._on_rows(params, self.batch(key, self._batch), key)
-        return _with_penalty(found, jnp, jax.lax.stop_gradient(_allowed(found, jnp)))
-
-    def _judged(self, params: Params) -> dict[str, np.ndarray]:
-        return self.measured(params, self.held_runs(_JUDGES), FIT_SEED)
+        value, last, alone = (found[name].mean() for name in ("term", "last", "alone"))
+        # The value is raised where R is above its share.
+        allowed = or_one(_AIM * jax.lax.stop_gradient(jnp.minimum(alone, value)))
+        return value * (1 + 4 * jnp.log(jnp.maximum(last / allowed, 1)) ** 2)
 
     def score(self, params: Params, key: Array) -> float:
-        found = self._judged(params)
-        return float(_with_penalty(found, np, _allowed(found, np)))
+        return self._settled(params).value
 
     def settle(self, params: Params, key: Array) -> Params:
-        """Looks that are fine enough for R to have its stated share, and the best slopes there."""
-        # The large arrays are put on the device once.
-        placed = cast(params, np.float64)
-        for _ in range(_REFINEMENTS):
-            found = self._judged(placed | {"log_noise": jnp.asarray(params["log_noise"])})
-            found["term"] = found["shares"][:, 0] + self._at_best_slopes(found, params)
-            last, allowed = found["shares"][:, 0].mean(), _allowed(found, np)
-            if not last > allowed:
-                break
-            finer = np.clip(2 * np.log(last / max(allowed, 1e-3 * last)) + 0.05, 0.1, 4)
-            params = params | {"log_noise": np.asarray(params["log_noise"] - finer)}
-        else:
+        if not (found := self._settled(params)).is_fine:
             warnings.warn(
                 "no level comes near the learner's own losses, so the step from the finest one, "
-                "result.shares()[0], carries much of this bound. It is still true",
+                "result.shares()[0], is over its usual share of this bound. It is still true",
                 stacklevel=2,
             )
-        slopes = self._best_log_slopes(found, np)  # pyright: ignore[reportPossiblyUnboundVariable]
-        return params | {"log_slopes": slopes} if np.isfinite(slopes).all() else params
+        return params | found.changes
 
-    def _at_best_slopes(self, found: dict, params: Params) -> float:
-        products = np.maximum(found["nats"].mean(0), 0) * found["spreads"].mean(0)
-        n, unit = self.problem.n, abs(params["frame"]["unit"])
-        return unit * np.sqrt(2 * products / (3 * n)).sum() / (1 - n / self.rows)
+    def _settled(self, params: Params) -> _Settled:
+        """Looks that are fine enough for R to have its stated share, and the best slopes there.
+
+        If none are, it takes those with the least value.
+        """
+        # The large arrays are put on the device once.
+        placed, runs, tried = cast(params, np.float64), self.held_runs(_JUDGES), []
+        noise, unit = to_numpy((params["log_noise"], params["frame"]["unit"]))
+        n, factor = self.problem.n, abs(unit) / (1 - self.problem.n / self.rows)
+        for _ in range(_REFINEMENTS):
+            found = self.measured(placed | {"log_noise": jnp.asarray(noise)}, runs, FIT_SEED)
+            nats, spreads, last = (found[x].mean(0) for x in ("nats", "spreads", "last"))
+            value = last + factor * np.sqrt(2 * nats * spreads / (3 * n)).sum()
+            changes = {"log_noise": np.asarray(noise), "log_slopes": self._log_slopes(found, np)}
+            if not np.isfinite([value, *changes["log_slopes"]]).all():
+                break
+            allowed = _AIM * min(found["alone"].mean(), value)
+            tried.append(_Settled(changes, float(value), last <= allowed))
+            if last <= allowed:
+                return tried[-1]
+            noise = noise - min(2 * np.log(last / max(allowed, 1e-3 * last)) + 0.1, 4)
+        return min(tried, key=lambda x: x.value, default=_Settled({}, math.inf, True))
 
     def report(self, params: Params, key: Array, pilot: bool = False) -> Report:
         terms, means = self.reported(params, key)
@@ -423,14 +443,3 @@ def _has_slope(function: Callable, *arguments: Any) -> bool:
 def _log_size(prior: Normal) -> Array:
     variances = prior.covariance if prior.covariance.ndim == 1 else jnp.diagonal(prior.covariance)
     return jnp.log(variances).mean()
-
-
-def _allowed(found: dict, xp: Any) -> Any:
-    """The mean that R should stay under."""
-    return _AIM * xp.minimum(found["alone"].mean(), found["term"].mean())
-
-
-def _with_penalty(found: dict, xp: Any, allowed: Any) -> Any:
-    """The mean term, raised where R is above what is allowed."""
-    excess = xp.log(xp.maximum(found["shares"][:, 0].mean() / or_one(allowed), 1))
-    return found["term"].mean() * (1 + 4 * excess**2)

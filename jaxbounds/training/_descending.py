@@ -125,9 +125,9 @@ class SingleRunTrial(_DescentTrial):
 
 class TableRunTrial(SingleRunTrial):
     def finish(self, carry: _Carry, steps: Any) -> TrialResult:
-        setup, model = self.setup, self.run.model.inference_mode(_at(carry.states.weights, 0))
-        losses = map_rows(lambda x: setup.loss_of(model, x), self.law.rows, setup.rows_at_once)
-        return self.table(losses, model, self.checks(carry, steps, False) | loss_checks(losses))
+        weights = _at(carry.states.weights, 0)
+        losses = map_rows(lambda x: self.loss(weights, x), self.law.rows, self.setup.rows_at_once)
+        return self.table(losses, weights, self.checks(carry, steps, False) | loss_checks(losses))
 
 
 class ReferenceTrial(_DescentTrial):
@@ -186,11 +186,13 @@ class DescentSetup(Setup):
         return self.learner.steps
 
     def model_like(self, law: Law) -> Any:
-        def first(seeds: Array) -> Any:
-            run = Run(self.learner, self.n, seeds)
-            return run.model.inference_mode(run.weights)
+        return eqx.filter_eval_shape(lambda: self._any_run().weights)
 
-        return eqx.filter_eval_shape(first, jnp.zeros((3, 2), jnp.uint32))
+    def model_of(self, weights: Any) -> Any:
+        return self._any_run().model.inference_mode(weights)
+
+    def _any_run(self) -> Run:
+        return Run(self.learner, self.n, jnp.zeros((3, 2), jnp.uint32))
 
     @property
     def objective_of(self) -> Callable[[Any, Any], Array] | None:

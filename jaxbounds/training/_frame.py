@@ -158,5 +158,11 @@ class FactoredCovariance(eqx.Module):
         along = times(jnp.asarray(vectors, float).T, transposed(self._decoder), self._shapes)
         return times(along * self._deviations**2, self._decoder, self._shapes).T
 
+    def __array__(self, *_: Any, **__: Any) -> np.ndarray:
+        raise ValueError(
+            "a factored covariance is too large to be a matrix: take its .diagonal(), or pass "
+            "start=result to go on from that prior"
+        )
+
     def __repr__(self) -> str:
         return f"<factored covariance of {len(self._deviations):,} weights>"

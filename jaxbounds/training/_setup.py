@@ -134,7 +134,11 @@ class Setup(eqx.Module):
         return max(2 * self.n, _ROWS_AT_ONCE)
 
     def model_like(self, law: Law) -> Any:
-        """The shapes of the model that the loss is given, or None if the learner has no weights."""
+        """The shapes of the learner's weights, or None if it has none."""
+
+    def model_of(self, weights: Any) -> Any:
+        """What the loss is given for these weights. It adds nothing that a sample could change."""
+        return weights
 
     def loss_of(self, model: Any, example: Any) -> Array:
         return excess(one_number(self.loss(model, example), "loss"), self.loss_range)
@@ -228,10 +232,10 @@ class Trial:
     def finish(self, carry: Any, steps: Any) -> TrialResult:
         raise NotImplementedError
 
-    def table(self, losses: Array, model: Any, checks: dict[str, Any]) -> TrialResult:
+    def table(self, losses: Array, weights: Any, checks: dict[str, Any]) -> TrialResult:
         """The result of a `table_trial`, from its losses on all the rows."""
         trained = jnp.zeros(len(losses)).at[self.chosen].set(1)
-        terms = {"losses": losses, "trained": trained, "weights": flattened(model)}
+        terms = {"losses": losses, "trained": trained, "weights": flattened(weights)}
         return TrialResult({name: x[:, None] for name, x in terms.items()}, checks)
 
 

@@ -113,8 +113,7 @@ class TransportForm(RunsForm[Wasserstein]):
     def of_run(self, params: Params, run: Runs, seed: Words) -> dict[str, Array]:
         plan, (low, high) = self.plan(params), self.ends
         moved = (run["losses"] - plan.centre) / plan.unit
-        # Any split is valid, and the best one has no slope.
-        common, shift = self._split(*jax.lax.stop_gradient((moved, plan)))
+        common, shift = self._split(moved, plan)
         joint = plan.rows * matmul(plan.axes, plan.sizes * common)
         whole, rest = (jnp.maximum(low * x, high * x) for x in (moved, moved - joint - shift))
         squares = (common**2).sum() / 2

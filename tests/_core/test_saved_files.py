@@ -99,8 +99,9 @@ def test_a_saved_learner_whose_noise_shows_n_has_no_leakage():
 
 def test_the_fixtures_hold_every_record():
     headers = "".join(str(np.load(make.HERE / f"{name}.npz")["jaxbounds"]) for name in SAID)
-    # No release has saved a Leakage yet, or the source of a TailBound.
-    released = [name for name in SCHEMA if not name.startswith(("concentration.", "Leakage"))]
+    # No release has saved these yet. The first are the sources of a TailBound.
+    new = "concentration.", "Leakage", "MeasuredGap", "WeightInformation"
+    released = [name for name in SCHEMA if not name.startswith(new)]
     assert not [name for name in released if f'"record": "{name}"' not in headers]
 
 

@@ -166,7 +166,8 @@ class Contract:
     def test_a_bound_is_above_the_truth_in_both_dtypes(self, case):
         """A descent in float32 would find any rounding error that lowers the value."""
         wide, narrow = case.wide_at_start[0], case.narrow_at_start
-        assert narrow.dtype == np.float32 and narrow[0] == pytest.approx(wide[0], rel=1e-2)
+        assert narrow.dtype == np.float32
+        assert narrow[0] == pytest.approx(wide[0], rel=case.kind.agreement)
         case.assert_true(wide)
         case.assert_true(narrow)
         if not case.has_params:
@@ -186,7 +187,7 @@ class Contract:
             if size < 1 and dense:
                 assert narrow[0] == pytest.approx(case.wide_at_narrow_plans(point), rel=1e-3)
             elif size < 1:
-                assert narrow[0] == pytest.approx(wide[0], rel=1e-2)
+                assert narrow[0] == pytest.approx(wide[0], rel=case.kind.agreement)
 
     def test_a_unit_scales_the_bound_and_an_offset_leaves_it(self, case):
         """In a plain call and under jit. Below float32's range only the truth is asked for."""
@@ -195,7 +196,7 @@ class Contract:
         case.assert_true(plain, slice(count))
         expected = case.wide_at_start[0][:2]
         for values in (plain, case.narrow_at_start[:count].astype(np.float64)):
-            assert values[0] == pytest.approx(expected[0], rel=1e-2)
+            assert values[0] == pytest.approx(expected[0], rel=case.kind.agreement)
             for (unit, _), pair in zip(CHANGES, values[2:].reshape(-1, 2), strict=False):
                 if unit > 1e-38:
                     np.testing.assert_allclose(pair / unit, expected, rtol=2e-2, err_msg=str(unit))

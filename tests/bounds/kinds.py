@@ -29,6 +29,8 @@ class Kind:
     # That of a finite difference.
     step = 1e-7
     may_be_infinite = ()
+    # The share by which float32 may differ from float64.
+    agreement = 1e-2
 
     def pair(self, unit, offset):
         """An ordinary problem, and one with zero mass or ties."""
@@ -211,11 +213,16 @@ class Training(Kind):
     NOISES, RUNS, SWAPS = (0.3, 1.0), 4000, 7
 
     def pair(self, unit, offset):
+        return self._made([-1.0, 1.0], runs=self.RUNS, swaps=self.SWAPS, replace=True)
+
+    def rows(self):
+        return [row for row in super().rows() if not isinstance(row.bound, Splits.BOUNDS)]
+
+    def _made(self, rows, **options):
         learner = jb.learners.GradientDescent(
             lambda key: jnp.zeros(()), lambda w, z: -w * z, optimizer=optax.sgd(0.5), steps=2
         )
-        options = {"loss_range": (0, 1), "runs": self.RUNS, "swaps": self.SWAPS, "replace": True}
-        problem = jb.TrainingProblem([-1.0, 1.0], learner, 3, loss=self.loss, **options)
+        problem = jb.TrainingProblem(rows, learner, 3, loss=self.loss, loss_range=(0, 1), **options)
         return [eqx.tree_at(lambda x: x.learner.noise, problem, np.full(2, x)) for x in self.NOISES]
 
     @staticmethod
@@ -245,8 +252,37 @@ class Training(Kind):
         return [*map(truth, self.NOISES)]
 
 
-KINDS = FINITE, GAUSSIAN, CIRCLE, OBSERVED, SPACE, SAMPLED, TRAINING = [
-    kind() for kind in (Finite, Gaussian, Circle, Observed, Space, Sampled, Training)
+class Splits(Training):
+    """The same learner on three of six rows, for the bounds that read every row."""
+
+    name, RUNS = "splits", 600
+    # Transport has a kink for each row of each run, and a chain draws other looks in each dtype.
+    step, agreement = 3e-5, 3e-2
+    BOUNDS = jb.Wasserstein | jb.SelfNormalizedChain | jb.WeightInformation | jb.MeasuredGap
+
+    def pair(self, unit, offset):
+        return self._made([-1.0, 1.0] * 3, runs=self.RUNS)
+
+    def rows(self):
+        return [row for row in Kind.rows(self) if isinstance(row.bound, self.BOUNDS)]
+
+    def plain_truths(self, bound):
+        """The gap by quadrature. MeasuredGap's mean is the gap, so it gets three standard errors."""
+        normal, weights = np.polynomial.hermite_e.hermegauss(60)
+        means = np.array([-1, -1 / 3, 1 / 3, 1])[:, None]
+        chances = np.array([1, 9, 9, 1])[:, None] / 20 * weights / weights.sum()
+
+        def truth(noise):
+            # The mean of the other rows' signs is minus that of the sample's.
+            gaps = means * special.erf(means + 2**0.5 * noise * normal)
+            gap, errors = np.sum(chances * gaps), 3 * isinstance(bound, jb.MeasuredGap)
+            return gap - errors * math.sqrt(np.sum(chances * (gaps - gap) ** 2) / self.RUNS)
+
+        return [*map(truth, self.NOISES)]
+
+
+KINDS = FINITE, GAUSSIAN, CIRCLE, OBSERVED, SPACE, SAMPLED, TRAINING, SPLITS = [
+    kind() for kind in (Finite, Gaussian, Circle, Observed, Space, Sampled, Training, Splits)
 ]
 
 

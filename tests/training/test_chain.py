@@ -113,7 +113,7 @@ def exact_shares(result, table):
     params, mean, (axes, precisions) = result.params, result.prior[0], looks_of(result)
     points = np.linalg.solve(axes, (table - mean).T).T
     # A level's network is mean + axes @ (scale * (precision * point + Brownian motion)).
-    scales = np.exp(params["log_gains"])[::-1, None] / (1 + precisions)
+    scales = np.exp(np.append(0, params["log_gains"]))[::-1, None] / (1 + precisions)
     scales, precisions = (np.pad(x, ((1, 0), (0, 0))) for x in (scales, precisions))
     centred, spreads = axes - axes.mean(0), []
     for k in range(len(scales) - 1, 0, -1):
@@ -335,8 +335,8 @@ def test_a_gaussian_output_is_followed_through_its_draw(fitted):
     assert np.trace(result.prior[1]) > np.trace(fitted.prior[1]) / 2
 
 
-def test_the_finest_gain_does_not_keep_the_last_step_large(fitted):
-    start = fitted.params | {"log_gains": np.full(3, -0.2)}
+def test_the_gains_do_not_keep_the_last_step_large(fitted):
+    start = fitted.params | {"log_gains": np.full(2, -0.2)}
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         result = jb.tighten(CHAIN, fitted.problem, start=start, steps=0)

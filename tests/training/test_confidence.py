@@ -121,7 +121,7 @@ def test_the_default_counts_suit_a_confidence_bound():
 
 def test_runs_are_shared_across_calls_and_are_never_stale(monkeypatch):
     made, blocks, state = [], _simulate._blocks, {"shift": np.zeros(2000, np.float32)}
-    monkeypatch.setattr(_simulate, "_blocks", lambda *x: made.append(x[3]) or blocks(*x))
+    monkeypatch.setattr(_simulate, "_blocks", lambda *x: made.append(len(x[3])) or blocks(*x))
     monkeypatch.setattr(_running, "KEPT", type(_running.KEPT)(2**18, _running._size))
 
     def loss(weights, example):

@@ -405,8 +405,7 @@ def test_gibbs_is_above_its_exact_optimal_transport():
 
 
 def test_the_gradient_in_a_number_that_the_learner_closes_over(fitted):
-    # The gradient takes each run's split to be the best one, which it nearly is.
-    assert slope_over_difference(TRANSPORT, fitted.params) == pytest.approx(1, abs=0.2)
+    assert slope_over_difference(TRANSPORT, fitted.params) == pytest.approx(1, abs=0.02)
 
 
 def test_a_confidence_bound_is_saved_and_verified(fitted, tmp_path):
