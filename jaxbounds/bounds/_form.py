@@ -98,7 +98,7 @@ class Settings(NamedTuple):
     stacked: tuple[str, ...] = ()
     # Parameters that `init` settles, and that no optimizer sees.
     fixed: tuple[str, ...] = ()
-    # Whether float64 would gain nothing, as where the objective runs a user's code in float32.
+    # Whether a CPU too searches in float32, as where the noise of its batches hides rounding.
     narrow: bool = False
 
     # About how many numbers a search holds at once, or 0 if that is unknown.

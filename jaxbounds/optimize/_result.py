@@ -117,7 +117,11 @@ class Result:
             return self._parts["shares"].copy()
         import pandas as pd
 
-        index = pd.Index(list(labels)) if isinstance(labels, tuple) else labels
+        if isinstance(index := labels, tuple):
+            # A file keeps dates as text, and no names. A problem from `like` has the index itself.
+            own = getattr(self.problem, "_index", None)
+            same = own and names_of(pd.Series(0, own.value)) == labels
+            index = own.value if own and same else pd.Index(list(labels))
         return pd.Series(self._parts["shares"], index, name="share", copy=True)
 
     def nats(self) -> np.ndarray:

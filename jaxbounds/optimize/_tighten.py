@@ -87,7 +87,7 @@ def tighten(
         mesh: the devices over which to spread the scenarios.
         progress: whether to show a progress bar. By default one appears after five seconds.
         dtype: float32 or float64, for the search. By default float32 on an accelerator, with over
-            four million parameters, or for a chain on weights in float32.
+            four million parameters, or where a bound is fitted on runs.
 
     >>> result = jb.tighten(jb.Chain(), jb.examples.finite("mode-erm").per_sample())
     >>> print(f"{result.value:.3f} {result.kind}")

@@ -82,7 +82,9 @@ def compare(
             problem, key = problem._for_certificate(), read_key(key)
             least = finite.best_possible(cast(Any, problem)).value if best_possible else None
         per_sample = functools.partial(shared, object(), problem.per_sample)
-        run = functools.partial(_run_row, problem, per_sample, steps=steps, key=key, mesh=mesh)
+        # Rows that run one at a time in this thread can show their own bars.
+        options = {"steps": steps, "key": key, "progress": False if workers.count else progress}
+        run = functools.partial(_run_row, problem, per_sample, mesh=mesh, **options)
         with progress_bar(len(rows), "compare", progress) as bar:
             found = workers.map(run, rows, bar.update)
         outcomes = {row.label: x or "interrupted" for row, x in zip(rows, found, strict=True)}
@@ -117,9 +119,9 @@ def _run_row(problem: Problem, per_sample: Callable, row: Row, **options: Any) -
         return str(reason)
     try:
         try:
-            return tighten(row.bound, seen, progress=False, **options)
+            return tighten(row.bound, seen, **options)
         except NoConfidenceError:
-            return tighten(row.bound, seen._for_estimates(), progress=False, **options)
+            return tighten(row.bound, seen._for_estimates(), **options)
     except TooLargeError as reason:
         return str(reason)
 

@@ -18,6 +18,8 @@ from ._setup import OutsideSetup, Trial, TrialResult, find_faults
 _FITS = 16
 # With several workers, at least so many runs are made twice.
 _REPEATED = 8
+# Up to so many entries of x, a prediction gains nothing from threads.
+_SMALL = 2**20
 
 
 class _FirstFit(Trial):
@@ -64,7 +66,10 @@ class FitSetup(OutsideSetup):
         size, repeated = _FITS * workers, numbers[: 1 if workers == 1 else max(_REPEATED, workers)]
         config = sys.modules["sklearn"].get_config() if "sklearn" in sys.modules else None
         settings = functools.partial(_with_settings, self.wide, config)
-        run = joblib.delayed(functools.partial(_run, settings, fit, origin, self.n))
+        # Joblib limits its own workers' threads.
+        small = workers == 1 and len(law) * self.sizes.example <= _SMALL
+        scoring = _one_blas_thread() if small else contextlib.nullcontext
+        run = joblib.delayed(functools.partial(_run, settings, scoring, fit, origin, self.n))
         firsts = []
 
         def block(first: int, tick: Callable[[], None]) -> tuple[TrialResult, Any]:
@@ -107,8 +112,16 @@ def _with_settings(wide: bool, config: dict | None) -> Iterator[None]:
             yield
 
 
+def _one_blas_thread() -> Callable:
+    """For predictions. The threads that one wakes would spin through the next fit, and slow it."""
+    import threadpoolctl
+
+    return functools.partial(threadpoolctl.ThreadpoolController().limit, limits=1, user_api="blas")
+
+
 def _run(
     settings: Callable,
+    scoring: Callable,
     fit: Fit,
     origin: float,
     n: int,
@@ -125,7 +138,9 @@ def _run(
 
     def losses_after(chosen: np.ndarray, wanted: np.ndarray) -> np.ndarray:
         sample = rows.take(chosen)
-        return fit.losses(fit.model(sample, own), sample, rows, wanted) - origin
+        model = fit.model(sample, own)
+        with scoring():
+            return fit.losses(model, sample, rows, wanted) - origin
 
     try:
         with settings():

@@ -192,7 +192,9 @@ class RunsForm(MeanForm[B_co, TrainingProblem]):
             label = f"runs {first + 1} to {numbers.stop} of {count} {purpose}"
             options = {"runs": len(numbers), "first": first, "keep": size == count, "label": label}
             terms = simulate(job, job.setup.table_trial, seed, **options)
-            yield {name: terms[name] for name in self.reads} | {"number": np.array(numbers, np.int32)}
+            yield {name: terms[name] for name in self.reads} | {
+                "number": np.array(numbers, np.int32)
+            }
 
 
 def _of_runs(form: RunsForm, params: Params, runs: Runs, seed: Any) -> dict[str, Array]:

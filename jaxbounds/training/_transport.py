@@ -128,13 +128,12 @@ class TransportForm(RunsForm[Wasserstein]):
 
     def _split(self, moved: Array, plan: _Plan) -> tuple[Array, Array]:
         """Nearly the best s and shift, by the alternating direction method of multipliers."""
-        dtype, penalty = moved.dtype, _PENALTY * math.sqrt(self.variance)
-        # The rounds would take out a large shift only slowly.
-        first = (moved / plan.rows**2).sum() / (1 / plan.rows**2).sum()
-        given = (moved - first) / plan.rows, *plan[2:]
-        target, rows, axes, sizes = (x.astype(np.float32) for x in given)
+        (rows, axes, sizes), penalty = plan[2:], _PENALTY * math.sqrt(self.variance)
         low, high = (end / penalty * rows for end in self.ends)
         slopes, level = penalty * sizes / (1 + penalty * sizes**2), (1 / rows**2).sum()
+        # The rounds would take out a large shift only slowly.
+        first = (moved / rows**2).sum() / level
+        target = (moved - first) / rows
 
         def advance(_: Any, state: tuple) -> tuple:
             dual = jnp.clip(point := state[0], low, high)
@@ -145,7 +144,7 @@ class TransportForm(RunsForm[Wasserstein]):
             return point + _RELAXATION * (left + dual - point), common, shift
 
         found = jax.lax.fori_loop(0, _ROUNDS, advance, (target, 0 * sizes, 0 * level))[1:]
-        common, shift = (jnp.where(jnp.isfinite(x), x, 0).astype(dtype) for x in found)
+        common, shift = (jnp.where(jnp.isfinite(x), x, 0) for x in found)
         return common, first + shift
 
     def _constants(self, params: Params) -> Array:
@@ -188,4 +187,4 @@ class TransportForm(RunsForm[Wasserstein]):
 
     def settings(self) -> Settings:
         rates = {"centring": 1.0, "shifts": 0.03, "log_rows": 0.1, "sizes": 0.5}
-        return super().settings()._replace(steps=_STEPS, rates=rates)
+        return super().settings()._replace(steps=_STEPS, rates=rates, narrow=True)

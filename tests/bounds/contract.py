@@ -125,9 +125,9 @@ class Contract:
             assert case.bound in case.kind.may_be_infinite
             return
         products = jax.tree.map(lambda g, d: np.sum(g[0] * d[0]), gradients, direction)
-        step = case.kind.step
+        step, slack = case.kind.step, case.kind.slack
         above, below = (case.wide(*moved(point, direction, size))[0][0] for size in (step, -step))
-        slope = pytest.approx((above - below) / (2 * step), rel=1e-3, abs=1e-3 * values[0])
+        slope = pytest.approx((above - below) / (2 * step), rel=slack, abs=slack * values[0])
         assert sum(jax.tree.leaves(products)) == slope
 
     def test_rows_of_a_batch_do_not_mix(self, case):

@@ -26,8 +26,8 @@ class Kind:
     has_units = True
     # The steps of the float32 descent.
     descent = 30
-    # That of a finite difference.
-    step = 1e-7
+    # That of a finite difference, and the share by which it may miss the gradient.
+    step, slack = 1e-7, 1e-3
     may_be_infinite = ()
     # The share by which float32 may differ from float64.
     agreement = 1e-2
@@ -257,7 +257,7 @@ class Splits(Training):
 
     name, RUNS = "splits", 600
     # Transport has a kink for each row of each run, and a chain draws other looks in each dtype.
-    step, agreement = 3e-5, 3e-2
+    step, slack, agreement = 1e-4, 3e-3, 3e-2
     BOUNDS = jb.Wasserstein | jb.SelfNormalizedChain | jb.WeightInformation | jb.MeasuredGap
 
     def pair(self, unit, offset):

@@ -131,10 +131,13 @@ def test_a_pipeline_reads_text_columns():
         pd.MultiIndex.from_product([range(ROWS // 2), ["a", "b"]]),
     ],
 )
-def test_rows_are_matched_and_reported_by_label(index):
+def test_rows_are_matched_and_reported_by_label(index, tmp_path):
     shuffled = pd.Series(Y, index).sample(frac=1, random_state=0)
-    shares = transport(problem_of(nearest, (pd.DataFrame(X, index), shuffled))).shares()
+    result = transport(problem_of(nearest, (pd.DataFrame(X, index), shuffled)))
+    result.save(tmp_path / "result.npz")
+    shares = result.shares()
     assert shares.index.equals(index)
+    assert jb.load(tmp_path / "result.npz", like=result.problem).shares().equals(shares)
     np.testing.assert_array_equal(shares, transport(problem_of(nearest)).shares())
 
 
