@@ -42,7 +42,7 @@ from ..bounds import Params, SelfNormalizedChain, Settings, form_of
 from ..descent import is_stepwise
 from ..gaussian import Normal, read_normal
 from ..measures import or_one
-from ..montecarlo import Opaque, Report, Words, origin_of, take, words
+from ..montecarlo import Opaque, Report, Words, below, origin_of, take, words
 from ._bounds import WeightInformation
 from ._frame import (
     FactoredCovariance,
@@ -59,6 +59,7 @@ from ._frame import (
 from ._problem import TrainingProblem
 from ._runs import Runs, RunsForm
 from ._setup import FIT_SEED, map_rows
+from ._simulate import LOOP_COST
 
 # R may be this share of the bound, and of what R would be with no level.
 LAST_STEP = 0.05
@@ -72,10 +73,10 @@ _LEAST_PRECISION, _MOST_PRECISION = 1e-12, 1e10
 _LOOKS_WORD = 16
 # The runs that choose the slopes, and the most times that they make the looks finer.
 _JUDGES, _REFINEMENTS = 96, 12
-# Up to so many weights a step of the search takes its usual runs, and beyond that a quarter.
-_MANY_WEIGHTS, _BATCH, _BATCH_ROWS = 2**14, 8, 512
+# The runs and the rows in a step of the search, and those for a convolution or many weights.
+_BATCH, _SMALL_BATCH, _MANY_WEIGHTS = (8, 512), (2, 256), 2**14
 # The steps of a search. It may always take so many multiplications.
-_LEAST_STEPS, _MOST_STEPS, _FREE_WORK = 30, 300, 2**37
+_LEAST_STEPS, _MOST_STEPS, _FREE_WORK = 60, 300, 2**37
 
 
 class _Looks(NamedTuple):
@@ -105,6 +106,8 @@ class ChainForm(RunsForm[SelfNormalizedChain | WeightInformation]):
     flat: bool = eqx.field(static=True)
     # The numbers that the loss computes on one row.
     footprint: int = eqx.field(static=True)
+    # Whether it holds a convolution. That is slow on a batch of filters, so networks take turns.
+    convolves: bool = eqx.field(static=True)
     given_prior: Normal | None
 
     reads: ClassVar = ("losses", "trained", "weights")
@@ -126,11 +129,12 @@ class ChainForm(RunsForm[SelfNormalizedChain | WeightInformation]):
                 return setup.loss_of(self._model(vector), example)
 
             self.flat = not _has_slope(loss, given, law.example())
-            self.footprint = tracing.trace(
+            traced = tracing.trace(
                 lambda x, row: setup.loss_of(setup.model_of(eqx.combine(x, like)), row),
                 eqx.filter(like, lambda x: isinstance(x, jax.ShapeDtypeStruct)),
                 law.example(),
-            ).footprint
+            )
+        self.footprint, self.convolves = traced.footprint, traced.convolves
         needed = 8 * given.size * (2 * self.fitting_count() + 3 * self._sketches + 16 * self.levels)
         refuse_memory(needed, f"a chain on {given.size:,} weights", "use Wasserstein()")
 
@@ -154,7 +158,7 @@ class ChainForm(RunsForm[SelfNormalizedChain | WeightInformation]):
     def block(self) -> int:
         rows = min(self.rows, self.problem._setup.rows_at_once)
         entries = (self.levels + 1) * (rows * self.footprint + 8 * self.count)
-        return block_size(4 * entries, on_cpu=2**26)
+        return 1 if self.convolves else block_size(4 * entries, on_cpu=2**26)
 
     def axis_runs(self, runs: Runs) -> int:
         return super().axis_runs(runs) if is_dense(self.shapes) else 0
@@ -177,7 +181,7 @@ class ChainForm(RunsForm[SelfNormalizedChain | WeightInformation]):
                 loss = functools.partial(setup.loss_of, self._model(vector))
                 return map_rows(loss, rows, setup.rows_at_once)
 
-            found = jax.vmap(losses)(networks)
+            found = map_rows(losses, networks, 1 if self.convolves else len(networks))
         found = jnp.where(jnp.isfinite(found), found, 0).astype(dtype)
         low, high = setup.loss_range or (-math.inf, math.inf)
         return jnp.clip(found, *(end - origin_of(setup.loss_range) for end in (low, high)))
@@ -207,6 +211,7 @@ class ChainForm(RunsForm[SelfNormalizedChain | WeightInformation]):
 
         own = weights if setup.wide else weights.astype(np.float32)
         size = block_size(4 * (each * self.footprint + 2 * self.count), on_cpu=2**25)
+        size = 1 if self.convolves else size
         with self._in_own_dtype():
             given = runs.astype(np.int32), places.astype(np.int32)
             found = map_rows(lambda x: jax.grad(contrast)(own[x[0]], x[1]), given, size)
@@ -232,7 +237,7 @@ class ChainForm(RunsForm[SelfNormalizedChain | WeightInformation]):
         params |= {"frame": frame, "log_attention": zeros, "log_gains": levels[1:]}
         params |= self._first_schedule(self._log_sensitivities(params))
         params["log_slopes"] = levels
-        held = jax.tree.map(lambda x: x[-self._batch :], runs)
+        held = jax.tree.map(lambda x: x[-self._batch[0] :], runs)
         found = self._on_rows(params, held, as_key(FIT_SEED))
         return params | {"log_slopes": self._log_slopes(found, jnp)}
 
@@ -346,18 +351,21 @@ class ChainForm(RunsForm[SelfNormalizedChain | WeightInformation]):
         return xp.log(6 * xp.maximum(nats, 0.01) / self.problem.n / xp.maximum(spreads, 1e-12)) / 2
 
     @property
-    def _batch(self) -> int:
-        return _BATCH if self.count <= _MANY_WEIGHTS else _BATCH // 4
+    def _batch(self) -> tuple[int, int]:
+        """The runs and the rows of a step of the search."""
+        runs, rows = _SMALL_BATCH if self.convolves or self.count > _MANY_WEIGHTS else _BATCH
+        return runs, min(rows, self.rows)
 
     def _on_rows(self, params: Params, runs: Runs, key: Array) -> dict[str, Array]:
         """`of_run` for a few runs, on a sample of the rows."""
         seed = jnp.resize(jax.random.key_data(key), (2,))
-        bits = words(seed, 2**31 - 1, jnp.arange(_BATCH_ROWS))[:, 0]
-        chosen = (bits % self.rows).astype(jnp.int32) if self.rows > _BATCH_ROWS else None
-        return jax.vmap(lambda run: self.of_run(params, run, seed, chosen))(runs)
+        bits = words(seed, 2**31 - 1, jnp.arange(self._batch[1]))
+        chosen = below(bits, self.rows) if len(bits) < self.rows else None
+        most = 1 if self.convolves else self._batch[0]
+        return map_rows(lambda run: self.of_run(params, run, seed, chosen), runs, most)
 
     def objective(self, params: Params, key: Array) -> Array:
-        found = self._on_rows(params, self.batch(key, self._batch), key)
+        found = self._on_rows(params, self.batch(key, self._batch[0]), key)
         value, last, alone = (found[name].mean() for name in ("term", "last", "alone"))
         # The value is raised where R is above its share.
         allowed = or_one(_AIM * jax.lax.stop_gradient(jnp.minimum(alone, value)))
@@ -419,10 +427,8 @@ class ChainForm(RunsForm[SelfNormalizedChain | WeightInformation]):
 
     def settings(self) -> Settings:
         problem, setup = self.problem, self.problem._setup
-        rows = min(self.rows, _BATCH_ROWS) * (self.count + 8 * self.footprint)
-        step = (
-            3 * self._batch * (self.levels + 1) * rows * (8 if is_stepwise(setup.convolves) else 1)
-        )
+        step = 3 * math.prod(self._batch) * (self.levels + 1) * (self.count + 8 * self.footprint)
+        step *= LOOP_COST if is_stepwise(self.convolves) else 1
         # The search takes about as long as the runs that report.
         work = max(_FREE_WORK, 3 * problem.runs * setup.steps * setup.sizes.work)
         steps = int(np.clip(work // step, _LEAST_STEPS, _MOST_STEPS))

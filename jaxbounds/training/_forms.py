@@ -47,12 +47,19 @@ from ._bounds import (
 from ._descending import ReferenceTrial
 from ._problem import TrainingProblem, gain_params
 from ._setup import CALL_SEED, Trial, find_faults
-from ._simulate import PIECE, STEP_OVERHEAD, Job, differentiable, identity, plan, simulate
+from ._simulate import (
+    LOOP_COST,
+    PIECE,
+    STEP_OVERHEAD,
+    Job,
+    differentiable,
+    identity,
+    plan,
+    simulate,
+)
 
 # A step of the search costs about this many plain runs with as many twins.
 _GRADIENT_COST = 5
-# And this many times more if the runs that report are spared a slow compiled loop.
-_LOOP_COST = 8
 _MOST_STEPS = 150
 # A search may always take this many multiplications.
 _FREE_WORK = 2**35
@@ -227,7 +234,7 @@ class PairedForm(MeanForm[Bound, TrainingProblem]):
         if not (self.steering and self.steering.kind == "learnt"):
             return defaults._replace(steps=0)
         step = _GRADIENT_COST * _work(self._searched())
-        step *= _LOOP_COST if is_stepwise(job.setup.convolves) else 1
+        step *= LOOP_COST if is_stepwise(job.setup.convolves) else 1
         # The search takes at most about a quarter as long as the runs that report.
         steps = min(_MOST_STEPS, max(_FREE_WORK, _work(job) // 4) // step)
         if current_device().platform != "cpu":

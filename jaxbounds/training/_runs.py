@@ -29,7 +29,7 @@ from .._core import (
 from ..bounds import B_co, Params, Scope, Settings
 from ..montecarlo import LOSS_SLACK, MeanForm, Words, even_part, take
 from ._problem import TrainingProblem
-from ._setup import CALL_SEED, FIT_SEED, find_faults
+from ._setup import CALL_SEED, FIT_SEED, find_faults, map_rows
 from ._simulate import differentiable, simulate
 
 # Arrays with an entry for each run: "losses" [N], and where they are read, "trained" [N], which is
@@ -142,8 +142,7 @@ class RunsForm(MeanForm[B_co, TrainingProblem]):
         problem = self.problem
         runs, valid = self._traced(CALL_SEED, problem._setup.count(CALL_SEED, problem.runs))
         term = jax.checkpoint(lambda run: self.of_run(params, run, jnp.asarray(CALL_SEED))["term"])
-        size = even_part(len(runs["number"]), self.block())
-        terms = jax.lax.map(term, runs, batch_size=size)
+        terms = map_rows(term, runs, self.block())
         return or_inf(valid, round_up(terms.mean() + self.constant(params)))
 
     def explain(self, params: Params) -> None:
@@ -198,4 +197,4 @@ class RunsForm(MeanForm[B_co, TrainingProblem]):
 
 
 def _of_runs(form: RunsForm, params: Params, runs: Runs, seed: Any) -> dict[str, Array]:
-    return jax.vmap(form.of_run, (None, 0, None))(params, runs, seed)
+    return map_rows(lambda run: form.of_run(params, run, seed), runs, form.block())

@@ -242,9 +242,9 @@ class Trial:
 def map_rows(function: Callable, rows: Any, most: int) -> Any:
     """`jax.vmap` over the rows, at most so many at a time."""
     count = len(jax.tree.leaves(rows)[0])
-    if count <= most:
+    if most > 1 and count <= most:
         return jax.vmap(function)(rows)
-    return jax.lax.map(function, rows, batch_size=even_part(count, most))
+    return jax.lax.map(function, rows, batch_size=None if most == 1 else even_part(count, most))
 
 
 def loss_checks(*losses: Array) -> dict[str, Array]:

@@ -36,6 +36,8 @@ from ._setup import OutsideSetup, Setup, Trial, TrialResult, find_faults
 PIECE = 2**33
 # What a step costs however small it is, in multiplications.
 STEP_OVERHEAD = 30_000
+# How many times as long a convolution takes in a compiled loop on a CPU.
+LOOP_COST = 8
 # A block of swaps may outgrow the cache, since each block repeats the first run.
 _SWAP_BYTES, _LEAST_SWAPS = 2**25, 7
 # Batched gathers and products are slow on a CPU. So runs go one at a time once a step outweighs its

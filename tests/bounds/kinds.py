@@ -267,7 +267,7 @@ class Splits(Training):
         return [row for row in Kind.rows(self) if isinstance(row.bound, self.BOUNDS)]
 
     def plain_truths(self, bound):
-        """The gap by quadrature. MeasuredGap's mean is the gap, so it gets three standard errors."""
+        """The gap by quadrature. MeasuredGap's mean is the gap, and gets three standard errors."""
         normal, weights = np.polynomial.hermite_e.hermegauss(60)
         means = np.array([-1, -1 / 3, 1 / 3, 1])[:, None]
         chances = np.array([1, 9, 9, 1])[:, None] / 20 * weights / weights.sum()
