@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 from scipy import stats
 
 import jaxbounds as jb
@@ -372,3 +373,16 @@ def test_what_it_cannot_take_is_refused(bound):
     check_refusals(bound)
     with pytest.raises(ValueError, match=r"Wasserstein\(\) takes any learner"):
         jb.tighten(bound, jb.TrainingProblem(np.abs(X), jb.learners.Gibbs(1.0), 20))
+
+
+def test_the_plot_shows_each_levels_share_and_nats(fitted):
+    ax = jb.plot.shares(fitted, ax=Figure().subplots())
+    np.testing.assert_allclose([bar.get_height() for bar in ax.patches], fitted.shares())
+    np.testing.assert_allclose(ax.figure.axes[1].lines[0].get_ydata(), fitted.nats())
+
+
+def test_compare_sets_the_measured_gap_beside_the_rest():
+    table = jb.compare(regression(delta=0.05), steps=0)
+    rows = ["Measured gap", "Wasserstein", "Self-normalized chain", "Weight information"]
+    assert [label for label in table if label in rows] == rows
+    assert table["Measured gap"].kind == "confidence bound" and not table.under_truth

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+from matplotlib.figure import Figure
 from sklearn.model_selection import KFold, LeaveOneOut, RepeatedKFold, ShuffleSplit
 
 import jaxbounds as jb
@@ -169,3 +170,12 @@ def test_what_a_table_lacks_is_named():
         transport(problem_of(loss_range=None))
     with pytest.raises(ValueError, match="at most 200"):
         problem_of(trained=TRAINED).estimate_gap(runs=RUNS + 1)
+
+
+def test_the_plot_names_the_rows_that_carry_most():
+    result = transport(problem_of(pd.DataFrame(TABLE, columns=LABELS)))
+    ax, largest = jb.plot.shares(result, ax=Figure().subplots()), result.shares().nlargest(30)
+    assert [label.get_text() for label in ax.get_xticklabels()] == list(largest.index)
+    np.testing.assert_allclose([bar.get_height() for bar in ax.patches], largest)
+    fraction = ax.figure.axes[1].lines[0].get_ydata()[-1]
+    assert fraction == pytest.approx(largest.sum() / result.shares().sum())
