@@ -278,11 +278,9 @@ class ChainForm(RunsForm[SelfNormalizedChain | WeightInformation]):
             root = prior.factor()
 
             def encode(weights: Array) -> Array:
-                moved = weights - prior.mean
-                moved = (
-                    moved / root if root.ndim == 1 else solve_triangular(root, moved, lower=True)
-                )
-                return times(moved, frame["encoder"], shapes)
+                x = weights - prior.mean
+                x = x / root if root.ndim == 1 else solve_triangular(root, x, lower=True)
+                return times(x, frame["encoder"], shapes)
 
             def decode(points: Array) -> Array:
                 moved = times(points, transposed(frame["encoder"]), shapes)
