@@ -29,12 +29,14 @@ from ._setup import FIT_SEED
 _AXES, _AXIS_ENTRIES = 192, 2**22
 # A row's scale is at least this share of the mean one.
 _LEAST_SPREAD = 0.02
-# L starts at this share of its best size for Gaussian losses. The start is then within a fraction
-# of a percent of paying row by row, which is best for a 0-1 loss, and still has a slope in L.
-_FIRST_SIZE = 0.03
+# A search starts from the best of these. Each says how far the centre is from its best place row by
+# row towards the median, and what share L has of its best size for Gaussian losses. The first
+# nearly pays row by row, which is best for a 0-1 loss, and still has a slope in L.
+_STARTS = (0.0, 0.03), (0.5, 0.5), (1.0, 0.8)
 # The rounds, the penalty and the over-relaxation of the solver that splits a run's losses.
 _ROUNDS, _PENALTY, _RELAXATION = 8, 3.0, 1.6
-_STEPS, _BATCH = 80, 32
+# The steps of a search, and the runs in each: so many, or fewer that hold about so many losses.
+_STEPS, _BATCH, _BATCH_ENTRIES = 80, 32, 2**18
 
 
 class _Plan(NamedTuple):
@@ -70,9 +72,9 @@ class TransportForm(RunsForm[Wasserstein]):
     def init(self) -> Params:
         runs = self.fitting_runs()
         losses, first = runs["losses"], self.axis_runs(runs)
-        ranked = jnp.sort(losses, 0)
+        ranked = jnp.sort(losses[:first], 0)
         # Row by row, the best centre is the quantile at the share of the rows that is trained on.
-        low, middle = ranked[len(losses) * self.problem.n // self.rows], ranked[len(losses) // 2]
+        low, middle = ranked[first * self.problem.n // self.rows], ranked[first // 2]
         unit = or_one(jnp.abs(losses - middle).mean())
         moved = (losses - middle) / unit
         moved -= moved[:first].mean(0)
@@ -86,13 +88,15 @@ class TransportForm(RunsForm[Wasserstein]):
         seen, lengths = (matmul(moved[first:], axes) ** 2).mean(0), matmul(spreads, axes**2)
         sizes = (seen / lengths / self.variance) ** 0.25
         frame = {"low": low, "middle": middle, "unit": unit, "spreads": spreads}
-        return {
-            "frame": frame | {"axes": axes, "sizes": sizes},
-            "centring": jnp.zeros_like(unit),
-            "shifts": jnp.zeros_like(low),
-            "log_rows": jnp.zeros_like(low),
-            "sizes": jnp.full_like(sizes, _FIRST_SIZE),
-        }
+        params = {"frame": frame | {"axes": axes, "sizes": sizes}}
+        params |= dict.fromkeys(["shifts", "log_rows"], jnp.zeros_like(low))
+        held = {"losses": losses[first:][: 2 * self._batch]}
+
+        def start(pair: Array) -> Params:
+            return params | {"centring": pair[0], "sizes": jnp.full_like(sizes, pair[1])}
+
+        starts = jnp.asarray(_STARTS, sizes.dtype)
+        return start(starts[jax.lax.map(lambda x: self._mean(start(x), held), starts).argmin()])
 
     def check(self, params: Params) -> None:
         sizes = np.shape(params.get("sizes", [0])) if isinstance(params, dict) else (1,)
@@ -164,10 +168,16 @@ class TransportForm(RunsForm[Wasserstein]):
         ceiling = round_up(self.width + (centre[-n:].mean() - centre[:-n].mean()), 1024)
         return ceiling, self.constant(params), self._constants(params)
 
-    def objective(self, params: Params, key: Array) -> Array:
-        batch = self.batch(key, _BATCH)
-        found = jax.vmap(self.of_run, (None, 0, None))(params, batch, jnp.asarray(FIT_SEED))
+    @property
+    def _batch(self) -> int:
+        return min(_BATCH, _BATCH_ENTRIES // self.rows + 2)
+
+    def _mean(self, params: Params, runs: Runs) -> Array:
+        found = jax.vmap(self.of_run, (None, 0, None))(params, runs, jnp.asarray(FIT_SEED))
         return found["term"].mean() + self.constant(params)
+
+    def objective(self, params: Params, key: Array) -> Array:
+        return self._mean(params, self.batch(key, self._batch))
 
     def score(self, params: Params, key: Array) -> float:
         terms = self.measured(params, self.held_runs(self.problem.runs), FIT_SEED)["term"]

@@ -70,13 +70,15 @@ def test_every_row_is_its_closed_form(compared):
     information = STEPS * RATE**2 / N / (2 * NOISE**2)
     exact = 4 * np.sqrt(information / (2 * N))
     assert table["Gradient variance"].value == pytest.approx(exact, rel=0.35)
-    assert not table.under_truth and not table.omitted
+    assert not table.under_truth
+    # These need distinct rows.
+    assert set(table.omitted) == {"Wasserstein", "Self-normalized chain", "Weight information"}
     assert table["Information"].value < table["Information, whole path"].value / 2
 
 
 def test_the_rows_share_one_search_and_their_runs(compared):
     table, trials, searches = compared
-    reporting = [trial for trial, _, runs in trials if runs == 32]
+    reporting = [trial for trial, _, runs in trials if len(runs) == 32]
     assert len(searches) == 1
     assert sorted(x.__name__ for x in reporting) == ["ReferenceTrial", *["TwinTrial"] * 3]
     sides = {label: (x.one_sided, x.reads_loss) for label, x in table.items()}
