@@ -165,6 +165,8 @@ class TransportForm(RunsForm[Wasserstein]):
     def _limits(self, params: Params) -> tuple[Array, Array, Array]:
         """The most that <v - m, g> can be, the constant, and each row's part of that."""
         centre, n = jnp.sort(self.plan(params).centre), self.problem.n
+        # From the entry between them the two means have opposite signs, so nothing cancels.
+        centre -= centre[-n]
         ceiling = round_up(self.width + (centre[-n:].mean() - centre[:-n].mean()), 1024)
         return ceiling, self.constant(params), self._constants(params)
 

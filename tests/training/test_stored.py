@@ -179,3 +179,10 @@ def test_the_plot_names_the_rows_that_carry_most():
     np.testing.assert_allclose([bar.get_height() for bar in ax.patches], largest)
     fraction = ax.figure.axes[1].lines[0].get_ydata()[-1]
     assert fraction == pytest.approx(largest.sum() / result.shares().sum())
+
+
+@pytest.mark.parametrize("offset", [1.1e16, -3.3e17, 7.7e18])
+def test_a_far_centre_does_not_round_the_ceiling_away(offset):
+    frame = transport(problem_of()).params["frame"]
+    far = dict.fromkeys(["low", "middle"], np.full(ROWS, offset) * (1 + 1e-13))
+    assert transport(problem_of(), start={"frame": frame | far}).value >= GAP
