@@ -2,7 +2,6 @@
 
 from ._held import HeldFits, check_refitted, fitted_states
 from ._learner import (
-    PAIRWISE,
     Classifier,
     Learner,
     Predictor,

@@ -62,9 +62,9 @@ from ._setup import FIT_SEED, map_rows
 from ._simulate import LOOP_COST
 
 # R may be this share of the bound, and of what R would be with no level.
-LAST_STEP = 0.05
+_LAST_STEP = 0.05
 # The runs that fit aim this much lower, since those that report differ from them.
-_AIM = 0.9 * LAST_STEP
+_AIM = 0.9 * _LAST_STEP
 # How sharply an axis stops being looked at, once it matters less than a level's noise.
 _SHARPNESS = 8
 # No look is so precise that rounding would take its noise, or so coarse that it is no number.

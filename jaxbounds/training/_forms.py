@@ -46,7 +46,7 @@ from ._bounds import (
 )
 from ._descending import ReferenceTrial
 from ._problem import TrainingProblem, gain_params
-from ._setup import CALL_SEED, Trial, find_faults
+from ._setup import CALL_SEED, Trial, is_faultless
 from ._simulate import (
     LOOP_COST,
     PIECE,
@@ -94,8 +94,8 @@ class PairedForm(MeanForm[Bound, TrainingProblem]):
         self.trial()
         if "density" in self.needs:
             self.problem._check_has_law()
-        if self.reads_loss and not setup.has_loss:
-            raise ValueError("this bound reads the loss, and the problem has none: pass loss=")
+        if self.reads_loss:
+            self.problem._check_has_loss()
         if self.needs_range and not math.isfinite(self.width):
             raise ValueError("this bound needs a bounded loss: pass loss_range=(least, greatest)")
         if "floor" in self.needs and setup.loss_range and setup.loss_range[0] == -math.inf:
@@ -165,8 +165,7 @@ class PairedForm(MeanForm[Bound, TrainingProblem]):
         setup, gains = self.problem._setup, self.gains(params)
         found = differentiable(self.job(), self.trial(), CALL_SEED, gains)
         valid = not self.steering or self.steering.check_gains(gains)
-        for wrong in find_faults(setup.loss_range, found.checks, self.needs).values():
-            valid &= ~wrong.any()
+        valid &= is_faultless(setup.loss_range, found.checks, self.needs)
         means = {name: found.terms[name].mean(0) for name in self.reads}
         return or_inf(valid, round_up(self.value(means, params)))
 

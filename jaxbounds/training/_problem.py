@@ -316,6 +316,10 @@ class TrainingProblem(MonteCarloProblem):
     def _risks(self, key: Any) -> tuple[Estimate, Estimate] | None:
         return self.estimate_risks(key=key)
 
+    def _check_has_loss(self) -> None:
+        if not self._setup.has_loss:
+            raise ValueError("this bound reads the loss, and the problem has none: pass loss=")
+
     def _check_has_risks(self) -> None:
         if not self._setup.has_loss:
             raise ValueError("the problem cannot estimate its gap or its risks: pass loss=")

@@ -29,7 +29,7 @@ from .._core import (
 from ..bounds import B_co, Params, Scope, Settings
 from ..montecarlo import LOSS_SLACK, MeanForm, Words, even_part, take
 from ._problem import TrainingProblem
-from ._setup import CALL_SEED, FIT_SEED, find_faults, map_rows
+from ._setup import CALL_SEED, FIT_SEED, is_faultless, map_rows
 from ._simulate import differentiable, simulate
 
 # Arrays with an entry for each run: "losses" [N], and where they are read, "trained" [N], which is
@@ -60,8 +60,7 @@ class RunsForm(MeanForm[B_co, TrainingProblem]):
                 f"{name} needs samples that are distinct rows of stored data: pass rows, and leave "
                 "out replace=True. For a sampler, draw some thousands of examples as those rows"
             )
-        if not problem._setup.has_loss:
-            raise ValueError("this bound reads the loss, and the problem has none: pass loss=")
+        problem._check_has_loss()
 
     @abc.abstractmethod
     def of_run(self, params: Params, run: Runs, seed: Words) -> dict[str, Array]:
@@ -174,9 +173,8 @@ class RunsForm(MeanForm[B_co, TrainingProblem]):
 
     def _traced(self, seed: np.ndarray, count: int) -> tuple[Runs, Any]:
         job = self.problem._job._replace(runs=count)
-        found, valid = differentiable(job, job.setup.table_trial, seed, None), True
-        for wrong in find_faults(job.setup.loss_range, found.checks, frozenset()).values():
-            valid &= ~wrong.any()
+        found = differentiable(job, job.setup.table_trial, seed, None)
+        valid = is_faultless(job.setup.loss_range, found.checks, frozenset())
         runs = cast({name: found.terms[name] for name in self.reads}, working_dtype(self))
         return runs | {"number": jnp.arange(count, dtype=jnp.int32)}, valid
 

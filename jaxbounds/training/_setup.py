@@ -276,3 +276,11 @@ def find_faults(loss_range: Range | None, checks: dict[str, Any], needs: frozens
     if math.isfinite(low):
         faults |= fault(under > slack, -under, f"under {hint}")
     return faults
+
+
+def is_faultless(loss_range: Range | None, checks: dict[str, Any], needs: frozenset[str]) -> Flag:
+    """Whether no run has a fault, for traced checks, which cannot raise."""
+    valid: Any = True
+    for wrong in find_faults(loss_range, checks, needs).values():
+        valid &= ~wrong.any()
+    return valid
