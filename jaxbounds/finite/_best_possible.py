@@ -6,10 +6,12 @@ maximizes a linear function of Y, where each row y of B Y must obey, at every sl
 
     ratio(y, t) = 2 log E exp(t (y - E y)) / t^2  <=  1,
 
-which is a convex constraint. A primal-dual interior-point method imposes it on a grid of slopes,
-and the grid's points move to the ratio's peaks. The solver certifies nothing: the scales of what it
-returns are enclosed afterwards. It is NumPy, since the sizes differ for each problem and compiling
-would take longer than solving.
+which is a convex constraint. It is imposed on a grid of slopes, whose points move to the ratio's
+peaks, by the method of multipliers with a barrier on them. Unlike an interior-point method, that
+lets a Newton step cross the constraints, of which thousands may be nearly tight at once.
+
+The solver certifies nothing: the scales of what it returns are enclosed afterwards. It is NumPy,
+since the sizes differ for each problem and compiling would take longer than solving.
 """
 
 import dataclasses
@@ -33,14 +35,13 @@ from ._loss_table import table_scales
 from ._problem import FiniteProblem
 
 # Slopes of each sign, and the points of each one's cell at which a peak is looked for.
-_SLOPES, _FINE = 16, 9
-# The barrier's weight falls by this factor at each stage, until a stage gains under the tolerance.
-# A few more stages then only move the slopes.
-_SHRINK, _TOLERANCE, _MAX_MOVES = 3.0, 4e-4, 4
-# The share of each constraint's slack that a step keeps. Near a constraint, steps become short.
-_KEPT = 0.5
-_MAX_STAGES, _MAX_NEWTON, _MAX_CG = 24, 25, 200
-
+_SLOPES, _FINE = 12, 9
+# The barrier's weight falls by this factor at each stage, until it costs under the tolerance.
+# A few more stages then only move the slopes and the multipliers.
+_SHRINK, _TOLERANCE, _MAX_MOVES = 5.0, 4e-4, 4
+# The penalty on a violation, times the tree's edges: at first, and its growth at each stage.
+_PENALTY, _GROWTH = 4.0, 2.5
+_MAX_STAGES, _MAX_NEWTON, _MAX_CG = 24, 12, 200
 
 MAX_HYPOTHESES = 256
 # Distinct scenarios times constrained pairs of hypotheses, and times all pairs.
@@ -206,9 +207,39 @@ def _scaled_to_fit(process: np.ndarray, law: np.ndarray, metric: np.ndarray) -> 
 
 class _Point(NamedTuple):
     variables: np.ndarray
-    # 1 - ratio for each row and slope [E, T], and the tilted laws less the plain one [E, T, S].
+    # 1 - ratio for each row and slope [E, T].
     slack: np.ndarray
-    tilts: np.ndarray
+    # The density [E, T, S] of each tilted law against the plain one, and its total [E, T].
+    densities: np.ndarray
+    totals: np.ndarray
+
+
+class _Stage(NamedTuple):
+    """The smooth, concave function that stands for the program in one stage.
+
+    It is the objective plus, for each constraint, the least over m > 0 of::
+
+        m slack + (m - estimate)^2 / (2 penalty) - barrier log m
+    """
+
+    estimates: np.ndarray
+    penalty: float
+    barrier: float
+
+    def multipliers(self, slack: np.ndarray) -> np.ndarray:
+        """The best m, which is the positive root of a quadratic."""
+        half, product = (self.estimates - self.penalty * slack) / 2, self.penalty * self.barrier
+        larger = np.abs(half) + np.sqrt(half**2 + product)
+        return np.where(half > 0, larger, product / larger)
+
+    def terms(self, slack: np.ndarray) -> float:
+        m = self.multipliers(slack)
+        moved = (m - self.estimates) ** 2 / (2 * self.penalty)
+        return float(np.sum(m * slack + moved - self.barrier * np.log(m)))
+
+    def stiffness(self, multipliers: np.ndarray) -> np.ndarray:
+        """How fast each multiplier falls as its slack grows."""
+        return 1 / (1 / self.penalty + self.barrier / multipliers**2)
 
 
 def _maximize(gains: np.ndarray, rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -217,26 +248,26 @@ def _maximize(gains: np.ndarray, rows: np.ndarray, weights: np.ndarray) -> np.nd
     Each row of `gains` sums to 0, and `rows` has full column rank.
     """
     program = _Program(gains / np.abs(gains).sum(), rows, weights)
-    point = program.at(np.zeros_like(gains))
-    barrier, value = 1 / point.slack.size, 0.0
-    multipliers = np.full_like(point.slack, barrier)
-    best, most, settled = point.variables, 0.0, 0
+    variables, count = np.zeros_like(gains), program.slopes.size
+    stage = _Stage(np.full_like(program.slopes, 1 / count), _PENALTY / len(gains), 1 / count)
+    best, most, value, settled = variables, 0.0, 0.0, 0
     for _ in range(_MAX_STAGES):
-        before = float(np.vdot(program.gains, point.variables))
+        point, barrier = program.at(variables), stage.barrier
         for _ in range(_MAX_NEWTON):
             check_interrupt()
-            point, multipliers, gain = program.newton_step(point, multipliers, barrier)
-            if gain < max(0.02 * barrier * point.slack.size**0.5, 0.02 * _TOLERANCE * value):
+            point, gain = program.newton_step(point, stage)
+            if gain < max(0.05 * barrier * count**0.5, 0.02 * _TOLERANCE * value):
                 break
-        value = float(np.vdot(program.gains, point.variables))
-        point, ratio = program.with_slopes_at_peaks(point)
+        variables = point.variables
+        value, ratio = float(np.vdot(program.gains, variables)), program.move_slopes(variables)
         if value / np.sqrt(ratio) > most:
-            best, most = point.variables, value / np.sqrt(ratio)
-        # The optimum exceeds a central point by at most the barrier's weight for each constraint.
-        if min(value - before, barrier * point.slack.size) > _TOLERANCE * value and not settled:
+            best, most = variables, value / np.sqrt(ratio)
+        # The barrier lowers the optimum by at most its weight for each constraint.
+        if barrier * count > _TOLERANCE * value:
             barrier /= _SHRINK
-        elif (settled := settled + 1) > _MAX_MOVES or ratio < 1 + _TOLERANCE:
+        elif (settled := settled + 1) > _MAX_MOVES or most > (1 - _TOLERANCE / 2) * value:
             break
+        stage = _Stage(stage.multipliers(point.slack), _GROWTH * stage.penalty, barrier)
     return best
 
 
@@ -251,55 +282,46 @@ class _Program:
         self.slopes = np.tile(self.cells[:, _FINE // 2], (len(rows), 1))
 
     def at(self, variables: np.ndarray, slopes: np.ndarray | None = None) -> _Point:
-        slopes = self.slopes if slopes is None else slopes
-        tilts = slopes[..., None] * self._centred(variables)[:, None]
-        tilts += np.log(self.weights)
-        peak = tilts.max(-1, keepdims=True)
-        tilts -= peak
-        total = np.exp(tilts, out=tilts).sum(-1, keepdims=True)
-        tilts /= total
-        tilts -= self.weights
-        return _Point(variables, 1 - 2 * (peak + np.log(total))[..., 0] / slopes**2, tilts)
+        slopes, values = self.slopes if slopes is None else slopes, self._centred(variables)
+        ends = np.where(slopes > 0, values.max(1, keepdims=True), values.min(1, keepdims=True))
+        densities = values[:, None] - ends[..., None]
+        densities *= slopes[..., None]
+        totals = np.exp(densities, out=densities) @ self.weights
+        slack = 1 - 2 * (slopes * ends + np.log(totals)) / slopes**2
+        return _Point(variables, slack, densities, totals)
 
     def _centred(self, variables: np.ndarray) -> np.ndarray:
         return self.rows @ (variables - (variables @ self.weights)[:, None])
 
-    def newton_step(
-        self, point: _Point, multipliers: np.ndarray, barrier: float
-    ) -> tuple[_Point, np.ndarray, float]:
-        """The next point, its multipliers, and the gain that a full step predicted."""
-        central = barrier / point.slack
-        ascent = self.gains - self.rows.T @ _vecmat(2 * central / self.slopes, point.tilts)
-        direction = self._direction(point, multipliers, ascent)
-        predicted = float(np.vdot(ascent, direction))
-        rise = 2 / self.slopes * _matvec(point.tilts, self._centred(direction))
-        # The ratio is convex, so a step that its linear part rules out need not be tried.
-        size = 1 / max(1, (rise / point.slack).max() / (1 - _KEPT))
-        for _ in range(40):
+    def newton_step(self, point: _Point, stage: _Stage) -> tuple[_Point, float]:
+        """The next point, and the gain that a full step predicted. It overwrites the densities."""
+        # The tilted laws less the plain one.
+        tilts, multipliers = point.densities, stage.multipliers(point.slack)
+        tilts /= point.totals[..., None]
+        tilts -= 1
+        tilts *= self.weights
+        ascent = self.gains - self.rows.T @ _vecmat(2 * multipliers / self.slopes, tilts)
+        direction = self._direction(tilts, multipliers, stage.stiffness(multipliers), ascent)
+        predicted, terms = float(np.vdot(ascent, direction)), stage.terms(point.slack)
+        for size in 0.5 ** np.arange(40):
             moved = self.at(point.variables + size * direction)
-            kept = moved.slack / point.slack
-            if kept.min() > _KEPT / 2:
-                gain = size * np.vdot(self.gains, direction) + barrier * np.log(kept).sum()
-                if gain >= 0.05 * size * predicted:
-                    break
-            size /= 2
-        else:
-            return point, central, 0.0
-        target = central + multipliers / point.slack * rise
-        multipliers = multipliers + size * (target - multipliers)
-        central = barrier / moved.slack
-        return moved, np.clip(multipliers, central / 10, central * 10), predicted
+            gain = size * np.vdot(self.gains, direction) + stage.terms(moved.slack) - terms
+            if gain >= 0.1 * size * predicted:
+                return moved, predicted
+        return point, 0.0
 
-    def _direction(self, point: _Point, multipliers: np.ndarray, ascent: np.ndarray) -> np.ndarray:
+    def _direction(
+        self, tilts: np.ndarray, multipliers: np.ndarray, stiffness: np.ndarray, ascent: np.ndarray
+    ) -> np.ndarray:
         """Newton's direction, by conjugate gradients.
 
         The Hessian is a block for each scenario, which is the preconditioner, plus a term of rank
         one for each constraint.
         """
-        tilts, shape = point.tilts, ascent.shape
+        shape = ascent.shape
         diagonal = 2 * (_vecmat(multipliers, tilts) + multipliers.sum(1)[:, None] * self.weights)
         diagonal = np.maximum(diagonal, 0)
-        rank_one = multipliers * (4 / (point.slack * self.slopes**2) - 2)
+        rank_one = 4 * stiffness / self.slopes**2 - 2 * multipliers
         # A rare scenario has almost no curvature until it nears its limit. This bounds its step.
         damping = np.abs(ascent) / 4
         blocks = np.stack([(self.rows.T * column) @ self.rows for column in diagonal.T])
@@ -324,23 +346,16 @@ class _Program:
         solved = scipy.sparse.linalg.cg(matrix, ascent.ravel(), rtol=1e-2, maxiter=_MAX_CG, M=guess)
         return solved[0].reshape(shape)
 
-    def with_slopes_at_peaks(self, point: _Point) -> tuple[_Point, float]:
-        """Moves each slope whose cell holds a peak towards that peak.
-
-        Returns the point, scaled down until it is feasible again, and its largest ratio before.
-        """
-        slack = np.stack([self.at(point.variables, slopes).slack for slopes in self.cells.T], -1)
+    def move_slopes(self, variables: np.ndarray) -> float:
+        """Moves each slope whose cell holds a peak towards it, and returns the largest ratio."""
+        slack = np.stack([self.at(variables, slopes).slack for slopes in self.cells.T], -1)
         line = np.pad(slack.reshape(len(slack), -1), ((0, 0), (1, 1)), constant_values=np.inf)
         peaks = (line[:, 1:-1] <= np.minimum(line[:, :-2], line[:, 2:])).reshape(slack.shape)
         highest = np.where(peaks, slack, np.inf).argmin(-1)
         found = self.cells[np.arange(len(self.cells)), highest]
         # Half way, since a peak shifts when its constraint does.
         self.slopes = np.where(peaks.any(-1), (found + self.slopes) / 2, self.slopes)
-        wanted = point.slack.min() / 2
-        while (point := self.at(point.variables)).slack.min() < wanted:
-            excess = (1 - point.slack.min()) / (1 - 2 * wanted)
-            point = point._replace(variables=point.variables / np.sqrt(excess))
-        return point, 1 - slack.min()
+        return 1 - slack.min()
 
 
 def _matvec(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:
