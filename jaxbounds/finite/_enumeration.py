@@ -46,7 +46,7 @@ from ._loss_table import Contrasts, contrasts_of, stays_on_host, table_scales, w
 MAX_TYPES = 5_000_000
 MAX_ENTRIES = 100_000_000
 MAX_HYPOTHESES = 10_000
-_TYPES_AT_ONCE = 8192
+_TYPES_AT_ONCE, _RISKS_AT_ONCE = 8192, 2**16
 Learner = RiskLearner | Callable[[Array], Any]
 
 
@@ -147,11 +147,11 @@ def enumerate_learner(
     types = enumerate_types(n, symbols)
     counts, p_z = types.astype(float), normalize(_widest(p_z))
     if isinstance(learner, RiskLearner):
-        tables = comparable_losses(loss.T, _widest(loss).dtype)
-        posterior = learner._posterior(*(matrix_product(normalize(counts), x) for x in tables))
+        posterior = _run_on_risks(learner, counts, loss)
     else:
         posterior = _run_function(learner, counts, hypotheses)
     valid &= check_law(posterior, "the learner's output")
+    posterior = normalize(posterior)
     loss, weights = _widest(loss), type_weights(counts, stirling_terms(types), p_z)
     contrasts = contrasts_of(loss, p_z, matrix_product(weights, posterior))
     scales, least = _scales(loss, contrasts, p_z, half_range)
@@ -161,7 +161,7 @@ def enumerate_learner(
     centred = matrix_product(contrasts.over_symbols, p_z)[:, None] - contrasts.over_symbols
     fields = {
         "weights": or_nan(valid, weights),
-        "posterior": normalize(posterior),
+        "posterior": posterior,
         "metric": least,
         "n": np.array(float(n)),
         "scales": scales,
@@ -187,6 +187,16 @@ def _refuse_large(n: int, hypotheses: int, symbols: int) -> None:
 
 def _widest(values: Values) -> Values:
     return values.astype(jnp.result_type(float) if is_traced(values) else np.float64)
+
+
+def _run_on_risks(learner: RiskLearner, counts: np.ndarray, loss: Values) -> Values:
+    """A built-in learner on every type. In NumPy it takes blocks, whose work arrays stay small."""
+    tables, xp = comparable_losses(loss.T, _widest(loss).dtype), namespace(learner, loss)
+    blocks = 1 + len(counts) * len(loss) // _RISKS_AT_ONCE if xp is np else 1
+    parts = np.array_split(normalize(counts), blocks)
+    return xp.concatenate(
+        [learner._posterior(*(matrix_product(part, x) for x in tables)) for part in parts]
+    )
 
 
 def _run_function(learner: Callable, counts: np.ndarray, hypotheses: int) -> Values:

@@ -15,6 +15,7 @@ from .._core import (
     check_nonnegative,
     check_shape,
     compiled_fully,
+    eps,
     implicit_root,
     or_inf,
     read,
@@ -26,7 +27,7 @@ from .._core import (
 )
 from ._inputs import in_one_order, read_laws
 from ._points import raise_subnormal
-from ._safe import safe_log, safe_power, safe_sqrt
+from ._safe import log_ratio, safe_log, safe_power, safe_sqrt
 
 # A variable of MGF scale s has psi_2 norm at most this times s, with equality for a Gaussian.
 ORLICZ_PER_SCALE = math.sqrt(8 / 3)
@@ -37,9 +38,31 @@ def _read_order(p: ArrayLike) -> tuple[Flag, Values]:
     return check_finite(order, "p") & require(order >= 1, "p must be at least 1"), order
 
 
+@jax.custom_jvp
 def _log_one_plus_ratio(mass: Array, log_reference: Array) -> Array:
-    """log(1 + mass / reference), from logs so that no ratio overflows; 0 where mass is 0."""
-    return jnp.where(mass > 0, jax.nn.softplus(safe_log(mass) - log_reference), 0)
+    """log(1 + mass / reference), from above; 0 where mass is 0. No ratio in it overflows.
+
+    The masses are many and the references few, so only the latter meet XLA's slow functions.
+    """
+    reference, lift = _floored(log_reference, mass)
+    # The sum drops the digits of a small mass. There log(1 + x) <= x is the closer limit.
+    total = (mass + reference) * (1 + eps(reference))
+    logs = jnp.minimum(log_ratio(total, reference), mass / reference)
+    return jnp.where(mass > 0, logs + lift, 0)
+
+
+@_log_one_plus_ratio.defjvp
+def _log_one_plus_ratio_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    mass, log_reference = primals
+    slope = jnp.where(mass > 0, 1 / (mass + _floored(log_reference, mass)[0]), 0)
+    return _log_one_plus_ratio(*primals), slope * tangents[0] - slope * mass * tangents[1]
+
+
+def _floored(log_reference: Array, mass: Array) -> tuple[Array, Array]:
+    """The reference, raised so that it does not underflow, and how far its log was raised."""
+    logs = jnp.asarray(log_reference, jnp.result_type(mass, log_reference))
+    least = math.log(4 * tiny(logs))
+    return jnp.exp(jnp.maximum(logs, least)), jnp.maximum(least - logs, 0)
 
 
 def psi_terms(mass: Array, log_reference: Array) -> Array:

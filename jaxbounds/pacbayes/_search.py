@@ -18,6 +18,7 @@ import jax
 import numpy as np
 
 from .._core import (
+    LOOP_TRIPS,
     block_size,
     compiled,
     current_device,
@@ -50,6 +51,8 @@ _COSTLY, _WORK = 2**14, 1.2e10
 _RATE = 0.1
 # The steps that choose a prior's structure, as a share of those that train the posterior.
 _STRUCTURE_STEPS = 0.2
+# The most steps in one call to the device, and on a CPU the most bytes that they touch.
+_MOST_AT_ONCE, _CALL = 32, 2**23
 # The share of the steps that are dropped which earns a warning.
 _MANY = 0.1
 
@@ -157,20 +160,21 @@ class Search:
         """The last iterate. `rotate(iterate, examples)` gives the posterior new axes."""
         iterates = self._iterates(stage, now, rows, rotate, generator_for(self.key, name))
         # The host waits for an accelerator only now and then.
-        between_checks, earlier = 1 if current_device().platform == "cpu" else 64, Tally()
+        between_checks = 1 if current_device().platform == "cpu" else 64
+        unchecked, earlier = between_checks, Tally()
         # A search may use TF32, since it only proposes a posterior.
         with (
             jax.default_matmul_precision(stage.model.precision),
             progress_bar(self.size(len(rows))[0], name, self.progress) as bar,
         ):
             try:
-                for count, iterate in enumerate(iterates):
+                for count, iterate in iterates:
                     now = iterate
                     # Reading an earlier tally lets the device work while the next batch is made.
-                    if count % between_checks == 0:
+                    if (unchecked := unchecked + count) >= between_checks:
                         self._check(earlier)
-                        earlier = now.state.tally
-                    bar.update()
+                        unchecked, earlier = 0, now.state.tally
+                    bar.update(count)
             except KeyboardInterrupt:
                 self.interrupted = True
         _warn_of_dropped_steps(self._check(now.state.tally))
@@ -183,14 +187,18 @@ class Search:
         rows: np.ndarray,
         rotate: Callable[[_Iterate, Examples], _Iterate] | None,
         generator: np.random.Generator,
-    ) -> Iterator[_Iterate]:
-        """The iterate after each step. Within a stretch of steps the posterior keeps its axes."""
+    ) -> Iterator[tuple[int, _Iterate]]:
+        """Each call's number of steps, and the iterate after it.
+
+        Within a stretch of steps the posterior keeps its axes.
+        """
         (steps, size), mesh = self.size(len(rows)), self.examples.mesh
         examples = dataclasses.replace(self.examples, model=stage.model, loss=stage.goal.loss)
         once = rotate is None or _step.keeps_point(self.optimizer, now.state.point)
         times = (0.0,) if once else times_to_rotate(now.grid.centre)
         batches, buffer = _batches(examples.units, rows, size, generator), None
-        advance = compiled(_step.step, runs=max(steps, 300))
+        at_once = _steps_at_once(examples, size, now.state.point)
+        advance = compiled(_step.advance, runs=max(steps, 300) / (LOOP_TRIPS if at_once > 1 else 1))
         for first, last in itertools.pairwise(sorted({int(steps * x) for x in (*times, 1)})):
             state, grid = now if rotate is None else rotate(now, examples)
             if first == 0:
@@ -199,10 +207,14 @@ class Search:
             centre, stretch = grid.centre.merged(), with_rotated_inputs(grid.centre, examples)
             placed = place(dataclasses.replace(grid, centre=centre), mesh)
             buffer = buffer or _step.normal_buffer(centre, examples, size, generator)
-            for batch, tags in itertools.islice(batches, last - first):
-                drawn = stretch.batch(batch, size, tags=tags), buffer.moved(generator)
-                state = advance(stage, state, placed, *drawn)
-                yield (now := _Iterate(state, grid))
+            for done in range(first, last, at_once):
+                count = min(at_once, last - done)
+                drawn = [(*next(batches), buffer.moved(generator).start) for _ in range(count)]
+                drawn += drawn[-1:] * (at_once - count)
+                chosen, tags, starts = jax.tree.map(lambda *x: np.stack(x, -1).ravel(), *drawn)
+                given = stretch.batch(chosen, size, at_once, tags=tags), buffer._replace(start=starts)
+                state = advance(stage, state, placed, *given, np.int32(count))
+                yield count, (now := _Iterate(state, grid))
 
     def _check(self, tally: Tally) -> Tally:
         """Waits for the tally, and raises on a fault of the user's loss."""
@@ -217,6 +229,15 @@ class Search:
                 "that the labels count from 0, and that no log or root meets a negative number"
             )
         return tally
+
+
+def _steps_at_once(examples: Examples, size: int, point: Point) -> int:
+    """How many steps one call takes. A small one is quicker than the call that would start it."""
+    if examples.model.trace.convolves and current_device().platform == "cpu":
+        # A CPU's convolutions are several times slower inside a compiled loop.
+        return 1
+    each, weights = examples.model.footprint + examples.x[0].size, sum(map(np.size, point.shifts))
+    return min(block_size(4 * (size * each + weights), on_cpu=_CALL), _MOST_AT_ONCE)
 
 
 def _batches(

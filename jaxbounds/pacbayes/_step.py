@@ -1,4 +1,4 @@
-"""One step of the search for a posterior: optax on the objective of `_aim`."""
+"""The steps of the search for a posterior: optax on the objective of `_aim`."""
 
 from typing import Any, NamedTuple
 
@@ -181,9 +181,22 @@ def keeps_point(optimizer: Any, point: Point) -> bool:
     return bool(init) and any(trace(init, point).live().arguments)
 
 
-def step(stage: Stage, state: State, grid: PriorGrid, batch: Batch, buffer: NormalBuffer) -> State:
-    """The state after one batch."""
-    batch, point, goal, aim = batch.gathered(), state.point, stage.goal, state.aim
+def advance(
+    stage: Stage, state: State, grid: PriorGrid, batches: Batch, buffer: NormalBuffer, count: Any
+) -> State:
+    """The state after the first `count` of the batches [rows, steps], each with its own start."""
+    batches, starts = batches.gathered(), buffer.start
+
+    def take(index: Any, state: State) -> State:
+        batch = jax.tree.map(lambda x: x[:, index], batches._replace(resident=None))
+        batch = batch._replace(shares=batch.shares * len(starts))
+        return _step(stage, state, grid, batch, buffer._replace(start=starts[index]))
+
+    return take(0, state) if len(starts) == 1 else jax.lax.fori_loop(0, count, take, state)
+
+
+def _step(stage: Stage, state: State, grid: PriorGrid, batch: Batch, buffer: NormalBuffer) -> State:
+    point, goal, aim = state.point, stage.goal, state.aim
     done = state.tally.steps / goal.steps
     warmth = jnp.where(stage.warms_up, done / WARM_UP, 1)
     power = _POWER if stage.means_only else jnp.clip(warmth, _POWER, 1)

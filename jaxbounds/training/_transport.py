@@ -133,14 +133,16 @@ class TransportForm(RunsForm[Wasserstein]):
     def _split(self, moved: Array, plan: _Plan) -> tuple[Array, Array]:
         """Nearly the best s and shift, by the alternating direction method of multipliers."""
         (rows, axes, sizes), penalty = plan[2:], _PENALTY * math.sqrt(self.variance)
-        low, high = (end / penalty * rows for end in self.ends)
         slopes, level = penalty * sizes / (1 + penalty * sizes**2), (1 / rows**2).sum()
         # The rounds would take out a large shift only slowly.
         first = (moved / rows**2).sum() / level
         target = (moved - first) / rows
+        # Each run gets a copy, so that a batch's gradient is added up once and not in every round.
+        rows += jax.lax.stop_gradient(0 * target)
 
         def advance(_: Any, state: tuple) -> tuple:
-            dual = jnp.clip(point := state[0], low, high)
+            point, (low, high) = state[0], (end / penalty * rows for end in self.ends)
+            dual = jnp.where(point < low, low, jnp.where(point > high, high, point))
             goal = target - point + 2 * dual
             shift = (goal / rows).sum() / level
             common = slopes * matmul(goal - shift / rows, axes)
@@ -153,11 +155,13 @@ class TransportForm(RunsForm[Wasserstein]):
 
     def _constants(self, params: Params) -> Array:
         """Each row's part of E |L' g|^2 / 2."""
-        plan = self.plan(params)
-        columns = plan.rows[:, None] * plan.axes
-        return (
-            plan.unit * self.variance / 2 * matmul((columns - columns.mean(0)) ** 2, plan.sizes**2)
-        )
+        _, unit, rows, axes, sizes = self.plan(params)
+        # Each column's squares about its mean, expanded. Their sum has no slope in that mean.
+        mean = jax.lax.stop_gradient(matmul(rows, axes) / self.rows)
+        squares = rows**2 * matmul(axes**2, sizes**2) + matmul(mean**2, sizes**2)
+        crossed = 2 * rows * matmul(axes, mean * sizes**2)
+        margin = 2 * (len(sizes) + 4) * eps(squares) * squares
+        return unit * self.variance / 2 * (squares - crossed + margin)
 
     def constant(self, params: Params) -> Array:
         return round_up(self._constants(params).sum(), 1024)
