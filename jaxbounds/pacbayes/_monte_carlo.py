@@ -45,7 +45,7 @@ from ._unbounded import Limited, LogLoss
 _BLOCK = 2**26
 # Draws of one example in one block. They share the first layer's mean and variance.
 _DRAWS_AT_ONCE = 32
-# Blocks that the device is given at once, in all calls for the same rows. Then Ctrl-C is seen.
+# Blocks that the device goes through in one call. Ctrl-C is seen between calls.
 _BLOCKS_AT_ONCE = 128
 # The normals that an evaluation may draw by default. That takes a CPU core a few seconds.
 _AFFORDABLE = 1e9
@@ -176,18 +176,20 @@ def _block(query: _Query, law: Coordinates, batch: Batch, seed: Any, draws: Any)
 
 
 def _blocks(query: _Query, law: Coordinates, batch: Batch, seed: Any, draws: Any) -> Any:
-    """`_block` for each block of a batch [groups, blocks, rows]."""
-    batch = batch.gathered()
+    """`_block` for each block of a batch [groups, blocks, rows] and each row of `draws`."""
+    batch, (groups, blocks, _), rounds = batch.gathered(), batch.rows.shape, len(draws)
 
     def one(index: Any) -> Any:
-        x, y, tags = jax.tree.map(lambda leaf: leaf[:, index], (batch.x, batch.y, batch.tags))
-        return _block(query, law, batch._replace(x=x, y=y, tags=tags), seed, draws)
+        parts = batch.x, batch.y, batch.tags
+        x, y, tags = jax.tree.map(lambda leaf: leaf[:, index // rounds], parts)
+        return _block(query, law, batch._replace(x=x, y=y, tags=tags), seed, draws[index % rounds])
 
     def by_row(leaf: Any) -> Any:
-        leaf = leaf.reshape(len(leaf), len(batch.rows), -1, *leaf.shape[2:])
-        return jax.lax.collapse(leaf.swapaxes(0, 1), 0, 3)
+        rest = leaf.shape[3:]
+        leaf = leaf.reshape(blocks, rounds, groups, -1, draws.shape[1], *rest)
+        return jnp.moveaxis(leaf, (0, 1), (1, 3)).reshape(batch.rows.size, draws.size, *rest)
 
-    return jax.tree.map(by_row, jax.lax.map(one, jnp.arange(batch.rows.shape[1])))
+    return jax.tree.map(by_row, jax.lax.map(one, jnp.arange(blocks * rounds)))
 
 
 def _cut_up(
@@ -196,14 +198,12 @@ def _cut_up(
     """How n rows and their draws are divided among the calls to the device.
 
     The first result is the shape of one call's rows, [groups in a block, blocks, rows in a group].
-    The second holds the draws' numbers, [calls for the same rows, draws in a call].
+    The second holds the draws' numbers, [calls for the same rows, rounds in a call, draws in one].
     """
     model, group, inputs = examples.model, draws.group_size, examples.x[0].size
     held = sampler.footprint + (group - 1) * model.footprint
-    at_once = min(_DRAWS_AT_ONCE, rows_at_once(held))
-    # The default count of draws follows the KL. Where little is wasted, counts share their code.
-    at_once = at_once if draws.each >= 8 * at_once else even_part(draws.each, at_once)
-    numbers = np.arange(draws.each + -draws.each % at_once, dtype=np.uint32).reshape(-1, at_once)
+    at_once = even_part(draws.each, min(_DRAWS_AT_ONCE, rows_at_once(held)))
+    numbers = np.arange(draws.each + -draws.each % at_once, dtype=np.uint32).reshape(1, -1, at_once)
     numbers += draws.first
     groups, most = math.ceil(n / group), rows_at_once(at_once * held + group * inputs)
     size = (
@@ -211,11 +211,11 @@ def _cut_up(
     )
     if model.trace.convolves and current_device().platform == "cpu":
         # A CPU's convolutions are several times slower inside a compiled loop.
-        return (size, 1, group), numbers
+        return (size, 1, group), numbers.swapaxes(0, 1)
     outputs = sum(x.size for x in jax.tree.leaves(model.trace.output))
     kept = numbers.size * (outputs if result == "outputs" else 1)
     fitting = block_size(4 * size * group * (inputs + kept), on_cpu=_BLOCK)
-    most_blocks = max(1, min(_BLOCKS_AT_ONCE // len(numbers), fitting))
+    most_blocks = max(1, min(_BLOCKS_AT_ONCE // numbers.shape[1], fitting))
     blocks = even_part(math.ceil(groups / size), most_blocks)
     return (size, blocks, group), numbers
 

@@ -212,7 +212,10 @@ class Search:
                 drawn = [(*next(batches), buffer.moved(generator).start) for _ in range(count)]
                 drawn += drawn[-1:] * (at_once - count)
                 chosen, tags, starts = jax.tree.map(lambda *x: np.stack(x, -1).ravel(), *drawn)
-                given = stretch.batch(chosen, size, at_once, tags=tags), buffer._replace(start=starts)
+                given = (
+                    stretch.batch(chosen, size, at_once, tags=tags),
+                    buffer._replace(start=starts),
+                )
                 state = advance(stage, state, placed, *given, np.int32(count))
                 yield count, (now := _Iterate(state, grid))
 

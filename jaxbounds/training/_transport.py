@@ -156,8 +156,8 @@ class TransportForm(RunsForm[Wasserstein]):
     def _constants(self, params: Params) -> Array:
         """Each row's part of E |L' g|^2 / 2."""
         _, unit, rows, axes, sizes = self.plan(params)
-        # Each column's squares about its mean, expanded. Their sum has no slope in that mean.
-        mean = jax.lax.stop_gradient(matmul(rows, axes) / self.rows)
+        # Each column's squares about its mean, expanded, so that no [rows, axes] array has a slope.
+        mean = matmul(rows, axes) / self.rows
         squares = rows**2 * matmul(axes**2, sizes**2) + matmul(mean**2, sizes**2)
         crossed = 2 * rows * matmul(axes, mean * sizes**2)
         margin = 2 * (len(sizes) + 4) * eps(squares) * squares

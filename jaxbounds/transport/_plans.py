@@ -34,7 +34,7 @@ def _geometry() -> Callable[..., Any]:
     class FixedGeometry(Geometry):
         # ott's product has the device's default precision, and first raises the kernel to a power.
         def apply_kernel(self, vec: Array, eps: Any = None, axis: int = 0) -> Array:
-            return matmul(self.kernel_matrix, vec) if axis else matmul(vec, self.kernel_matrix)
+            return matmul(vec, self.kernel_matrix.T if axis else self.kernel_matrix)
 
     return partial(FixedGeometry, epsilon=1.0)
 

@@ -20,6 +20,12 @@ def build(loss=LOSS, p_z=P_Z, n=N, learner=None, **options):
     return jb.FiniteProblem.from_learner(loss, p_z, n, learner or jb.learners.Gibbs(6), **options)
 
 
+def test_many_types_and_hypotheses_keep_their_order():
+    loss = np.random.default_rng(0).random((100, 3))
+    problem = build(loss, n=60, half_range=True)
+    np.testing.assert_allclose(problem.posterior, softmax(-6 * problem.counts @ loss.T / 60, 1))
+
+
 def test_types_give_what_sequences_give():
     signed, absolute, joint = 0, 0, np.zeros((3, 4))
     for sample in map(list, itertools.product(range(3), repeat=N)):

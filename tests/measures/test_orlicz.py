@@ -1,4 +1,5 @@
 import jax
+import mpmath
 import numpy as np
 import pytest
 from scipy.optimize import brentq
@@ -107,3 +108,24 @@ def test_the_orlicz_norm_is_differentiable_and_zero_at_zero():
 def test_an_order_under_one_is_refused():
     with pytest.raises(ValueError, match="p must be at least 1"):
         measures.psi(1.0, 0.5)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_the_decorrelation_integrand_errs_high_and_has_its_slopes(dtype):
+    rng, info = np.random.default_rng(0), np.finfo(dtype)
+    depth, eps = -np.log(info.tiny), float(info.eps)
+    # Ratios near 1 and far from it on both sides, and references that underflow.
+    logs = -depth * np.r_[rng.random(300) / 3, rng.uniform(1, 3, 50)]
+    near = np.exp(np.minimum(logs[:150] + rng.uniform(-depth / 4, 3, 150) * rng.random(150), 0))
+    masses, logs = dtype(np.r_[near, np.exp(-depth * rng.random(200) / 3)]), dtype(logs)
+    found, slopes = jax.vmap(jax.value_and_grad(measures.psi_terms, (0, 1)))(masses, logs)
+    for i, (mass, log) in enumerate(zip(masses.tolist(), logs.tolist(), strict=True)):
+        with mpmath.workdps(40):
+            ratio = mass / mpmath.exp(log)
+            root = mpmath.sqrt(mpmath.log1p(ratio))
+            pull = ratio / (1 + ratio) / (2 * root)
+        assert 1 - 4 * eps <= float(found[i]) / (mass * root) <= 1 + eps**0.5
+        exact = [float(root + pull), float(-mass * pull)]
+        assert [float(x[i]) for x in slopes] == pytest.approx(exact, rel=2 * eps**0.5, abs=0)
+    ends = measures.psi_terms(dtype([0, 0, 1, 1]), dtype([0, -np.inf, -np.inf, np.nan]))
+    np.testing.assert_array_equal(ends, [0, 0, np.inf, np.nan])

@@ -11,7 +11,7 @@ import scipy.sparse
 import scipy.stats
 
 from jaxbounds import pacbayes
-from jaxbounds.pacbayes import _examples
+from jaxbounds.pacbayes import _examples, _search
 
 KEY = jax.random.key(0)
 CLIPPED = pacbayes.BoundedLoss(lambda out, y: jnp.minimum((out - y) ** 2, 4) - 1, low=-1, high=3)
@@ -184,6 +184,21 @@ def test_every_spelling_of_the_data_gives_the_same_certificate(certify, digits):
         assert certify(x, y, steps=10).value == clean
 
 
+@pytest.mark.parametrize("by", [None, np.arange(500) % 3])
+def test_steps_in_one_call_are_those_of_a_call_each(by, monkeypatch):
+    x, y = regression()
+
+    def means():
+        # The last call of each stretch is not full.
+        cert = pacbayes.certify(pacbayes.MLP((8, 2)), x, y > 0, key=0, steps=75, draws=1, by=by)
+        return flat(cert.posterior.mean)
+
+    together = means()
+    monkeypatch.setattr(_search, "_MOST_AT_ONCE", 1)
+    np.testing.assert_allclose(together, means(), atol=1e-3)
+    assert np.abs(together).max() > 0.1
+
+
 @pytest.fixture
 def interrupt(monkeypatch):
     """Presses Ctrl-C once, when the given number of batches has gone by."""
@@ -191,10 +206,12 @@ def interrupt(monkeypatch):
     def after(batches):
         original, count = _examples.Examples.batch, itertools.count()
 
-        def batch(*arguments, **options):
-            if next(count) == batches:
+        def batch(examples, rows, *shape, **options):
+            # A search asks for several at once, [rows, steps], and fills up with its last one.
+            steps = np.unique(rows.reshape(shape), axis=1).shape[1] if len(shape) == 2 else 1
+            if batches in [next(count) for _ in range(steps)]:
                 raise KeyboardInterrupt
-            return original(*arguments, **options)
+            return original(examples, rows, *shape, **options)
 
         monkeypatch.setattr(_examples.Examples, "batch", batch)
 
@@ -219,7 +236,7 @@ def test_an_interrupted_run_is_certified_and_can_go_on(
 def test_an_interrupted_run_keeps_its_best_posterior(
     certify, digits, data_free, interrupt, wild_optimizer
 ):
-    interrupt(5)
+    interrupt(40)
     cert = certify(*digits, start=data_free, optimizer=wild_optimizer)
     assert cert.interrupted and cert.kl == data_free.kl
     # The draws are new, since the choice of the posterior may have seen the old ones.
