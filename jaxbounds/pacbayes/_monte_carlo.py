@@ -49,6 +49,9 @@ _DRAWS_AT_ONCE = 32
 _BLOCKS_AT_ONCE = 128
 # The normals that an evaluation may draw by default. That takes a CPU core a few seconds.
 _AFFORDABLE = 1e9
+# The default count of draws follows the KL. So that calls share their code, it is filled up to a
+# power of two with draws that are dropped, if those hold at most so many numbers.
+_SPARE = 5e7
 # The losses that are held at one time, where each draw's is needed.
 _HELD = 2**23
 
@@ -202,8 +205,10 @@ def _cut_up(
     """
     model, group, inputs = examples.model, draws.group_size, examples.x[0].size
     held = sampler.footprint + (group - 1) * model.footprint
-    at_once = even_part(draws.each, min(_DRAWS_AT_ONCE, rows_at_once(held)))
-    numbers = np.arange(draws.each + -draws.each % at_once, dtype=np.uint32).reshape(1, -1, at_once)
+    rounded = 1 << (draws.each - 1).bit_length()
+    each = rounded if n * (rounded - draws.each) * held / group <= _SPARE else draws.each
+    at_once = even_part(each, min(_DRAWS_AT_ONCE, rows_at_once(held)))
+    numbers = np.arange(each + -each % at_once, dtype=np.uint32).reshape(1, -1, at_once)
     numbers += draws.first
     groups, most = math.ceil(n / group), rows_at_once(at_once * held + group * inputs)
     size = (

@@ -212,11 +212,9 @@ class Search:
                 drawn = [(*next(batches), buffer.moved(generator).start) for _ in range(count)]
                 drawn += drawn[-1:] * (at_once - count)
                 chosen, tags, starts = jax.tree.map(lambda *x: np.stack(x, -1).ravel(), *drawn)
-                given = (
-                    stretch.batch(chosen, size, at_once, tags=tags),
-                    buffer._replace(start=starts),
-                )
-                state = advance(stage, state, placed, *given, np.int32(count))
+                batch = stretch.batch(chosen, size, at_once, tags=tags)
+                normals = buffer._replace(start=starts)
+                state = advance(stage, state, placed, batch, normals, np.int32(count))
                 yield count, (now := _Iterate(state, grid))
 
     def _check(self, tally: Tally) -> Tally:
