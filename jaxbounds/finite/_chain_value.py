@@ -91,7 +91,7 @@ class _ScenarioBlocks(NamedTuple):
         each = max(len(rows.log_tilts), 1) * size
         on_cpu = _BLOCK_BYTES * _TILT_BYTES // rows.posterior.dtype.itemsize
         # With fewer rows than hypotheses, the work on edges would outweigh that on rows.
-        wanted = max(block_size(_TILT_BYTES * each, on_cpu=on_cpu), size)
+        wanted = max(block_size(_TILT_BYTES * each, on_cpu=on_cpu), 2 * size)
         if scenarios <= wanted:
             return _ScenarioBlocks(1, scenarios, 1)
         segments, number = math.gcd(scenarios, jax.device_count()), -(-scenarios // wanted)
