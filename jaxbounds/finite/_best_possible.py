@@ -97,7 +97,7 @@ def best_possible(problem: FiniteProblem) -> BestPossible:
     Scenarios with the same posterior count as one, and so do those too rare to matter. The limits
     are 256 hypotheses, 1e6 such scenarios times pairs of hypotheses (not counting a pair whose
     distance is the sum of two others), and 5e7 such scenarios times W squared. It takes seconds up
-    to about 3e4 scenarios times pairs, and minutes from about 2e5.
+    to about 1e5 scenarios times pairs, and minutes from about 4e5.
 
     Args:
         problem: a concrete :class:`FiniteProblem`.
