@@ -297,9 +297,9 @@ class _Program:
         """The next point, and the gain that a full step predicted. It overwrites the densities."""
         # The tilted laws less the plain one.
         tilts, multipliers = point.densities, stage.multipliers(point.slack)
-        tilts /= point.totals[..., None]
-        tilts -= 1
         tilts *= self.weights
+        tilts /= point.totals[..., None]
+        tilts -= self.weights
         ascent = self.gains - self.rows.T @ _vecmat(2 * multipliers / self.slopes, tilts)
         direction = self._direction(tilts, multipliers, stage.stiffness(multipliers), ascent)
         predicted, terms = float(np.vdot(ascent, direction)), stage.terms(point.slack)

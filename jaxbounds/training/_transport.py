@@ -155,13 +155,11 @@ class TransportForm(RunsForm[Wasserstein]):
 
     def _constants(self, params: Params) -> Array:
         """Each row's part of E |L' g|^2 / 2."""
-        _, unit, rows, axes, sizes = self.plan(params)
-        # Each column's squares about its mean, expanded, so that no [rows, axes] array has a slope.
-        mean = matmul(rows, axes) / self.rows
-        squares = rows**2 * matmul(axes**2, sizes**2) + matmul(mean**2, sizes**2)
-        crossed = 2 * rows * matmul(axes, mean * sizes**2)
-        margin = 2 * (len(sizes) + 4) * eps(squares) * squares
-        return unit * self.variance / 2 * (squares - crossed + margin)
+        plan = self.plan(params)
+        columns = plan.rows[:, None] * plan.axes
+        return (
+            plan.unit * self.variance / 2 * matmul((columns - columns.mean(0)) ** 2, plan.sizes**2)
+        )
 
     def constant(self, params: Params) -> Array:
         return round_up(self._constants(params).sum(), 1024)
