@@ -23,7 +23,6 @@ from jaxtyping import Array, Float
 from .._core import (
     block_size,
     compiled,
-    current_device,
     materialized,
     one_trace,
     outside_mesh,
@@ -214,8 +213,7 @@ def _cut_up(
     size = (
         min(groups, max(1, limit // group)) if limit else even_part(groups, most * examples.devices)
     )
-    if model.trace.convolves and current_device().platform == "cpu":
-        # A CPU's convolutions are several times slower inside a compiled loop.
+    if model.is_slow_in_loops:
         return (size, 1, group), numbers.swapaxes(0, 1)
     outputs = sum(x.size for x in jax.tree.leaves(model.trace.output))
     kept = numbers.size * (outputs if result == "outputs" else 1)

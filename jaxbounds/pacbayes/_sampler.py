@@ -20,7 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._core import Values, is_traced, shared, tiny
+from .._core import Values, current_device, is_traced, shared, tiny
 from .._core.tracing import Dense, Trace, dense_layers, trace
 from ..measures import safe_sqrt
 from ._coordinates import Coordinates
@@ -77,6 +77,11 @@ class TracedModel:
         """Roughly how many numbers the model holds for one example."""
         weights, fixed = [True] * len(self.shapes), [False] * len(self.fixed)
         return self._inlined[0].footprint_in(weights, fixed, True)
+
+    @property
+    def is_slow_in_loops(self) -> bool:
+        """A CPU's convolutions are several times slower inside a compiled loop."""
+        return self.trace.convolves and current_device().platform == "cpu"
 
     @functools.cached_property
     def for_search(self) -> "TracedModel":

@@ -234,8 +234,7 @@ class Search:
 
 def _steps_at_once(examples: Examples, size: int, point: Point) -> int:
     """How many steps one call takes. A small one is quicker than the call that would start it."""
-    if examples.model.trace.convolves and current_device().platform == "cpu":
-        # A CPU's convolutions are several times slower inside a compiled loop.
+    if examples.model.is_slow_in_loops:
         return 1
     each, weights = examples.model.footprint + examples.x[0].size, sum(map(np.size, point.shifts))
     return min(block_size(4 * (size * each + weights), on_cpu=_CALL), _MOST_AT_ONCE)

@@ -142,6 +142,7 @@ class TransportForm(RunsForm[Wasserstein]):
 
         def advance(_: Any, state: tuple) -> tuple:
             point, (low, high) = state[0], (end / penalty * rows for end in self.ends)
+            # The gradient of jnp.clip divides to settle ties, which is slow.
             dual = jnp.where(point < low, low, jnp.where(point > high, high, point))
             goal = target - point + 2 * dual
             shift = (goal / rows).sum() / level
