@@ -197,7 +197,8 @@ class Search:
         once = rotate is None or _step.keeps_point(self.optimizer, now.state.point)
         times = (0.0,) if once else times_to_rotate(now.grid.centre)
         batches, buffer = _batches(examples.units, rows, size, generator), None
-        at_once = _steps_at_once(examples, size, now.state.point)
+        # A user's optimizer may change the dtypes of its state, which a compiled loop forbids.
+        at_once = 1 if self.optimizer else _steps_at_once(examples, size, now.state.point)
         advance = compiled(_step.advance, runs=max(steps, 300) / (LOOP_TRIPS if at_once > 1 else 1))
         for first, last in itertools.pairwise(sorted({int(steps * x) for x in (*times, 1)})):
             state, grid = now if rotate is None else rotate(now, examples)

@@ -199,6 +199,20 @@ def test_steps_in_one_call_are_those_of_a_call_each(by, monkeypatch):
     assert np.abs(together).max() > 0.1
 
 
+def test_an_optimizer_may_change_the_dtype_of_its_state():
+    x, y = regression()
+
+    def value(dtype):
+        def update(gradient, total, params=None):
+            return optax.tree.scale(-0.5 / (1 + total), gradient), total + 0.5
+
+        rule = optax.GradientTransformation(lambda params: jnp.zeros((), dtype), update)
+        options = {"key": 0, "steps": 5, "draws": 1, "correlated": False, "optimizer": rule}
+        return pacbayes.certify(pacbayes.MLP((8, 2)), x, y > 0, **options).value
+
+    assert value(jnp.int32) == pytest.approx(value(jnp.float32))
+
+
 @pytest.fixture
 def interrupt(monkeypatch):
     """Presses Ctrl-C once, when the given number of batches has gone by."""

@@ -72,7 +72,7 @@ def test_data_is_sent_to_an_accelerator_once_and_gives_the_same_value(
         _examples.Examples, "batch", lambda *a, **k: sent.append(batch(*a, **k)) or sent[-1]
     )
     assert record(linear, None) == single
-    assert len(sent) > 10 and isinstance(sent[0].x, jax.Array)
+    assert len(sent) > 100 and isinstance(sent[0].x, jax.Array)
     assert all(each.x is sent[0].x for each in sent)
 
 
